@@ -1,0 +1,1 @@
+"""From bodies to pairs with manifolds."""

@@ -1,0 +1,78 @@
+"""Evaluates a manifold at the present poses: gaps, approach speeds and the time of impact."""
+
+from typing import Any, NamedTuple
+
+from jaxsleep._constants import DEEP_OVERLAP, FAR, IMPACT_LEAST, IMPACT_STEPS, NEAR_MARGIN, NEAR_MOST, TOUCH_MARGIN, TOUCH_MOST
+from jaxsleep._math import Scalar, Vec, any_of, clip, cross, dot, least, maximum, minimum, nonzero, norm, ratio, root, rotate, rotation_matrix, select
+from jaxsleep._records import Manifold, Snapshot
+from jaxsleep._state import Contact, bits_of
+
+
+class Measure(NamedTuple):
+    """In the world frame. Gaps and speeds are along the normal, at the start of the step, for each point."""
+
+    normal: Vec
+    between: Vec  # m, from the reference body's centre of mass to the incident one's
+    levers: Vec  # (point, 3), m, from the latter to its surface
+    gaps: Vec  # m; FAR for a point that is not valid
+    speeds: Vec  # m/s; negative when closing
+    acceleration: Scalar  # m/s², without contacts
+
+    def gaps_at(self, time: Scalar) -> Vec:
+        return self.gaps + (self.speeds + 0.5 * self.acceleration * time) * time
+
+    def closing_fast(self, world: Any) -> Vec:
+        """Whether each point closes faster than a resting one could."""
+        threshold = IMPACT_STEPS * world.dt * maximum(norm(world.gravity), abs(self.acceleration)) + IMPACT_LEAST
+        return Vec(speed < -threshold for speed in self.speeds)
+
+    def hits(self, world: Any) -> Vec:
+        return Vec(fast & (gap < 0) for fast, gap in zip(self.closing_fast(world), self.gaps_at(world.dt), strict=True))
+
+    def impact_time(self, world: Any) -> Scalar:
+        """When the first point hits, or dt."""
+
+        def when(hit: Scalar, gap: Scalar, speed: Scalar) -> Scalar:
+            gap = select(hit, gap, 0.0)
+            time = ratio(2 * gap, root(speed * speed - 2 * self.acceleration * gap) - speed)
+            return select(hit, clip(time, 0.0, world.dt), world.dt)
+
+        return least(map(when, self.hits(world), self.gaps, self.speeds))
+
+
+def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: Scalar | None = None) -> Measure:
+    """With a `lead`, the geometry is that of so many seconds into the step, where an impact will find it."""
+    a, b = (reference, incident) if lead is None else (reference.after(lead), incident.after(lead))
+    normal, between, rotation = rotate(a.orientation, manifold.normal), a.to(b), rotation_matrix(b.orientation)
+    levers = Vec(rotation @ point - normal * manifold.radius for point in manifold.points)
+    base_gap, tilt = dot(normal, between) - manifold.offset, cross(normal, b.spin - a.spin)
+    base_speed = dot(normal, b.velocity - a.velocity) - dot(between, cross(normal, a.spin))
+    gaps = Vec(select(valid > 0, base_gap + dot(normal, r), FAR) for valid, r in zip(manifold.valid, levers, strict=True))
+    speeds = Vec(base_speed + dot(tilt, lever) for lever in levers)
+    acceleration = dot(normal, b.acceleration - a.acceleration)
+    if lead is not None:
+        gaps = gaps - (speeds + 0.5 * acceleration * lead) * lead
+    return Measure(normal, between, levers, gaps, speeds, acceleration)
+
+
+def near_margin(width: Scalar, gravity: Vec, dt: Scalar) -> Scalar:
+    return minimum(NEAR_MARGIN * width, NEAR_MOST) + norm(gravity) * dt * dt
+
+
+def touch_margin(width: Scalar) -> Scalar:
+    return minimum(TOUCH_MARGIN * width, TOUCH_MOST)
+
+
+def classify(measured: Measure, a: Snapshot, b: Snapshot, world: Any) -> Scalar:
+    """The Contact bits of a live pair."""
+    width, now = minimum(a.width, b.width), least(measured.gaps)
+    closest = minimum(now, least(measured.gaps_at(world.dt)))
+    # Either body may be stopped dead within the step, so their own speeds count, not only the relative one.
+    margin = near_margin(width, world.gravity, world.dt) + (norm(a.velocity) + norm(b.velocity)) * world.dt
+    driven = any_of((side.inverse_mass == 0) & nonzero((side.velocity, side.spin)) for side in (a, b))
+    return Contact.LIVE | bits_of(
+        (closest < margin, Contact.NEAR),
+        (closest < touch_margin(width), Contact.TOUCHING),
+        (any_of(measured.hits(world)), Contact.HIT),
+        ((now < -DEEP_OVERLAP * width) | driven, Contact.RESTLESS),
+    )

@@ -1,0 +1,61 @@
+"""Gathers what contacts need to know of each listed body into one row."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxsleep._active import world_of
+from jaxsleep._geometry.kinds import Geometry, bounding_radius, width
+from jaxsleep._math import all_of, finite, inverse, norm, nonzero, ratio, rotated_tensor, rotation_matrix, select, symmetric, unit
+from jaxsleep._pool.lanes import Groups, kernel
+from jaxsleep._pool.lists import Rows
+from jaxsleep._pool.loop import Pass, Visit
+from jaxsleep._pool.pool import Pool
+from jaxsleep._records import Snapshot
+from jaxsleep._state import WRITABLE, Health, Kind, State, with_bodies
+
+
+@kernel(
+    reads={
+        "body": " ".join(WRITABLE) + " residual center_of_mass inertia gravity_scale force push kind health",
+        "collider": "kind size friction restitution",
+        "world": "gravity",
+    },
+    writes={"body": "health snapshot"},
+)
+def _snapshot(body: Any, collider: Any, world: Any) -> Groups:
+    sound = body.health == Health.SOUND
+    dynamic = sound & (body.kind == Kind.DYNAMIC)
+    orientation = unit(body.orientation)
+    rotation = rotation_matrix(orientation)
+    inverse_mass = select(dynamic, ratio(1.0, body.mass, 0.0), 0.0)
+    acceleration = world.gravity * body.gravity_scale + (body.force + body.push[:3]) * inverse_mass
+    snapshot = Snapshot(
+        position=body.position,
+        offset=body.residual + rotation @ body.center_of_mass,
+        orientation=orientation,
+        velocity=select(sound, body.velocity, 0.0),
+        spin=select(sound, body.angular_velocity, 0.0),
+        acceleration=select(dynamic, acceleration, 0.0),
+        inverse_inertia=rotated_tensor(rotation, inverse(symmetric(body.inertia))) * inverse_mass,
+        inverse_mass=inverse_mass,
+        radius=bounding_radius(collider.kind, collider.size) + norm(body.center_of_mass),
+        width=width(collider.kind, collider.size),
+        friction=collider.friction,
+        restitution=collider.restitution,
+    )
+    # Comparisons swallow NaN, so the inputs are tested as well as the results.
+    inputs = body.orientation, body.mass, body.inertia, body.push, collider.size
+    valid = nonzero(orientation), body.mass > 0, ~dynamic | (collider.kind != Geometry.PLANE)
+    usable = finite((snapshot, inputs)) & all_of(valid)
+    return {"body": {"health": select(usable, body.health, Health.BROKEN), "snapshot": snapshot.pack()}}
+
+
+def take_snapshots(worlds: State, pool: Pool, bodies: Rows) -> State:
+    def locate(bodies: Rows, k: Array, _: Array) -> Visit:
+        rows = bodies.chunk(k)
+        return Visit({"body": rows, "collider": rows, "world": world_of(rows, pool.slots)})
+
+    step = Pass((_snapshot,), locate, bodies, bodies.chunks, bodies.limit)
+    changed = pool.for_each(step, body=vars(worlds.bodies), collider=vars(worlds.colliders), world=vars(worlds))
+    return with_bodies(worlds, **changed["body"])

@@ -1,0 +1,68 @@
+"""The settings that a user hands to `Scene`."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+
+
+class Sleep(struct.PyTreeNode, kw_only=True):
+    """When an island falls asleep: all its bodies have been quiet for `time` seconds, and it is at equilibrium.
+
+    Quiet means `speed + spin * radius < linear` (m/s) and `spin < angular` (rad/s). `angular=inf` leaves one threshold.
+    """
+
+    enabled: Any = True
+    linear: Any = 0.05
+    angular: Any = 0.15
+    time: Any = 0.5
+
+
+def check_sleep(sleep: Sleep) -> None:
+    """Separate from the class, because JAX also builds a `Sleep` from placeholders."""
+    if not isinstance(sleep, Sleep):
+        raise TypeError(f"sleep must be a Sleep, such as Sleep(enabled=False), got {sleep!r}")
+    for name in ("enabled", "linear", "angular", "time"):
+        value = getattr(sleep, name)
+        if isinstance(value, jax.core.Tracer):
+            continue
+        if np.asarray(value).dtype.kind not in ("b" if name == "enabled" else "fiu"):
+            raise TypeError(f"Sleep.{name} must be {'True or False' if name == 'enabled' else 'a number'}, got {value!r}")
+        if not np.all(np.asarray(value) >= 0):
+            raise ValueError(f"Sleep.{name} must be zero or more, got {value!r}")
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    """A static count, or an error that names it."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} sets a size, so it cannot be traced. Pass a Python integer, or make it static in jit.")
+    if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Capacity:
+    """Room to grow, in each world.
+
+    `spare_bodies` are free slots for `spawn`, each with its collider. `contacts` counts pairs of bodies whose bounding
+    boxes overlap; `None` picks a size that ordinary scenes never exceed. `spare_colliders` and `spare_particles` are
+    for compound and soft bodies, which this version lacks, so they take no memory.
+    """
+
+    spare_bodies: int = 0
+    spare_colliders: int = 0
+    spare_particles: int | None = None
+    contacts: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("spare_bodies", 0), ("spare_colliders", 0), ("spare_particles", 0), ("contacts", 1)):
+            if getattr(self, name) is not None or name in ("spare_bodies", "spare_colliders"):
+                object.__setattr__(self, name, whole_number(f"Capacity.{name}", getattr(self, name), least))

@@ -1,0 +1,31 @@
+"""Every tuned number, with its unit and reason. A *width* is the smallest extent of the smaller body of a pair."""
+
+FAR = 1e9  # m; beyond any scene, and finite so that arithmetic on it stays finite
+
+# Collision
+FAT_MARGIN = 0.1  # widths added around a bounding box, so that a jittering body does not search again
+FAT_STEPS = 6  # steps of travel that an enlarged bounding box allows for
+NEAR_MARGIN = 0.05  # widths; a pair this close is solved, so that a push within the step cannot drive it through
+NEAR_MOST = 4e-3  # m; the cap on that, since a wider margin only adds idle rows
+TOUCH_MARGIN = 0.004  # widths; a pair that ends the step this close touches, and so joins an island
+TOUCH_MOST = 1e-3  # m
+RECYCLE_MOTION = 0.02  # widths of relative motion after which a manifold is computed anew
+FEATURE_MARGIN = 0.005  # widths by which one separating axis must beat another, so that rounding cannot flip them
+PAIRS_PER_BODY = 14  # default capacity; in a solid block of cubes each has 26 neighbours, so 13 pairs, and a floor
+
+# Solver
+SUBSTEPS = 4
+CONTACT_FREQUENCY = 1 / 8  # of the substep rate; softer towers buckle, and stiffer ones jitter
+CONTACT_DAMPING = 10.0  # damping ratio
+PUSH_SPEED = 2.0  # m/s; the fastest that overlapping bodies are pushed apart
+IMPACT_STEPS = 3.0  # an approach is an impact if it beats the speed that gravity adds in this many steps
+IMPACT_LEAST = 1e-4  # m/s; the same without gravity
+IMPACT_SWEEPS = 4
+NORMAL_ROUNDS = 2  # passes over a manifold's points per sweep; they cost little beside the gather
+COLOURS = 16  # the last one takes all the rest, and shares each body's mass among them
+
+# Sleep
+DEEP_OVERLAP = 0.04  # widths; bodies that overlap more are still being pushed apart
+STEADY_RATE = 0.2  # 1/s; a quiet body's velocity may change by this share of the linear threshold per second
+STEADY_WINDOW = (0.05, 0.5)  # s; the sleep time is clamped to this range for that test
+SUPPORT_SLOPE = 0.1  # a contact whose normal opposes gravity by this cosine supports a body

@@ -1,0 +1,42 @@
+"""What `rollout` records by default."""
+
+from typing import Any
+
+from flax import struct
+from jax import Array
+
+from jaxsleep._state import Faults, State, pair_capacity
+
+
+class Frames(struct.PyTreeNode):
+    """Shapes are given for one frame. `frames["time"]` is the same as `frames.time`."""
+
+    time: Array  # s
+    position: Array  # (body, 3), m
+    orientation: Array  # (body, 4)
+    awake: Array  # (body,)
+    island: Array  # (body,)
+    alive: Array  # (body,)
+    status: Array
+
+    # For `check`.
+    faults: Faults
+    pairs_lost: Array
+    pair_capacity: int = struct.field(pytree_node=False)
+    names: tuple[tuple[str, int], ...] = struct.field(pytree_node=False)
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(name, str):
+            raise TypeError("frames are indexed by field name. For one frame, use jax.tree.map(lambda x: x[i], frames).")
+        return vars(self)[name]
+
+
+def default_frame(state: State) -> Frames:
+    return Frames(
+        **state.bodies.pick("position", "orientation", "awake", "island", "alive"),
+        **state.pick("time", "status"),
+        faults=state.faults,
+        pairs_lost=state.ledger.pairs_lost,
+        pair_capacity=pair_capacity(state),
+        names=state.static.names,
+    )

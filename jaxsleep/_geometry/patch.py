@@ -1,0 +1,73 @@
+"""What the manifold functions take and return, and the helpers that they share."""
+
+from typing import Any, NamedTuple
+
+from jaxsleep._math import Scalar, Vec, dot, maximum, minimum, ratio, select, vec
+
+
+class Placement(NamedTuple):
+    """Two shapes, with the second given in the frame of the first."""
+
+    first: Vec  # sizes
+    second: Vec
+    rotation: Vec  # (3, 3)
+    center: Vec  # m
+    tolerance: Scalar  # m; lengths that differ by less are a tie
+
+    def to_first(self, point: Vec) -> Vec:
+        return self.center + self.rotation @ point
+
+
+class Patch(NamedTuple):
+    """A manifold in the frames of its shapes: a plane in the reference one, and up to four points in the other."""
+
+    normal: Vec
+    offset: Scalar
+    points: list[Vec]
+    valid: list[Any]
+    radius: Scalar = 0.0
+    flipped: Any = False  # the second shape is the reference
+
+
+def largest_axis(scores: Vec) -> Vec:
+    """Three flags, of which the one of the highest score is set."""
+    x = (scores[0] >= scores[1]) & (scores[0] >= scores[2])
+    y = ~x & (scores[1] >= scores[2])
+    return vec(x, y, ~x & ~y)
+
+
+def roll_to(axis: Vec, items: Vec) -> Vec:
+    """Rolls three items so that the one on the flagged axis comes last. A right-handed frame stays right-handed."""
+    a, b, c = items
+    return select(axis[0], vec(b, c, a), select(axis[1], vec(c, a, b), items))
+
+
+def roll_from(axis: Vec, items: Vec) -> Vec:
+    """The inverse of `roll_to`."""
+    a, b, c = items
+    return select(axis[0], vec(c, a, b), select(axis[1], vec(b, c, a), items))
+
+
+def clip_line(start: Vec, direction: Vec, low: Vec, high: Vec, first: Scalar, last: Scalar) -> tuple[Scalar, Scalar]:
+    """The part of `start + t * direction`, for t in [first, last], that is inside a box. Empty if first > last."""
+    for origin, slope, below, above in zip(start, direction, low, high, strict=True):
+        inverse = ratio(1.0, slope, 1e-6 * abs(above - below) / (abs(first) + abs(last) + 1))
+        a, b = (below - origin) * inverse, (above - origin) * inverse
+        parallel, inside = inverse == 0, (origin >= below) & (origin <= above)
+        first, last = (
+            select(parallel, first, maximum(first, minimum(a, b))),
+            select(parallel, select(inside, last, first - 1), minimum(last, maximum(a, b))),
+        )
+    return first, last
+
+
+def closest_on_segments(offset: Vec, a: Vec, a_reach: Scalar, b: Vec, b_reach: Scalar) -> tuple[Scalar, Scalar]:
+    """The closest points `s * a` and `offset + t * b` of two segments with unit directions, as (s, t)."""
+
+    def within(x: Scalar, reach: Scalar) -> Scalar:
+        return minimum(maximum(x, -reach), reach)
+
+    cosine, along_a, along_b = dot(a, b), dot(a, offset), dot(b, offset)
+    s = within(ratio(along_a - cosine * along_b, 1 - cosine * cosine, 1e-6), a_reach)
+    t = within(s * cosine - along_b, b_reach)
+    return within(along_a + t * cosine, a_reach), t

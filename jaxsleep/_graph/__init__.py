@@ -1,0 +1,1 @@
+"""Union-find and colouring over lists of edges. Nothing here knows of physics."""

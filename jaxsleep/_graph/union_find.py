@@ -1,0 +1,38 @@
+"""Connected components inside `jit`."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._pool.access import combine, only, put, take, used
+from jaxsleep._pool.lists import Rows
+
+
+def components(parent: Array, nodes: Rows, edges: Rows, ends: Callable[[Array], Array]) -> Array:
+    """Points each listed node at the lowest node of its component.
+
+    Each must start at the lowest node of a set already known to be connected, such as itself. `ends` gives the
+    (2, lane) nodes of a chunk of edges, or nowhere for a row that is no edge. Hooking roots and then jumping pointers
+    takes a logarithmic number of rounds, where spreading labels takes as many as the graph is wide.
+    """
+
+    def hook(rows: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        parent, changed = carry
+        nodes = ends(rows)
+        a, b = take(parent, nodes)
+        apart = used(nodes[0]) & (a != b)
+        return combine("min", parent, only(apart, jnp.maximum(a, b)), jnp.minimum(a, b)), changed | apart.any()
+
+    def jump(rows: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        parent, changed = carry
+        old = take(parent, rows)
+        new = take(parent, old)
+        return put(parent, rows, new), changed | (used(rows) & (new != old)).any()
+
+    def merge(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        parent, hooked = edges.fold(hook, (carry[0], jnp.bool_(False)))
+        flatten = lax.while_loop(lambda c: c[1], lambda c: nodes.fold(jump, (c[0], jnp.bool_(False))), (parent, hooked))
+        return flatten[0], hooked
+
+    return lax.while_loop(lambda c: c[1], merge, (parent, edges.count > 0))[0]

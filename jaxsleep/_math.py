@@ -1,0 +1,306 @@
+"""Small vectors, matrices and quaternions whose components are separate arrays.
+
+One array per scalar keeps every operation elementwise, so a kernel written with these compiles to one SIMD loop.
+Every norm and division here has a finite derivative at zero: a masked lane would still poison a gradient.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Scalar = Any  # one number per lane: an array, or a Python number shared by all lanes
+T = TypeVar("T")
+
+TINY = 1e-15  # its square and the inverse of its square both fit in float32
+
+
+@jax.tree_util.register_pytree_node_class
+class Vec:
+    """A short vector. A matrix is a `Vec` of rows, and a quaternion a `Vec` of (w, x, y, z)."""
+
+    __slots__ = ("items",)
+    __array_ufunc__ = None  # makes `array * vec` defer to `__rmul__`
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self.items = tuple(items)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        return self.items, None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, items: Iterable[Any]) -> Vec:
+        return cls(items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return Vec(self.items[index]) if isinstance(index, slice) else self.items[index]
+
+    def _zip(self, other: Any, function: Callable[[Any, Any], Any]) -> Vec:
+        if isinstance(other, Vec):
+            return Vec(function(a, b) for a, b in zip(self, other, strict=True))
+        return Vec(function(a, other) for a in self)
+
+    def __add__(self, other: Any) -> Vec:
+        return self._zip(other, operator.add)
+
+    def __sub__(self, other: Any) -> Vec:
+        return self._zip(other, operator.sub)
+
+    def __mul__(self, other: Any) -> Vec:
+        return self._zip(other, operator.mul)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Vec:
+        return Vec(-a for a in self)
+
+    def __abs__(self) -> Vec:
+        return Vec(abs(a) for a in self)
+
+    def __matmul__(self, vector: Vec) -> Vec:
+        return Vec(dot(row, vector) for row in self)
+
+    @property
+    def T(self) -> Vec:
+        return Vec(Vec(column) for column in zip(*self, strict=True))
+
+
+def vec(*items: Any) -> Vec:
+    return Vec(items)
+
+
+def columns(array: Any) -> Vec:
+    """The components along an array's last axis."""
+    return Vec(array[..., i] for i in range(array.shape[-1]))
+
+
+def stacked(vector: Vec) -> jax.Array:
+    """The inverse of `columns`."""
+    return jnp.stack(jnp.broadcast_arrays(*vector), -1)
+
+
+def field(*shape: int) -> Any:
+    """Declares a `Record` field of this shape. A field without it is one scalar."""
+    return dataclasses.field(metadata={"shape": shape})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+class Record:
+    """Named scalars and vectors that are stored side by side, so that one gather fetches them all."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+    @classmethod
+    def _shapes(cls) -> list[tuple[int, ...]]:
+        return [f.metadata.get("shape", ()) for f in dataclasses.fields(cls)]  # type: ignore[arg-type]
+
+    @classmethod
+    def size(cls) -> int:
+        return sum(map(math.prod, cls._shapes()))
+
+    @classmethod
+    def unpack(cls, row: Iterable[Scalar]) -> Self:
+        scalars = iter(row)
+        return cls(*(nest(scalars, shape) for shape in cls._shapes()))
+
+    def pack(self) -> Vec:
+        return Vec(jax.tree.leaves(self))
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def nest(scalars: Iterator[Scalar], shape: tuple[int, ...]) -> Any:
+    """The next scalars as nested `Vec`s of this shape."""
+    return Vec(nest(scalars, shape[1:]) for _ in range(shape[0])) if shape else next(scalars)
+
+
+# Scalars
+
+
+def _select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    dtype = jnp.result_type(a, b)
+    shape = jnp.broadcast_shapes(jnp.shape(condition), jnp.shape(a), jnp.shape(b))
+
+    def full(x: Scalar, dtype: Any) -> Scalar:
+        ready = isinstance(x, jax.Array) and x.shape == shape and x.dtype == dtype
+        return x if ready else jnp.broadcast_to(jnp.asarray(x, dtype), shape)
+
+    return lax.select(full(condition, bool), full(a, dtype), full(b, dtype))
+
+
+def select(condition: Scalar, a: T, b: Any) -> T:
+    """`a` where the condition holds and `b` elsewhere, for any pytree. One number may stand for all of `b`."""
+    if isinstance(b, int | float):
+        return jax.tree.map(lambda x: _select(condition, x, b), a)
+    return jax.tree.map(lambda x, y: _select(condition, x, y), a, b)
+
+
+def maximum(a: Scalar, b: Scalar) -> Scalar:
+    # Cheaper than `jnp.maximum`, which handles NaN and halves the derivative at a tie.
+    return _select(a > b, a, b)
+
+
+def minimum(a: Scalar, b: Scalar) -> Scalar:
+    return _select(a < b, a, b)
+
+
+def clip(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
+    return _select(x < low, low, _select(x > high, high, x))
+
+
+def sign(x: Scalar) -> Scalar:
+    """-1 or 1, never 0."""
+    one = lax.full_like(x, 1)
+    return lax.select(x < 0, -one, one)
+
+
+def root(x: Scalar) -> Scalar:
+    """The square root, and 0 with a derivative of 0 where `x` is not positive."""
+    positive = x > TINY**2
+    return _select(positive, lax.sqrt(_select(positive, x, 1.0)), 0.0)
+
+
+def ratio(a: Scalar, b: Scalar, least: Scalar = TINY) -> Scalar:
+    """`a / b`, and 0 where `b` is too small to divide by."""
+    usable = abs(b) > least
+    return _select(usable, a / _select(usable, b, 1.0), 0.0)
+
+
+def total(items: Iterable[Any]) -> Any:
+    return functools.reduce(operator.add, items)
+
+
+def least(items: Iterable[Scalar]) -> Scalar:
+    return functools.reduce(minimum, items)
+
+
+def most(items: Iterable[Scalar]) -> Scalar:
+    return functools.reduce(maximum, items)
+
+
+def any_of(items: Iterable[Scalar]) -> Scalar:
+    return functools.reduce(operator.or_, items)
+
+
+def all_of(items: Iterable[Scalar]) -> Scalar:
+    return functools.reduce(operator.and_, items)
+
+
+def finite(tree: Any) -> Scalar:
+    return all_of(lax.is_finite(x) for x in jax.tree.leaves(tree))
+
+
+def nonzero(tree: Any) -> Scalar:
+    return any_of(x != 0 for x in jax.tree.leaves(tree))
+
+
+def best(candidates: Iterable[tuple[Scalar, T]]) -> tuple[Scalar, T]:
+    """The (score, value) with the highest score; the first wins a tie."""
+    return functools.reduce(lambda a, b: select(b[0] > a[0], b, a), candidates)
+
+
+# Vectors
+
+
+def dot(a: Iterable[Any], b: Iterable[Any]) -> Any:
+    return total(x * y for x, y in zip(a, b, strict=True))
+
+
+def cross(a: Vec, b: Vec) -> Vec:
+    return vec(a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0])
+
+
+def norm(a: Vec) -> Scalar:
+    return root(dot(a, a))
+
+
+def unit(a: Vec) -> Vec:
+    """`a` at length 1, or zero if it has no length."""
+    return a * ratio(1.0, norm(a))
+
+
+def basis(normal: Vec) -> Vec:
+    """The rows (normal, tangent, tangent) of a right-handed frame."""
+    x, y, z = normal
+    side = sign(z)
+    scale = -1 / (side + z)
+    shear = x * y * scale
+    return vec(normal, vec(1 + side * x * x * scale, side * shear, -side * x), vec(shear, side + y * y * scale, -y))
+
+
+def symmetric(upper: Vec) -> Vec:
+    """The 3 x 3 matrix with the entries (xx, yy, zz, xy, xz, yz)."""
+    xx, yy, zz, xy, xz, yz = upper
+    return vec(vec(xx, xy, xz), vec(xy, yy, yz), vec(xz, yz, zz))
+
+
+def rotated_tensor(rotation: Vec, tensor: Vec) -> Vec:
+    """R T Rᵀ of a symmetric T, in the form that `symmetric` takes."""
+    half = Vec(tensor @ row for row in rotation)
+    return Vec(dot(half[i], rotation[j]) for i, j in ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2)))
+
+
+def inverse(matrix: Vec) -> Vec:
+    # Scaling first keeps the determinant of a millimetre-sized inertia within float32.
+    scale = ratio(1.0, total(abs(matrix[i][i]) for i in range(3)))
+    a, b, c = matrix * scale
+    cofactors = vec(cross(b, c), cross(c, a), cross(a, b))
+    return cofactors.T * ratio(scale, dot(a, cofactors[0]))
+
+
+# Quaternions
+
+
+def conjugate(q: Vec) -> Vec:
+    return vec(q[0], *-q[1:])
+
+
+def compose(p: Vec, q: Vec) -> Vec:
+    """The rotation `q` followed by `p`."""
+    return vec(p[0] * q[0] - dot(p[1:], q[1:]), *(q[1:] * p[0] + p[1:] * q[0] + cross(p[1:], q[1:])))
+
+
+def rotate(q: Vec, v: Vec) -> Vec:
+    twice = cross(q[1:], v) * 2
+    return v + twice * q[0] + cross(q[1:], twice)
+
+
+def unrotate(q: Vec, v: Vec) -> Vec:
+    return rotate(conjugate(q), v)
+
+
+def rotation_matrix(q: Vec) -> Vec:
+    w, x, y, z = q
+    x2, y2, z2 = x + x, y + y, z + z
+    xx, yy, zz, xy, xz, yz, wx, wy, wz = x * x2, y * y2, z * z2, x * y2, x * z2, y * z2, w * x2, w * y2, w * z2
+    return vec(vec(1 - yy - zz, xy - wz, xz + wy), vec(xy + wz, 1 - xx - zz, yz - wx), vec(xz - wy, yz + wx, 1 - xx - yy))
+
+
+def turned(q: Vec, angle: Vec) -> Vec:
+    """`q` after a rotation by the world-frame vector `angle`, to 0.01% up to one radian."""
+    # A series for tan(a / 2) / a needs no trigonometry, and is smooth at zero.
+    square = dot(angle, angle)
+    return unit(compose(vec(1.0, *angle * (0.5 + square * (1 / 24 + square * (1 / 240 + square * 17 / 40320)))), q))
+
+
+def add_exactly(value: Any, residual: Any, increment: Any) -> tuple[Any, Any]:
+    """Adds to a number that is held as `value + residual`, keeping what rounding would lose in the residual."""
+    increment = increment + residual
+    result = value + increment
+    return result, lax.stop_gradient(increment - (result - value))

@@ -1,0 +1,68 @@
+"""The ways in which a chunk addresses a table: by row numbers, as a span of rows, or as one block.
+
+A lane that is not in use points past the end of its table. A read then gives the last row and a write is dropped,
+whereas -1 would write to the last row.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+NOWHERE = 2**31 - 1
+
+
+class Span(struct.PyTreeNode):
+    """Consecutive rows."""
+
+    start: Array
+    width: int = struct.field(pytree_node=False)
+
+
+class Block(NamedTuple):
+    """One entry of a scratch table of shape (chunk, column, lane), which needs no transposing."""
+
+    chunk: Array
+
+
+Index = Array | Span | Block  # an array of row numbers is (lane,), or (side, lane) for several rows per lane
+
+
+def lane_axis(index: Index) -> int:
+    return -1 if isinstance(index, Block) else 0 if isinstance(index, Span) else index.ndim - 1
+
+
+def take(table: Array, index: Index) -> Array:
+    if isinstance(index, Block):
+        return lax.dynamic_index_in_dim(table, index.chunk, keepdims=False, allow_negative_indices=False)
+    if isinstance(index, Span):
+        return lax.dynamic_slice_in_dim(table, index.start, index.width, allow_negative_indices=False)
+    return table.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def put(table: Array, index: Index, rows: Any) -> Array:
+    if isinstance(index, Block | Span):
+        start, rows = (index.chunk, rows[None]) if isinstance(index, Block) else (index.start, rows)
+        return lax.dynamic_update_slice_in_dim(table, rows, start, 0, allow_negative_indices=False)
+    return combine("set", table, index, rows)
+
+
+def add(table: Array, index: Index, rows: Any) -> Array:
+    if isinstance(index, Block | Span):
+        return put(table, index, take(table, index) + rows)
+    return combine("add", table, index, rows)
+
+
+def combine(operation: str, table: Array, index: Array, rows: Any) -> Array:
+    """Scatters with "set", "add", "min" or "max"."""
+    return getattr(table.at[index], operation)(jnp.asarray(rows, table.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def only(condition: Array, index: Array) -> Array:
+    """`index` where the condition holds, and nowhere elsewhere."""
+    return lax.select(jnp.broadcast_to(condition, index.shape), index, lax.full_like(index, NOWHERE))
+
+
+def used(index: Array) -> Array:
+    return index != NOWHERE

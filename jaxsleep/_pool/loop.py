@@ -1,0 +1,168 @@
+"""`for_each`: the one differentiable loop. Each chunk gathers rows, runs a kernel on them, and writes some back.
+
+JAX cannot run a loop of unknown length backwards. So for reverse mode the loop keeps a tape of the rows that it read
+from tables that change, and then replays its chunks from last to first. Tables that do not change are stored once.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxsleep._pool import lanes
+from jaxsleep._pool.access import Block, Index, add, lane_axis, put, take, used
+from jaxsleep._pool.lanes import Groups, Kernel, Names, floats, merged
+from jaxsleep._pool.lists import count_up
+
+
+class Visit(NamedTuple):
+    """What one chunk works on."""
+
+    index: dict[str, Index]  # the rows of each group of tables
+    lane: dict[str, Array] | None = None  # a group of (lane,) values without derivatives
+    branch: Array | None = None  # which kernel to run, if there are several
+
+
+class Pass(struct.PyTreeNode):
+    """One loop over chunks. No two lanes of a chunk may overwrite the same row."""
+
+    kernels: tuple[Kernel, ...] = struct.field(pytree_node=False)  # alternatives that use the same tables
+    # From (context, chunk, round). It must take all traced values from the context, not from its closure.
+    locate: Callable[[Any, Array, Array], Visit] = struct.field(pytree_node=False)
+    context: Any
+    chunks: Array
+    limit: int = struct.field(pytree_node=False)  # the most chunks that there can be
+
+    @property
+    def reads(self) -> Names:
+        return self.kernels[0].reads
+
+    @property
+    def changes(self) -> Names:
+        return self.kernels[0].writes + self.kernels[0].adds
+
+
+class _Settings(NamedTuple):
+    width: int
+    cpu: bool
+    rounds: int
+
+
+def _pick(groups: Groups, names: Iterable[tuple[str, str]]) -> Groups:
+    picked: Groups = {}
+    for key, name in names:
+        if name in groups.get(key, ()):
+            picked.setdefault(key, {})[name] = groups[key][name]
+    return picked
+
+
+def _names(groups: Groups) -> Names:
+    return tuple((key, name) for key, group in groups.items() for name in group)
+
+
+def _without(groups: Groups, names: Names) -> Groups:
+    return _pick(groups, (name for name in _names(groups) if name not in names))
+
+
+def _gather(tables: Groups, visit: Visit) -> Groups:
+    return {key: {name: take(table, visit.index[key]) for name, table in group.items()} for key, group in tables.items()}
+
+
+def _scatter(tables: Groups, visit: Visit, rows: Groups, adds: Names) -> Groups:
+    def write(key: str, name: str) -> Array:
+        return (add if (key, name) in adds else put)(tables[key][name], visit.index[key], rows[key][name])
+
+    return merged(tables, {key: {name: write(key, name) for name in group} for key, group in rows.items()})
+
+
+def _dispatch(how: Any, settings: _Settings, step: Pass, visit: Visit, rows: Groups, *more: Groups) -> Groups:
+    rows = rows | ({"lane": _pick({"lane": visit.lane}, step.reads)["lane"]} if "lane" in dict(step.reads) else {})
+    axes = tuple(sorted((key, lane_axis(index)) for key, index in visit.index.items()))
+    branches = [functools.partial(how, k, lanes.Layout(settings.width, axes, settings.cpu)) for k in step.kernels]
+    return lax.switch(visit.branch, branches, rows, *more) if len(branches) > 1 else branches[0](rows, *more)
+
+
+def _repeat(rounds: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    return body(jnp.int32(0), carry) if rounds == 1 else count_up(rounds, body, carry)
+
+
+def _forward(settings: _Settings, passes: Sequence[Pass], tables: Groups, record: bool = False) -> Any:
+    changing = _pick(tables, (name for step in passes for name in step.changes))
+    constant = _without(tables, _names(changing))
+
+    def blank_tape(step: Pass) -> Groups:
+        def read(context: Any, changing: Groups) -> Groups:
+            return _gather(_pick(changing, step.reads), step.locate(context, jnp.int32(0), jnp.int32(0)))
+
+        rows = jax.eval_shape(read, step.context, changing) if record else {}
+        return jax.tree.map(lambda x: jnp.zeros((settings.rounds * step.limit, *x.shape), x.dtype), rows)
+
+    def run_chunk(step: Pass, round: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
+        changing, tape = carry
+        visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
+        rows = _gather(_pick(merged(constant, changing), step.reads), visit)
+        tape = jax.tree.map(lambda t, x: put(t, entry, x), tape, _pick(rows, _names(tape)))
+        # Reading the rows back from the tape orders the read before the write, which saves XLA a copy.
+        rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
+        results = _dispatch(lanes.apply, settings, step, visit, rows)
+        return _scatter(changing, visit, results, step.kernels[0].adds), tape
+
+    def run_round(round: Array, carry: tuple[Groups, list[Groups]]) -> tuple[Groups, list[Groups]]:
+        changing, tapes = carry[0], []
+        for step, tape in zip(passes, carry[1], strict=True):
+            changing, tape = count_up(step.chunks, functools.partial(run_chunk, step, round), (changing, tape))
+            tapes.append(tape)
+        return changing, tapes
+
+    changing, tapes = _repeat(settings.rounds, run_round, (changing, [blank_tape(step) for step in passes]))
+    return (changing, (passes, constant, tapes)) if record else changing
+
+
+def _unless_nowhere(rows: Array, index: Index) -> Array:
+    """A write to nowhere has no cotangent, but reading it back gives that of the last row."""
+    if not isinstance(index, Array):
+        return rows
+    return jnp.where(lax.expand_dims(used(index), range(index.ndim, rows.ndim)), rows, 0)
+
+
+def _backward(settings: _Settings, saved: Any, cotangents: Groups) -> tuple[None, Groups]:
+    passes, constant, tapes = saved
+    blank = jax.tree.map(lambda _: None, merged(constant, cotangents))
+    cotangents = merged(jax.tree.map(jnp.zeros_like, floats(constant)), floats(cotangents))
+
+    def undo_chunk(step: Pass, tape: Groups, round: Array, i: Array, cotangents: Groups) -> Groups:
+        k, writes = step.chunks - 1 - i, step.kernels[0].writes
+        visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
+        rows = merged(_gather(_pick(constant, step.reads), visit), jax.tree.map(lambda t: take(t, entry), tape))
+        incoming = _gather(_pick(cotangents, step.changes), visit)
+        incoming = {key: {n: _unless_nowhere(x, visit.index[key]) for n, x in g.items()} for key, g in incoming.items()}
+        pulled = _pick(_dispatch(lanes.pull_back, settings, step, visit, rows, incoming), _names(cotangents))
+        # A row that was overwritten keeps only what flows through the kernel. Every other row keeps its own too.
+        results = merged(jax.tree.map(lambda x: x * 0, _pick(incoming, writes)), pulled)
+        return _scatter(cotangents, visit, results, _names(_without(pulled, writes)))
+
+    def undo_round(i: Array, cotangents: Groups) -> Groups:
+        for step, tape in reversed(list(zip(passes, tapes, strict=True))):
+            undo = functools.partial(undo_chunk, step, tape, settings.rounds - 1 - i)
+            cotangents = count_up(step.chunks, undo, cotangents)
+        return cotangents
+
+    return None, merged(blank, _repeat(settings.rounds, undo_round, cotangents))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _taped(settings: _Settings, passes: Sequence[Pass], tables: Groups) -> Groups:
+    return _forward(settings, passes, tables)
+
+
+_taped.defvjp(functools.partial(_forward, record=True), _backward)
+
+
+def for_each(passes: Sequence[Pass], tables: Groups, *, width: int, cpu: bool, taped: bool, rounds: int) -> Groups:
+    """Runs the passes in order, `rounds` times, and returns the tables that they changed."""
+    tables = _pick(tables, (name for step in passes for name in step.reads + step.changes))
+    return (_taped if taped else _forward)(_Settings(width, cpu, rounds), lax.stop_gradient(tuple(passes)), tables)

@@ -1,0 +1,70 @@
+"""How one run of a stage is laid out: its worlds, its chunk size, and the kind of differentiation it serves."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jaxsleep._pool import lanes, loop
+from jaxsleep._pool.lanes import Groups, Kernel
+from jaxsleep._pool.lists import WORD, ceil_divide
+
+# (most rows, lanes). Odd multiples of 16 keep the columns of a block from sharing cache sets.
+_CPU_WIDTHS = ((128, 16), (1024, 48), (4096, 112))
+_CPU_WIDEST = 240
+# On an accelerator each trip of a loop may wait for the host, so chunks are few and large.
+_ACCELERATOR_WIDEST = 16384
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """Decided when a pooled function is lowered."""
+
+    cpu: bool
+    dense: bool = False  # it is being differentiated, so nothing may be skipped
+    taped: bool = False  # in reverse mode
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """All worlds as one: row `i` of world `w`, in a table with `n` rows per world, is row `w * n + i`."""
+
+    mode: Mode
+    worlds: int
+    slots: int  # bodies per world
+
+    @property
+    def size(self) -> int:
+        return self.worlds * self.slots
+
+    @property
+    def width(self) -> int:
+        """Lanes in a chunk."""
+        if self.mode.cpu:
+            return next((width for rows, width in _CPU_WIDTHS if self.size <= rows), _CPU_WIDEST)
+        return min(ceil_divide(self.size, 2 * WORD) * WORD, _ACCELERATOR_WIDEST)
+
+    def for_each(self, *passes: loop.Pass, rounds: int = 1, **tables: dict[str, Array]) -> Groups:
+        """See `loop.for_each`."""
+        mode = self.mode
+        return loop.for_each(passes, tables, width=self.width, cpu=mode.cpu, taped=mode.taped, rounds=rounds)
+
+    def lanes(self, function: Any, **groups: dict[str, Array]) -> dict[str, Array]:
+        """Runs a kernel that returns `{"lane": {...}}` on gathered rows, without derivatives.
+
+        A group called `sides` has two rows per lane.
+        """
+        layout = lanes.Layout(self.width, (("sides", 1),), self.mode.cpu)
+        return lanes.apply(Kernel(function), layout, lax.stop_gradient(groups))["lane"]
+
+    def spread(self, per_world: Array) -> Array:
+        """A value of each world, for each of its bodies."""
+        return jax.numpy.repeat(per_world, self.slots, axis=0)
+
+    def by_world(self, table: Array) -> Array:
+        return table.reshape(self.worlds, -1, *table.shape[1:])
+
+    def slot_numbers(self) -> Array:
+        """The slot of each body within its world."""
+        return lax.broadcasted_iota(jax.numpy.int32, (self.worlds, self.slots), 1).reshape(-1)

@@ -1,0 +1,265 @@
+"""The primitives that `vmap` leaves whole, because their functions treat all leading axes as worlds.
+
+This is the only file that uses `jax.extend` and `jax.interpreters`.
+"""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxsleep._pool.access import put, take
+from jaxsleep._pool.lists import WORD, Rows
+from jaxsleep._pool.pool import Mode
+
+T = TypeVar("T")
+
+
+def _primitive(name: str, run: Callable[..., Any], outputs: Callable[..., Any]) -> Primitive:
+    """A primitive computed by `run(cpu, operation, *arguments)`."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    compiled = jax.jit(run, static_argnums=(0, 1))  # also traces once, however often it is lowered
+
+    def on(cpu: bool) -> Callable[..., Any]:
+        return lambda *arguments, operation: compiled(cpu, operation, *arguments)
+
+    primitive.def_impl(lambda *arguments, operation: on(jax.default_backend() == "cpu")(*arguments, operation=operation))
+    primitive.def_abstract_eval(lambda *avals, operation: [a.update(weak_type=False) for a in outputs(operation, avals)])
+    mlir.register_lowering(primitive, mlir.lower_fun(on(False), multiple_results=True))
+    mlir.register_lowering(primitive, mlir.lower_fun(on(True), multiple_results=True), platform="cpu")
+    return primitive
+
+
+def _worlds_first(arguments: Sequence[Array], axes: Sequence[int | None], worlds: int) -> list[Array]:
+    pairs = zip(arguments, axes, strict=True)
+    return [lax.broadcast(x, (worlds,)) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+
+
+def _mapped_size(arguments: Sequence[Array], axes: Sequence[int | None]) -> int:
+    return next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
+
+
+def _fold_into_worlds(primitive: Primitive, arguments: Any, axes: Any, operation: Any) -> tuple[Any, list[int]]:
+    results = primitive.bind(*_worlds_first(arguments, axes, _mapped_size(arguments, axes)), operation=operation)
+    return results, [0] * len(results)
+
+
+def _is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _no_tangent(x: Array) -> Any:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+# A function from worlds to worlds, f(x), and its derivatives.
+
+
+class _Form(enum.Enum):
+    PLAIN = "f(x)"
+    DENSE = "f(x), skipping nothing"
+    FORWARD = "f'(x) v"
+    BACKWARD = "f'(x)ᵀ c"
+    FORWARD_TWICE = "f''(x)[v, w]"
+    BACKWARD_FORWARD = "f''(x)[w]ᵀ c"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operation:
+    """Its arguments are the leaves of x, and then the float leaves of each vector. It is linear in the last vector."""
+
+    function: Callable[[Any, Mode], Any]
+    structure: Any
+    is_float: tuple[bool, ...]
+    form: _Form
+
+    def __repr__(self) -> str:
+        return f"{self.function.__name__}: {self.form.value}"
+
+    def bind(self, form: _Form, leaves: Sequence[Any], *vectors: Sequence[Any]) -> list[Array]:
+        flat = [ad.instantiate_zeros(x) for vector in vectors for x in vector]
+        return _pooled.bind(*leaves, *flat, operation=dataclasses.replace(self, form=form))
+
+    def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], list[list[Any]]]:
+        leaves, size = len(self.is_float), sum(self.is_float)
+        return arguments[:leaves], [list(arguments[i : i + size]) for i in range(leaves, len(arguments), size or 1)]
+
+    def floats(self, leaves: Sequence[Any]) -> list[Any]:
+        return [x for x, is_float in zip(leaves, self.is_float, strict=True) if is_float]
+
+    def with_floats(self, leaves: Sequence[Any], floats: Sequence[Any]) -> list[Any]:
+        new = iter(floats)
+        return [next(new) if is_float else x for x, is_float in zip(leaves, self.is_float, strict=True)]
+
+
+def _run(cpu: bool, operation: _Operation, *arguments: Array) -> list[Array]:
+    leaves, vectors = operation.split(arguments)
+
+    def call(mode: Mode, x: Sequence[Array]) -> list[Array]:
+        tree = operation.structure.unflatten(operation.with_floats(leaves, x))
+        return jax.tree.leaves(operation.function(tree, mode))
+
+    def forward(x: list[Array]) -> list[Array]:
+        return jax.jvp(lambda x: operation.floats(call(Mode(cpu, dense=True), x)), (x,), (vectors[0],))[1]
+
+    def backward(x: list[Array]) -> list[Array]:
+        return jax.vjp(lambda x: operation.floats(call(Mode(cpu, dense=True, taped=True), x)), x)[1](vectors[0])[0]
+
+    x = operation.floats(leaves)
+    if not vectors:
+        return call(Mode(cpu, dense=operation.form is _Form.DENSE), x)
+    derivative = forward if operation.form in (_Form.FORWARD, _Form.FORWARD_TWICE) else backward
+    return derivative(x) if len(vectors) == 1 else jax.jvp(derivative, (x,), (vectors[1],))[1]
+
+
+def _outputs(operation: _Operation, avals: Sequence[Any]) -> Sequence[Any]:
+    leaves, vectors = operation.split(avals)
+    return operation.floats(leaves) if vectors else leaves
+
+
+def _differentiate(arguments: Sequence[Array], tangents: Sequence[Any], operation: _Operation) -> tuple[Any, Any]:
+    (leaves, vectors), (moved, moved_vectors) = operation.split(arguments), operation.split(tangents)
+    moved = operation.floats(moved)
+    if not vectors:
+        results = operation.bind(_Form.DENSE, leaves)
+        pushed = operation.bind(_Form.FORWARD, leaves, moved)
+        return results, operation.with_floats([_no_tangent(x) for x in results], pushed)
+    if len(vectors) > 1:
+        raise NotImplementedError("jaxsleep has first and second derivatives, up to jax.hessian, but no third ones.")
+    second = _Form.FORWARD_TWICE if operation.form is _Form.FORWARD else _Form.BACKWARD_FORWARD
+    terms = []
+    if not all(isinstance(x, ad.Zero) for x in moved):
+        terms.append(operation.bind(second, leaves, vectors[0], moved))
+    if not terms or not all(isinstance(x, ad.Zero) for x in moved_vectors[0]):
+        terms.append(operation.bind(operation.form, leaves, moved_vectors[0]))
+    sums = [functools.reduce(lax.add, parts) for parts in zip(*terms, strict=True)]
+    return operation.bind(operation.form, leaves, vectors[0]), sums
+
+
+def _transpose(cotangents: Sequence[Any], *arguments: Any, operation: _Operation) -> list[Any]:
+    leaves, vectors = operation.split(arguments)
+    if operation.form is _Form.FORWARD:
+        pulled = operation.bind(_Form.BACKWARD, leaves, cotangents)
+    elif operation.form is _Form.BACKWARD:
+        pulled = operation.bind(_Form.FORWARD, leaves, cotangents)
+    elif operation.form is _Form.FORWARD_TWICE:
+        pulled = operation.bind(_Form.BACKWARD_FORWARD, leaves, cotangents, vectors[0])
+    else:  # a Hessian is symmetric
+        pulled = operation.bind(_Form.BACKWARD_FORWARD, leaves, vectors[0], cotangents)
+    linear = [x if ad.is_undefined_primal(old) else None for x, old in zip(pulled, vectors[-1], strict=True)]
+    return [None] * (len(arguments) - len(linear)) + linear
+
+
+_pooled = _primitive("pooled", _run, _outputs)
+batching.primitive_batchers[_pooled] = functools.partial(_fold_into_worlds, _pooled)
+ad.primitive_jvps[_pooled] = _differentiate
+ad.primitive_transposes[_pooled] = _transpose
+
+
+def pooled(function: Callable[[T, Mode], T], worlds: T) -> T:
+    """Calls `function(worlds, mode)`, which must keep all shapes, once for all the worlds of any enclosing `vmap`."""
+    leaves, structure = jax.tree.flatten(worlds)
+    operation = _Operation(function, structure, tuple(map(_is_float, leaves)), _Form.PLAIN)
+    return structure.unflatten(operation.bind(_Form.PLAIN, leaves))
+
+
+# A function of worlds without derivatives, which returns new values for a part of its argument.
+
+
+def _run_query(cpu: bool, operation: Any, *leaves: Array) -> list[Array]:
+    function, structure = operation
+    return jax.tree.leaves(function(*structure.unflatten(leaves), Mode(cpu)))
+
+
+_query = _primitive("pooled_query", _run_query, lambda operation, avals: avals[: operation[1].children()[0].num_leaves])
+batching.primitive_batchers[_query] = functools.partial(_fold_into_worlds, _query)
+
+
+def pooled_query(function: Callable[[T, Any, Mode], T], result: T, inputs: Any) -> T:
+    """Like `pooled`, for `function(result, inputs, mode)`, which returns a new `result` and passes no derivatives."""
+    leaves, structure = jax.tree.flatten(lax.stop_gradient((result, inputs)))
+    return jax.tree.structure(result).unflatten(_query.bind(*leaves, operation=(function, structure)))
+
+
+# Whether a flag is set in any world.
+
+
+def _batch_any(arguments: Any, axes: Any, operation: None) -> tuple[Any, list[None]]:
+    return _any.bind(*arguments, operation=None), [None]
+
+
+_any = _primitive("any_world", lambda _, __, flag: [flag.any()], lambda _, __: [jax.typeof(jnp.bool_(True))])
+batching.primitive_batchers[_any] = _batch_any
+
+
+def any_world(flag: Array) -> Array:
+    """An `any` that also spans every enclosing `vmap`, so that a branch on it stays a real branch."""
+    return _any.bind(flag, operation=None)[0]
+
+
+# Overwriting whole worlds. The arguments are the condition, the new leaves and the old ones. A new leaf without world
+# axes serves every world.
+
+
+def _halves(leaves: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+    return leaves[: len(leaves) // 2], leaves[len(leaves) // 2 :]
+
+
+def _run_overwrite(cpu: bool, _: None, condition: Array, *leaves: Array) -> list[Array]:
+    new, old = _halves(leaves)
+
+    def flat(x: Array) -> Array:
+        return x.reshape(condition.size, *x.shape[condition.ndim :])
+
+    def copy(worlds: Array, tables: list[Array]) -> list[Array]:
+        rows = [take(flat(a), worlds) if a.ndim == b.ndim else lax.broadcast(a, worlds.shape) for a, b in zip(new, old, strict=True)]
+        return [put(table, worlds, x) for table, x in zip(tables, rows, strict=True)]
+
+    chosen = Rows.of(condition.reshape(-1), 1 if cpu else min(condition.size, 16 * WORD))
+    return [x.reshape(b.shape) for x, b in zip(chosen.fold(copy, [flat(b) for b in old]), old, strict=True)]
+
+
+def _batch_overwrite(arguments: Any, axes: Any, operation: None) -> tuple[Any, list[int]]:
+    worlds = _mapped_size(arguments, axes)
+    (new, old), (new_axes, old_axes) = _halves(arguments[1:]), _halves(axes[1:])
+    condition, *old = _worlds_first([arguments[0], *old], [axes[0], *old_axes], worlds)
+
+    def source(a: Array, axis: int | None, b: Array) -> Array:
+        if axis is None and a.ndim == b.ndim - condition.ndim:
+            return a
+        (a,) = _worlds_first([a], [axis], worlds)
+        return jnp.broadcast_to(lax.expand_dims(a, range(1, 1 + b.ndim - a.ndim)), b.shape)
+
+    return _overwrite.bind(condition, *map(source, new, new_axes, old), *old, operation=None), [0] * len(old)
+
+
+def _differentiate_overwrite(arguments: Any, tangents: Any, operation: None) -> tuple[Any, Any]:
+    condition = arguments[0]
+
+    def choose(a: Any, b: Any) -> Any:
+        if isinstance(a, ad.Zero) and isinstance(b, ad.Zero):
+            return b
+        a, b = ad.instantiate_zeros(a), ad.instantiate_zeros(b)
+        mask = lax.expand_dims(condition, range(condition.ndim, b.ndim))
+        return jnp.where(mask, jnp.broadcast_to(a, b.shape), b)
+
+    return _overwrite.bind(*arguments, operation=None), list(map(choose, *_halves(tangents[1:])))
+
+
+_overwrite = _primitive("overwrite_worlds", _run_overwrite, lambda _, avals: _halves(avals[1:])[1])
+batching.primitive_batchers[_overwrite] = _batch_overwrite
+ad.primitive_jvps[_overwrite] = _differentiate_overwrite
+
+
+def overwrite_worlds(condition: Array, new: T, old: T) -> T:
+    """`old`, with the worlds where the condition holds copied from `new`. It costs only those worlds."""
+    leaves, structure = jax.tree.flatten(old)
+    return structure.unflatten(_overwrite.bind(condition, *structure.flatten_up_to(new), *leaves, operation=None))

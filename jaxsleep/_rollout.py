@@ -1,0 +1,184 @@
+"""Many steps at once."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._batch import each_world
+from jaxsleep._config import whole_number
+from jaxsleep._frames import default_frame
+from jaxsleep._pool.lists import count_up
+from jaxsleep._pool.primitives import overwrite_worlds
+from jaxsleep._state import State, batch_shape, check_state, with_ledger, with_user
+from jaxsleep._step import step
+
+_UNBLOCKED_MOST = 16  # steps whose states are cheaper to keep than to compute again
+
+
+def _blocked_scan(body: Callable[[Any, Any], Any], carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
+    """`lax.scan` whose gradient keeps about 2 √length carries, and computes the others again."""
+    if length <= _UNBLOCKED_MOST:
+        return lax.scan(body, carry, inputs, length)
+    root = math.isqrt(length)
+    # A remainder compiles the body once more, so a divisor near the root is preferred.
+    size = next((n for n in range(root, max(root // 4, 1), -1) if length % n == 0), root if length > 128 else 1)
+    blocks = length // size
+    head = jax.tree.map(lambda x: x[: blocks * size].reshape(blocks, size, *x.shape[1:]), inputs)
+    block = jax.checkpoint(lambda carry, x: lax.scan(body, carry, x, size), prevent_cse=False)
+    carry, outputs = lax.scan(block, carry, head, blocks)
+    outputs = jax.tree.map(lambda y: y.reshape(blocks * size, *y.shape[2:]), outputs)
+    if rest := length - blocks * size:
+        carry, tail = lax.scan(body, carry, jax.tree.map(lambda x: x[-rest:], inputs), rest)
+        outputs = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), outputs, tail)
+    return carry, outputs
+
+
+class _Program(NamedTuple):
+    steps: int
+    before_step: Callable[[State, Any], State] | None = None
+    until: Callable[[State], Any] | None = None
+    observe: Callable[[State], Any] | None = None
+    every: int = 1
+
+
+def _edited(program: _Program, state: State, x: Any) -> State:
+    if program.before_step is None:
+        return state
+    result = program.before_step(state, x)
+    if not isinstance(result, State):
+        raise TypeError(f"before_step must return the new State, got {type(result).__name__}")
+    if jax.tree.structure(result.user) != jax.tree.structure(state.user):
+        raise TypeError("before_step changed the structure of state.user. Give it its first value before the run, with replace().")
+    return result
+
+
+def _has_finished(until: Callable[[State], Any], state: State) -> Array:
+    done = jnp.asarray(until(state))
+    if done.shape != () or done.dtype != bool:
+        raise TypeError(f"until must return one True or False for its world, got {done.dtype} of shape {done.shape}")
+    return done
+
+
+def _run_world(program: _Program, state: State, inputs: Any) -> tuple[State, Any]:
+    # `before_step` goes on editing a world that has stopped, so such a world is set aside as it was.
+    sets_aside = program.until is not None and program.before_step is not None
+
+    def one_step(carry: tuple[State, Any, Array], x: Any) -> tuple[Any, None]:
+        state, aside, t = carry
+        if program.until is not None:
+            stopped = state.ledger.paused
+            state = with_ledger(state, paused=stopped | _has_finished(program.until, state))
+            aside = overwrite_worlds(state.ledger.paused & ~stopped, state, aside) if sets_aside else None
+        state = _edited(program, state, t if inputs is None else x)
+        if sets_aside:
+            state = with_ledger(state, paused=aside.ledger.paused)
+        return (step(state), aside, t + 1), None
+
+    def one_frame(carry: tuple[State, Any, Array], x: Any) -> tuple[Any, Any]:
+        assert program.observe is not None
+        carry, _ = _blocked_scan(one_step, carry, x, program.every)
+        state, aside, _ = carry
+        frame = program.observe(state)
+        if sets_aside:
+            frame = jax.tree.map(lambda a, b: jnp.where(aside.ledger.paused, a, b), program.observe(aside), frame)
+        return carry, frame
+
+    carry = state, state if sets_aside else None, jnp.int32(0)
+    if program.observe is None:
+        (state, aside, _), frames = _blocked_scan(one_step, carry, inputs, program.steps)
+    else:
+        count = program.steps // program.every
+        grouped = jax.tree.map(lambda x: x.reshape(count, program.every, *x.shape[1:]), inputs)
+        (state, aside, _), frames = _blocked_scan(one_frame, carry, grouped, count)
+    if sets_aside:
+        state = overwrite_worlds(aside.ledger.paused, aside, state)
+    return state if program.until is None else with_ledger(state, paused=False), frames
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(program: _Program, state: State, inputs: Any) -> tuple[State, Any]:
+    return each_world(functools.partial(_run_world, program), state, inputs)
+
+
+@jax.jit
+def _repeat_step(state: State, steps: Array) -> State:
+    return count_up(steps, lambda _, state: step(state), state)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _just_step(state: State, steps: int) -> State:
+    """One compilation serves any number of steps. Only a derivative needs to know the number."""
+    return _repeat_step(state, steps)
+
+
+@_just_step.defjvp
+def _just_step_jvp(steps: int, primals: tuple[State], tangents: tuple[State]) -> tuple[State, State]:
+    return jax.jvp(lambda state: _run(_Program(steps), state, None)[0], primals, tangents)
+
+
+def _checked(state: State, program: _Program, inputs: Any) -> tuple[_Program, Any]:
+    check_state(state)
+    program = program._replace(steps=whole_number("steps", program.steps), every=whole_number("every", program.every, 1))
+    for name in ("before_step", "until", "observe"):
+        if not (getattr(program, name) is None or callable(getattr(program, name))):
+            raise TypeError(f"{name} must be a function of the state, got {getattr(program, name)!r}")
+    if program.steps % program.every:
+        raise ValueError(f"every must divide steps, but {program.every} does not divide {program.steps}")
+    if inputs is not None and program.before_step is None:
+        raise ValueError("inputs are handed to before_step, so give that too")
+    if isinstance(inputs, list) and inputs and all(jnp.isscalar(x) for x in inputs):
+        inputs = jnp.asarray(inputs)
+    for leaf in jax.tree.leaves(inputs):
+        if jnp.shape(leaf)[:1] != (program.steps,):
+            raise ValueError(f"inputs must be arrays with one row for each of the {program.steps} steps, got shape {jnp.shape(leaf)}")
+    for leaf in jax.tree.leaves(state.user):
+        if jnp.shape(leaf)[: len(batch_shape(state))] != batch_shape(state):
+            raise ValueError(f"state.user must have the world axes {batch_shape(state)} first, but has shape {jnp.shape(leaf)}")
+    return program, inputs
+
+
+def advance(
+    state: State,
+    steps: int,
+    *,
+    before_step: Callable[[State, Any], State] | None = None,
+    inputs: Any = None,
+    until: Callable[[State], Any] | None = None,
+) -> State:
+    """Takes `steps` steps.
+
+    Args:
+        before_step: `before_step(state, x)` returns the state to step. `x` is `inputs[t]`, or without inputs `t`, the
+            index of the step within this call. On a batch it sees one world.
+        inputs: A pytree of arrays with one row per step, shared by all worlds.
+        until: A world stops, its clock included, once `until(state)` is true.
+    """
+    program, inputs = _checked(state, _Program(steps, before_step, until), inputs)
+    if before_step is None and until is None:
+        return with_user(_just_step(with_user(state, None), program.steps), state.user)
+    return _run(program, state, inputs)[0]
+
+
+def rollout(
+    state: State,
+    steps: int,
+    *,
+    observe: Callable[[State], Any] | None = None,
+    every: int = 1,
+    before_step: Callable[[State, Any], State] | None = None,
+    inputs: Any = None,
+    until: Callable[[State], Any] | None = None,
+) -> tuple[State, Any]:
+    """`advance` that returns `(state, frames)`: `observe(state)` after every `every`-th step, stacked.
+
+    Without `observe`, a frame holds the time, the poses, and who is awake in which island. On a batch the world axis
+    comes before the frame axis.
+    """
+    observe = default_frame if observe is None else observe
+    program, inputs = _checked(state, _Program(steps, before_step, until, observe, every), inputs)
+    return _run(program, state, inputs)

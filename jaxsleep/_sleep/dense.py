@@ -1,0 +1,38 @@
+"""Who moves. Under differentiation that includes the sleepers, since a frozen body would have a gradient of zero."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._active import Active, pair_ends, swapped
+from jaxsleep._constants import SUPPORT_SLOPE
+from jaxsleep._math import columns, dot, nonzero, norm, rotate
+from jaxsleep._pool.access import only, put, take
+from jaxsleep._pool.pool import Pool
+from jaxsleep._records import Manifold, Snapshot
+from jaxsleep._sleep.islands import whole_islands
+from jaxsleep._state import Contact, State, has
+
+
+def _parked(worlds: State, pool: Pool, active: Active) -> Array:
+    """The islands that could not have fallen asleep by themselves: they hang without support, or are not slow."""
+    bodies, pairs = worlds.bodies, worlds.pairs
+
+    def find_support(rows: Array, supported: Array) -> Array:
+        ends = swapped(pair_ends(pool, pairs.bodies, rows), take(pairs.flipped, rows))
+        a, b = (Snapshot.unpack(columns(side)) for side in take(bodies.snapshot, ends))
+        normal = rotate(a.orientation, Manifold.unpack(columns(take(pairs.manifold, rows))).normal)
+        pull = b.acceleration - a.acceleration
+        holds = has(take(pairs.flags, rows), Contact.TOUCHING) & (dot(normal, pull) < -SUPPORT_SLOPE * norm(pull))
+        return put(supported, only((holds & ~take(bodies.mobile, ends).all(0))[None], ends), True)
+
+    supported = whole_islands(pool, bodies.island, active.pairs.fold(find_support, jnp.zeros(pool.size, bool)))
+    now = Snapshot.unpack(columns(bodies.snapshot))
+    fast = norm(now.velocity) + norm(now.spin) * now.radius > 2 * pool.spread(worlds.sleep.linear)
+    return whole_islands(pool, bodies.island, (nonzero(now.acceleration) & ~supported) | fast)
+
+
+def moving_bodies(worlds: State, pool: Pool, active: Active) -> Array:
+    moving = worlds.bodies.awake
+    if pool.mode.dense:
+        moving |= worlds.bodies.mobile & ~_parked(lax.stop_gradient(worlds), pool, active)
+    return moving & active.mask

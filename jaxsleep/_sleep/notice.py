@@ -1,0 +1,68 @@
+"""Notices what the user wrote with `replace`, by comparing with copies kept from the last step."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._math import any_of
+from jaxsleep._pool.lists import when
+from jaxsleep._pool.pool import Pool
+from jaxsleep._state import WRITABLE, Kind, Pending, State, with_bodies, with_fault, with_ledger
+from jaxsleep._status import Status
+
+
+def _bits(x: Any, xp: Any = jnp) -> Any:
+    # Bits, so that NaN equals itself; but the sign of a zero is no change.
+    return xp.where(x == 0, xp.zeros_like(x), x).view(f"uint{8 * x.dtype.itemsize}")
+
+
+def fingerprint(rows: dict[str, Any], xp: Any = jnp) -> Any:
+    """What `Bodies.seen` holds for these rows."""
+    return xp.concatenate([_bits(rows[name].reshape(len(rows["mass"]), -1), xp) for name in WRITABLE], 1)
+
+
+def settings(state: Any, xp: Any = jnp) -> Any:
+    """What `Ledger.seen` holds."""
+    sleep, dtype = state.sleep, state.dt.dtype
+    scalars = state.dt, sleep.enabled.astype(dtype), sleep.linear, sleep.angular, -sleep.time
+    return xp.concatenate([state.gravity, xp.stack(scalars, -1)], -1)
+
+
+def moves(rows: dict[str, Array]) -> Array:
+    return any_of(rows[name][..., i] != 0 for name in ("velocity", "angular_velocity") for i in range(3))
+
+
+def is_running(worlds: State) -> Array:
+    return ~worlds.ledger.paused & (worlds.dt > 0) & jnp.isfinite(worlds.dt)
+
+
+def notice_writes(original: State, pool: Pool) -> State:
+    worlds = lax.stop_gradient(original)
+    bodies, now, before = worlds.bodies, settings(worlds), worlds.ledger.seen
+    gravity_changed = (now[:, :3] != before[:, :3]).any(1)
+    # The time step sets the stiffness of contacts. Only stricter sleep settings can rule out a sleeper.
+    all_changed = (now[:, 3] != before[:, 3]) | (now[:, 4:] < before[:, 4:]).any(1)
+    fields = [getattr(bodies, name).reshape(pool.size, -1) for name in WRITABLE]
+    scalars = [field[:, i] for field in fields for i in range(field.shape[1])]
+    differs = [_bits(x) != bodies.seen[:, i] for i, x in enumerate(scalars)]
+    written = any_of(differs) & bodies.alive
+
+    def react(old: dict[str, Array]) -> dict[str, Array]:
+        affected = pool.spread(all_changed) | (pool.spread(gravity_changed) & (bodies.gravity_scale != 0))
+        woken = bodies.mobile & (written | affected)
+        kinematic = written & (bodies.kind == Kind.KINEMATIC)
+        everything = Pending.VISIT | Pending.REFRESH | Pending.DISTURB
+        seen = fingerprint(vars(bodies))
+        return {
+            "awake": jnp.where(kinematic, moves(vars(bodies)), old["awake"] | woken),
+            "pending": old["pending"] | woken.astype("uint8") * Pending.VISIT | written.astype("uint8") * everything,
+            "quiet_time": jnp.where(woken, 0, old["quiet_time"]),
+            "residual": jnp.where(seen[:, :3] != old["seen"][:, :3], 0, old["residual"]),
+            "seen": seen,
+        }
+
+    needed = written.any() | (gravity_changed | all_changed).any()
+    changes = when(needed, react, bodies.pick("awake", "pending", "quiet_time", "residual", "seen"))
+    result = with_ledger(with_bodies(original, **changes), seen=now)
+    return with_fault(result, Status.INVALID_VALUE, ~worlds.ledger.paused & ~is_running(worlds))

@@ -1,0 +1,34 @@
+"""Freezes the island of a body whose numbers cannot be simulated, before they spread."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._active import Active
+from jaxsleep._pool.lists import when
+from jaxsleep._pool.pool import Pool
+from jaxsleep._sleep.islands import whole_islands
+from jaxsleep._state import Health, Pending, State, with_bodies, with_fault
+from jaxsleep._status import Status
+
+
+def quarantine(worlds: State, pool: Pool, active: Active) -> State:
+    bodies = lax.stop_gradient(worlds.bodies)
+    broken = active.mask & bodies.alive & (bodies.health == Health.BROKEN)
+
+    def freeze(carry: tuple[dict[str, Array], Array]) -> tuple[dict[str, Array], Array]:
+        old, _ = carry
+        frozen = whole_islands(pool, bodies.island, broken)
+        invalid = (bodies.mass <= 0) | (bodies.orientation == 0).all(1)
+        masks = pool.by_world(broken & ~invalid), pool.by_world(broken & invalid)
+        new = {
+            "awake": old["awake"] & ~frozen,
+            "health": jnp.maximum(old["health"], frozen.astype(old["health"].dtype) * Health.FROZEN),
+            "pending": old["pending"] | frozen.astype("uint8") * Pending.VISIT,
+        }
+        return new, jnp.stack([jnp.where(m.any(1), m.argmax(1).astype("int32"), -1) for m in masks])
+
+    nobody = jnp.full((2, pool.worlds), -1, "int32")
+    changes, culprits = when(broken.any(), freeze, (bodies.pick("awake", "health", "pending"), nobody))
+    for bit, culprit in zip((Status.NON_FINITE, Status.INVALID_VALUE), culprits, strict=True):
+        worlds = with_fault(worlds, bit, culprit >= 0, culprit)
+    return with_bodies(worlds, **changes)

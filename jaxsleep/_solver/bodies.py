@@ -1,0 +1,92 @@
+"""The kernels for bodies. A *twist* is six numbers: a linear part, then an angular one."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsleep._math import TINY, Scalar, Vec, add_exactly, cross, dot, finite, inverse, nonzero, root, rotate, rotation_matrix, select, symmetric, turned, unit, vec
+from jaxsleep._pool.lanes import Groups, kernel
+from jaxsleep._records import Snapshot
+from jaxsleep._state import Health, Kind
+
+
+def _gyroscopic(inertia: Vec, spin: Vec, dt: Scalar) -> Vec:
+    """What a step of free rotation adds to the spin, in the body frame at its start.
+
+    One Newton step of the implicit midpoint rule, which keeps the angular momentum; then the energy is restored, so
+    that not even a thin rod that turns by a radian per step can gain any.
+    """
+    momentum = inertia @ spin
+    jacobian = Vec(column + cross(spin, column) * (dt / 2) for column in inertia).T
+    x, y, z = momentum * (dt / 2)
+    jacobian = jacobian - vec(vec(0.0, -z, y), vec(z, 0.0, -x), vec(-y, x, 0.0))
+    half = inverse(jacobian) @ cross(momentum, spin) * (dt / 2)
+    after = spin + half * 2
+    slack = TINY**0.5 * (inertia[0][0] + inertia[1][1] + inertia[2][2])
+    after = after * root((dot(spin, momentum) + slack) / (dot(after, inertia @ after) + slack))
+    return rotate(turned(vec(1.0, 0.0, 0.0, 0.0), (spin + half) * dt), after) - spin
+
+
+@kernel(
+    reads={"body": "snapshot kind inertia torque push linear_damping angular_damping", "world": "dt"},
+    writes={"solver": "twist free travel gain keep"},
+)
+def load_body(substeps: int, body: Any, world: Any) -> Groups:
+    """Starts a body's rows: its twist, and what each substep adds to it and keeps of it."""
+    now, substep = Snapshot.unpack(body.snapshot), world.dt / substeps
+    rotation, dynamic = rotation_matrix(now.orientation), body.kind == Kind.DYNAMIC
+    inertia = symmetric(body.inertia)
+    gyroscopic = rotation @ _gyroscopic(inertia, rotation.T @ now.spin, world.dt)
+    spin_up = symmetric(now.inverse_inertia) @ (body.torque + body.push[3:]) * substep
+    spin_up = spin_up + select(dynamic, gyroscopic, 0.0) * (1 / substeps)
+    linear, angular = (lax.exp(select(dynamic, -c * substep, 0.0)) for c in (body.linear_damping, body.angular_damping))
+    twist = vec(*now.velocity, *now.spin)
+    rows = {"twist": twist, "free": twist, "travel": twist}
+    return {"solver": rows | {"gain": vec(*now.acceleration * substep, *spin_up), "keep": Vec([linear] * 3 + [angular] * 3)}}
+
+
+@kernel(
+    reads={"solver": "twist travel", "moment": "impact_time", "world": "dt", "lane": "struck"},
+    writes={"solver": "travel"},
+    adds={"solver": "free"},
+    elementwise=True,
+)
+def rewind_impacts(substeps: int, solver: Any, moment: Any, world: Any, lane: Any) -> Groups:
+    """Impacts were applied at the start of the step. Take back the travel that they cause before their moment."""
+    jump = solver.twist - solver.travel  # `travel` still holds the twist from before them
+    early = jnp.where(lane.struck, moment.impact_time * substeps / world.dt, 0)
+    return {"solver": {"free": jump, "travel": -jump * early[:, None]}}
+
+
+@kernel(reads={"solver": "twist free gain keep"}, writes={"solver": "twist free"}, elementwise=True)
+def accelerate(solver: Any) -> Groups:
+    """Applies forces, and warm starts: contacts do again what they did in the last substep, `twist - free`."""
+    free = solver.twist * solver.keep + solver.gain
+    return {"solver": {"free": free, "twist": free + (solver.twist - solver.free)}}
+
+
+@kernel(reads={"solver": "twist"}, adds={"solver": "travel"}, elementwise=True)
+def move(solver: Any) -> Groups:
+    """`travel` is the displacement from the step's starting pose, divided by the length of a substep."""
+    return {"solver": {"travel": solver.twist}}
+
+
+_MOTION = "position residual orientation velocity angular_velocity health"
+
+
+@kernel(
+    reads={"body": _MOTION + " center_of_mass", "solver": "twist travel", "world": "dt"},
+    writes={"body": _MOTION + " push"},
+)
+def store_body(substeps: int, body: Any, solver: Any, world: Any) -> Groups:
+    travel = solver.travel * (world.dt / substeps)
+    start = unit(body.orientation)
+    orientation = turned(start, travel[3:])
+    swing = rotate(start, body.center_of_mass) - rotate(orientation, body.center_of_mass)
+    position, residual = add_exactly(body.position, body.residual, travel[:3] + swing)
+    new = {"position": position, "residual": residual, "orientation": orientation}
+    new |= {"velocity": solver.twist[:3], "angular_velocity": solver.twist[3:]}
+    usable = finite((new, travel)) & nonzero(orientation)
+    new = select(usable, new, {name: getattr(body, name) for name in new})
+    return {"body": new | {"health": select(usable, body.health, Health.BROKEN), "push": Vec([0 * world.dt] * 6)}}

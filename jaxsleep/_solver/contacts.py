@@ -1,0 +1,222 @@
+"""The kernels for contacts.
+
+All seven rows of a manifold are functions of one relative twist, taken at its origin. Its *pressing* half is the
+speed along the normal and the two rates of tilt, and its *sliding* half the two tangential speeds and the spin about
+the normal. Only `Link` knows that the two sides are rigid bodies. Lengths along the normal are divided by the length
+of a substep, so the sweeps need no time step.
+"""
+
+import math
+from typing import Any
+
+from jaxsleep._collision.measure import measure
+from jaxsleep._constants import CONTACT_DAMPING, CONTACT_FREQUENCY, FAR, NORMAL_ROUNDS, PUSH_SPEED
+from jaxsleep._math import TINY, Record, Scalar, Vec, basis, clip, cross, dot, field, least, maximum, minimum, most, norm, root, select, symmetric, total, vec
+from jaxsleep._pool.lanes import Groups, kernel
+from jaxsleep._records import POINTS, Load, Manifold, Snapshot
+from jaxsleep._state import Contact, has
+
+# A damped spring, integrated implicitly over one substep.
+_ANGLE = 2 * math.pi * CONTACT_FREQUENCY
+_PUSH_RATE = _ANGLE / (2 * CONTACT_DAMPING + _ANGLE)
+_LEAK = 1 / (1 + _ANGLE * (2 * CONTACT_DAMPING + _ANGLE))
+
+_LEAST_ARM = 1e-6  # m; keeps the twist row of a single point finite
+_UPPER = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))
+
+MIXES = {"geometric": lambda a, b: root(a * b), "max": maximum, "min": minimum}
+
+
+class Link(Record):
+    """J and M⁻¹Jᵀ: from the twists of the two sides to the relative one, and from an impulse back."""
+
+    axes: Vec = field(3, 3)  # the normal and two tangents
+    levers: Vec = field(2, 3)
+    inverse_mass: Vec = field(2)
+    inverse_inertia: Vec = field(2, 6)
+
+    def relative(self, twists: Vec) -> tuple[Vec, Vec]:
+        """The pressing and sliding halves."""
+        a, b = (twist[:3] + cross(twist[3:], lever) for twist, lever in zip(twists, self.levers, strict=True))
+        linear, angular = self.axes @ (b - a), self.axes @ (twists[1][3:] - twists[0][3:])
+        return vec(linear[0], *angular[1:]), vec(*linear[1:], angular[0])
+
+    def respond(self, pressing: Vec, sliding: Vec | None = None) -> Vec:
+        """The change of both twists."""
+        normal, tangent, other = self.axes
+        impulse, moment = normal * pressing[0], tangent * pressing[1] + other * pressing[2]
+        if sliding is not None:
+            impulse, moment = impulse + tangent * sliding[0] + other * sliding[1], moment + normal * sliding[2]
+        sides = zip(self.levers, self.inverse_mass, self.inverse_inertia, strict=True)
+        a, b = (vec(*impulse * mass, *symmetric(inertia) @ (cross(r, impulse) + moment)) for r, mass, inertia in sides)
+        return vec(-a, b)
+
+    def compliance(self, shares: Vec) -> tuple[Vec, Vec, Vec]:
+        """J M⁻¹Jᵀ in blocks: pressing, sliding from pressing, and sliding. Each side has 1 / share of its mass."""
+        order = (0, 4, 5, 1, 2, 3)
+        entries: dict[tuple[int, int], Scalar] = {}
+        for lever, mass, inertia, share in zip(self.levers, self.inverse_mass, self.inverse_inertia, shares, strict=True):
+            arms = [*(cross(lever, axis) for axis in self.axes), *self.axes]
+            turns = [symmetric(inertia * share) @ arm for arm in arms]
+            for i in range(6):
+                for j in range(i, 6):
+                    entry = dot(arms[order[i]], turns[order[j]])
+                    entry = entry + mass * share if i == j and order[i] < 3 else entry
+                    entries[i, j] = entries[i, j] + entry if (i, j) in entries else entry
+        coupling = Vec(Vec(entries[j, 3 + i] for j in range(3)) for i in range(3))
+        return Vec(entries[at] for at in _UPPER), coupling, Vec(entries[3 + i, 3 + j] for i, j in _UPPER)
+
+
+class Pressing(Record):
+    x: Vec = field(POINTS)  # m, along the tangents
+    y: Vec = field(POINTS)
+    gaps: Vec = field(POINTS)
+    compliance: Vec = field(6)
+    drift: Vec = field(3)  # the relative twist that static and kinematic sides cause
+
+    def at_points(self, pressing: Vec) -> Vec:
+        return self.y * pressing[1] - self.x * pressing[2] + pressing[0]
+
+    def resultant(self, impulses: Vec) -> Vec:
+        return vec(total(impulses), dot(impulses, self.y), -dot(impulses, self.x))
+
+    def center(self, impulses: Vec) -> tuple[Vec, Scalar, Scalar]:
+        """The share of each point, and the centre of pressure."""
+        weights = impulses * (1 / (total(impulses) + TINY))
+        return weights, dot(weights, self.x), dot(weights, self.y)
+
+
+class Sliding(Record):
+    compliance: Vec = field(6)
+    coupling: Vec = field(3, 3)
+    drift: Vec = field(3)
+    friction: Scalar
+    exempt: Vec = field(POINTS)  # FAR for a point that flies towards an impact in a later step, which must keep its speed
+
+
+class Impulses(Record):
+    normal: Vec = field(POINTS)  # N s
+    sliding: Vec = field(3)  # about the origin
+
+
+@kernel(
+    reads={"pair": "manifold flags impact_time warm", "sides": "snapshot", "moment": "impact_time", "world": "gravity dt", "lane": "first_share second_share struck"},
+    writes={"rows": "link pressing sliding targets impulses"},
+    adds={"solver": "free"},
+)
+def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, world: Any, lane: Any) -> Groups:
+    a, b = map(Snapshot.unpack, sides.snapshot)
+    rate = substeps / world.dt
+    measured = measure(Manifold.unpack(pair.manifold), a, b, select(has(pair.flags, Contact.HIT), pair.impact_time, 0.0))
+    axes = basis(measured.normal)
+    # The tangential rows act at the height of the deepest point.
+    first = measured.levers[0]
+    heights = Vec(select(gap < FAR / 2, dot(axes[0], r - first), 0.0) for gap, r in zip(measured.gaps, measured.levers, strict=True))
+    origin = first + axes[0] * least(heights)
+    link = Link(axes, vec(measured.between + origin, origin), vec(a.inverse_mass, b.inverse_mass), vec(a.inverse_inertia, b.inverse_inertia))
+    drift = link.relative(Vec(select(side.inverse_mass == 0, vec(*side.velocity, *side.spin), 0.0) for side in (a, b)))
+    compliance = link.compliance(vec(lane.first_share, lane.second_share))
+    x, y = (Vec(dot(axis, lever - first) for lever in measured.levers) for axis in axes[1:])
+    pressing = Pressing(x, y, measured.gaps * rate, compliance[0], drift[0])
+    hits = measured.hits(world)
+    exempt = Vec(select(fast & ~hit, FAR + 0 * rate, 0.0) for fast, hit in zip(measured.closing_fast(world), hits, strict=True))
+    sliding = Sliding(compliance[2], compliance[1], drift[1], MIXES[mix](a.friction, b.friction), exempt)
+
+    warm = Load.unpack(pair.warm * (1 / rate))
+    _, center_x, center_y = pressing.center(warm.normal)
+    along, across = axes[1:] @ warm.friction
+    impulses = Impulses(warm.normal, vec(along, across, warm.twist + center_x * across - center_y * along))
+    warm_start = link.respond(pressing.resultant(impulses.normal), impulses.sliding)
+
+    # The least speeds that the points may have after an impact at this moment, carried back to the start of the step.
+    time, restitution = select(lane.struck, moment.impact_time, 0.0), maximum(a.restitution, b.restitution)
+    gained, left = measured.acceleration * time, maximum(world.dt - time, 1 / rate)
+    arrive = Vec(-maximum(gap, 0.0) / left for gap in measured.gaps_at(time))
+    bounce = (measured.speeds + gained) * -restitution
+    targets = Vec(
+        select(hit, select((restitution > 0) | (late > -1e-3 * abs(speed)), up, late) - gained, late)
+        for hit, up, late, speed in zip(hits, bounce, arrive, measured.speeds, strict=True)
+    )
+    rows = {"link": link.pack(), "pressing": pressing.pack(), "sliding": sliding.pack(), "targets": targets}
+    return {"rows": rows | {"impulses": impulses.pack()}, "solver": {"free": -warm_start}}
+
+
+def _press(rows: Pressing, twist: Vec, old: Vec, biases: Vec, leaks: Vec | None = None) -> Vec:
+    """Gauss-Seidel over the points: the impulses that keep each `speed + bias` from being negative."""
+    directions = [vec(1.0, y, -x) for x, y in zip(rows.x, rows.y, strict=True)]
+    responses = [symmetric(rows.compliance) @ direction for direction in directions]
+    masses = [1 / (dot(d, r) + TINY) for d, r in zip(directions, responses, strict=True)]
+    new = list(old)
+    for i in list(range(POINTS)) * NORMAL_ROUNDS:
+        wanted = new[i] - masses[i] * (dot(directions[i], twist) + biases[i])
+        wanted = maximum(wanted if leaks is None else wanted * (1 - leaks[i]), 0.0)
+        twist, new[i] = twist + responses[i] * (wanted - new[i]), wanted
+    return Vec(new)
+
+
+def _rub(pressing: Pressing, rows: Sliding, twist: Vec, old: Vec, normal: Vec) -> Vec:
+    """Friction at the centre of pressure. Force and twisting torque share one limit, as they do under a real patch."""
+    weights, x, y = pressing.center(normal)
+    arm = root(dot(weights, (pressing.x - x) * (pressing.x - x) + (pressing.y - y) * (pressing.y - y)) + _LEAST_ARM**2)
+    limit = rows.friction * total(normal)
+    xx, yy, zz, xy, xz, yz = rows.compliance
+    shear = abs(xy + x * xz - y * yz - x * y * zz)
+    # One mass for all three rows makes sliding friction oppose the motion exactly.
+    mass = 1 / (most((xx - y * (2 * xz - y * zz) + shear, yy + x * (2 * yz + x * zz) + shear, arm * arm * zz)) + TINY)
+    torque = clip((old[2] - x * old[1] + y * old[0]) / arm, -limit, limit)
+    wanted = vec(old[0], old[1], torque) - vec(twist[0] - y * twist[2], twist[1] + x * twist[2], arm * twist[2]) * mass
+    along, across, torque = wanted * (limit / maximum(norm(wanted), limit + TINY))
+    return vec(along, across, torque * arm + x * across - y * along)
+
+
+def _gaps(link: Link, rows: Pressing, solver: Any, lane: Any) -> Vec:
+    return rows.gaps + rows.at_points(link.relative(solver.travel)[0] + rows.drift * lane.elapsed)
+
+
+def _sweep_with_friction(rows: Any, solver: Any, old: Impulses, biases: Vec) -> tuple[Impulses, Vec]:
+    link, pressing, sliding = Link.unpack(rows.link), Pressing.unpack(rows.pressing), Sliding.unpack(rows.sliding)
+    approach, slip = link.relative(solver.twist)
+    normal = _press(pressing, approach + pressing.drift, old.normal, biases)
+    pressed = pressing.resultant(normal - old.normal)
+    friction = _rub(pressing, sliding, slip + sliding.drift + sliding.coupling @ pressed, old.sliding, normal)
+    return Impulses(normal, friction), link.respond(pressed, friction - old.sliding)
+
+
+@kernel(reads={"rows": "link pressing sliding targets total", "solver": "twist"}, writes={"rows": "total"}, adds={"solver": "twist"})
+def strike(rows: Any, solver: Any) -> Groups:
+    """One sweep of an impact. Its impulses count towards the step's total, but do not warm start anything."""
+    impulses, change = _sweep_with_friction(rows, solver, Impulses.unpack(rows.total), -rows.targets)
+    return {"rows": {"total": impulses.pack()}, "solver": {"twist": change}}
+
+
+@kernel(reads={"rows": "link pressing impulses", "solver": "twist travel", "lane": "elapsed"}, writes={"rows": "impulses"}, adds={"solver": "twist"})
+def push(rows: Any, solver: Any, lane: Any) -> Groups:
+    """The biased sweep: overlaps act as springs, and gaps may close. Friction here would topple stacks."""
+    link, pressing, old = Link.unpack(rows.link), Pressing.unpack(rows.pressing), Impulses.unpack(rows.impulses)
+    gaps = _gaps(link, pressing, solver, lane)
+    biases = Vec(select(gap > 0, gap, maximum(_PUSH_RATE * gap, -PUSH_SPEED)) for gap in gaps)
+    leaks = Vec(select(gap > 0, 0 * gap, _LEAK) for gap in gaps)
+    normal = _press(pressing, link.relative(solver.twist)[0] + pressing.drift, old.normal, biases, leaks)
+    change = link.respond(pressing.resultant(normal - old.normal))
+    return {"rows": {"impulses": old.replace(normal=normal).pack()}, "solver": {"twist": change}}
+
+
+@kernel(reads={"rows": "link pressing sliding impulses", "solver": "twist travel", "lane": "elapsed"}, writes={"rows": "impulses"}, adds={"rows": "total", "solver": "twist"})
+def relax(rows: Any, solver: Any, lane: Any) -> Groups:
+    """The sweep without springs, which takes their energy out again, and with friction."""
+    gaps = _gaps(Link.unpack(rows.link), Pressing.unpack(rows.pressing), solver, lane)
+    biases = Vec(maximum(gap, 0.0) for gap in gaps) + Sliding.unpack(rows.sliding).exempt
+    impulses, change = _sweep_with_friction(rows, solver, Impulses.unpack(rows.impulses), biases)
+    return {"rows": {"impulses": impulses.pack(), "total": impulses.pack()}, "solver": {"twist": change}}
+
+
+@kernel(reads={"rows": "link pressing impulses total", "world": "dt"}, writes={"pair": "warm load"})
+def store_contact(substeps: int, rows: Any, world: Any) -> Groups:
+    axes, pressing = Link.unpack(rows.link).axes, Pressing.unpack(rows.pressing)
+
+    def load(impulses: Impulses) -> Vec:
+        (along, across, torque), (_, x, y) = impulses.sliding, pressing.center(impulses.normal)
+        return Load(impulses.normal, axes[1] * along + axes[2] * across, torque - x * across + y * along).pack()
+
+    warm, average = load(Impulses.unpack(rows.impulses)), load(Impulses.unpack(rows.total))
+    return {"pair": {"warm": warm * (substeps / world.dt), "load": average * (1 / world.dt)}}
