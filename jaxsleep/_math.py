@@ -170,6 +170,12 @@ def sign(x: Scalar) -> Scalar:
     return lax.select(x < 0, -one, one)
 
 
+def reciprocal(x: Scalar, least: Scalar = TINY) -> Scalar:
+    """`1 / x`, and 0 with a derivative of 0 where `x` is too small to divide by."""
+    usable = abs(x) > least
+    return _select(usable, 1 / _select(usable, x, 1.0), 0.0)
+
+
 def root(x: Scalar) -> Scalar:
     """The square root, and 0 with a derivative of 0 where `x` is not positive."""
     positive = x > TINY**2
@@ -177,9 +183,7 @@ def root(x: Scalar) -> Scalar:
 
 
 def ratio(a: Scalar, b: Scalar, least: Scalar = TINY) -> Scalar:
-    """`a / b`, and 0 where `b` is too small to divide by."""
-    usable = abs(b) > least
-    return _select(usable, a / _select(usable, b, 1.0), 0.0)
+    return a * reciprocal(b, least)
 
 
 def total(items: Iterable[Any]) -> Any:
@@ -232,14 +236,14 @@ def norm(a: Vec) -> Scalar:
 
 def unit(a: Vec) -> Vec:
     """`a` at length 1, or zero if it has no length."""
-    return a * ratio(1.0, norm(a))
+    return a * reciprocal(norm(a))
 
 
 def basis(normal: Vec) -> Vec:
     """The rows (normal, tangent, tangent) of a right-handed frame."""
     x, y, z = normal
     side = sign(z)
-    scale = -1 / (side + z)
+    scale = -reciprocal(side + z)
     shear = x * y * scale
     return vec(normal, vec(1 + side * x * x * scale, side * shear, -side * x), vec(shear, side + y * y * scale, -y))
 
@@ -258,7 +262,7 @@ def rotated_tensor(rotation: Vec, tensor: Vec) -> Vec:
 
 def inverse(matrix: Vec) -> Vec:
     # Scaling first keeps the determinant of a millimetre-sized inertia within float32.
-    scale = ratio(1.0, total(abs(matrix[i][i]) for i in range(3)))
+    scale = reciprocal(total(abs(matrix[i][i]) for i in range(3)))
     a, b, c = matrix * scale
     cofactors = vec(cross(b, c), cross(c, a), cross(a, b))
     return cofactors.T * ratio(scale, dot(a, cofactors[0]))

@@ -9,8 +9,9 @@ from jaxsleep._assemble import assemble, default_pairs
 from jaxsleep._config import Capacity, Sleep, check_sleep, whole_number
 from jaxsleep._constants import SUBSTEPS
 from jaxsleep._edits.arguments import POSITIVE, VECTOR, Reader, Rule, Values, is_traced, namespace
+from jaxsleep._edits.bodies import require_solid
 from jaxsleep._edits.handles import Body
-from jaxsleep._edits.rows import blank_rows, updated, with_defaults
+from jaxsleep._edits.rows import blank_rows, new_rows, shape_of_group, with_defaults
 from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._geometry.shapes import Plane, Shape
 from jaxsleep._sleep.notice import moves
@@ -105,19 +106,13 @@ class Scene:
         def describe(row: int) -> str:
             return f"body {names[row]!r}" if isinstance(names, list | tuple) and row < len(names) else f"body {first + row}"
 
-        lead = Reader(_EXACT, None, describe).array("position", position).shape[:-1]
-        if len(lead) > 1:
-            raise ValueError(f"position of {describe(0)} must have shape (3,) or (n, 3), got shape {np.shape(position)}")
-        if shape is None:
-            raise TypeError(f"shape of {describe(0)} must be a Plane, Sphere, Box or Capsule, got None")
+        lead, keywords = shape_of_group(Reader(_EXACT, None, describe), shape, position, keywords)
         reader, count = Reader(_EXACT, lead, describe), int(np.prod(lead))
-        implied = {"kind": "static"} if isinstance(shape, Plane) else {}
-        given = reader.keywords(implied | keywords | {"shape": shape, "position": position}, ("name", "color"))
+        given = reader.keywords(keywords, ("name", "color"))
         if "shape_index" in given:
             given |= self._registered(reader, given.pop("shape_index"))
         given = with_defaults(given, count, _EXACT) | ({} if color is None else {"color": _read_color(reader, color)})
-        solid = (given["shape_kind"] != Geometry.PLANE) | (given["kind"] != Kind.DYNAMIC)
-        reader.require("kind", np.full(count, "dynamic"), solid, '"static" or "kinematic", since it is a Plane')
+        require_solid(reader, given["kind"], given["shape_kind"])
         if names is not None:
             self._check_names(names, count)
             self._names |= {name: first + i for i, name in enumerate(names)}
@@ -156,12 +151,7 @@ class Scene:
         dtype, slots = _float_type(), self._count + self._capacity.spare_bodies
         if slots == 0:
             raise ValueError("the scene has no bodies: call add_body, or give it Capacity(spare_bodies=...)")
-        groups = [blank_rows(0, dtype)]
-        for given in (_rounded(group, dtype) for group in self._groups):
-            xp, blank = namespace(given), blank_rows(len(given["position"]), dtype)
-            rows = blank | updated(xp, blank, given) | {"alive": ~blank["alive"]}
-            rows["awake"] = xp.where(rows["kind"] == Kind.DYNAMIC, given["awake"], (rows["kind"] == Kind.KINEMATIC) & moves(rows))
-            groups.append(rows | {"pending": blank["pending"] | Pending.VISIT | Pending.REFRESH})
+        groups = [new_rows(namespace(given), _rounded(given, dtype)) for given in self._groups]
         groups.append(blank_rows(self._capacity.spare_bodies, dtype))
         xp = namespace(groups)
         rows = _rounded({name: xp.concatenate([group[name] for group in groups]) for name in groups[0]}, dtype)

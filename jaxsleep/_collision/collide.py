@@ -12,5 +12,5 @@ def collide(worlds: State, pool: Pool, active: Active) -> tuple[State, Active]:
     """Brings the pairs of the listed bodies up to date. It moves nothing."""
     worlds = take_snapshots(worlds, pool, active.bodies)
     worlds, active = update_pairs(worlds, pool, active)
-    worlds = recycle_manifolds(worlds, pool, active.pairs)
-    return generate_manifolds(worlds, pool, active.pairs), active
+    worlds, stale = recycle_manifolds(worlds, pool, active.pairs)
+    return generate_manifolds(worlds, pool, stale), active

@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxsleep._active import world_of
 from jaxsleep._geometry.kinds import Geometry, bounding_radius, width
-from jaxsleep._math import all_of, finite, inverse, norm, nonzero, ratio, rotated_tensor, rotation_matrix, select, symmetric, unit
+from jaxsleep._math import all_of, finite, inverse, norm, nonzero, ratio, reciprocal, rotated_tensor, rotation_matrix, select, symmetric, unit
 from jaxsleep._pool.lanes import Groups, kernel
 from jaxsleep._pool.lists import Rows
 from jaxsleep._pool.loop import Pass, Visit
@@ -28,7 +28,7 @@ def _snapshot(body: Any, collider: Any, world: Any) -> Groups:
     dynamic = sound & (body.kind == Kind.DYNAMIC)
     orientation = unit(body.orientation)
     rotation = rotation_matrix(orientation)
-    inverse_mass = select(dynamic, ratio(1.0, body.mass, 0.0), 0.0)
+    inverse_mass = select(dynamic, reciprocal(body.mass, 0.0), 0.0)
     acceleration = world.gravity * body.gravity_scale + (body.force + body.push[:3]) * inverse_mass
     snapshot = Snapshot(
         position=body.position,
@@ -56,6 +56,6 @@ def take_snapshots(worlds: State, pool: Pool, bodies: Rows) -> State:
         rows = bodies.chunk(k)
         return Visit({"body": rows, "collider": rows, "world": world_of(rows, pool.slots)})
 
-    step = Pass((_snapshot,), locate, bodies, bodies.chunks, bodies.limit)
+    step = Pass(_snapshot, locate, bodies, bodies.chunks, bodies.limit)
     changed = pool.for_each(step, body=vars(worlds.bodies), collider=vars(worlds.colliders), world=vars(worlds))
     return with_bodies(worlds, **changed["body"])

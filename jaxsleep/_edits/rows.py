@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsleep._edits.arguments import Values
+from jaxsleep._edits.arguments import Reader, Values
 from jaxsleep._geometry.kinds import Geometry, mass_properties
 from jaxsleep._records import Snapshot
-from jaxsleep._state import Kind
+from jaxsleep._state import Kind, Pending
+from jaxsleep._sleep.notice import moves
+from jaxsleep._geometry.shapes import Plane
 
 # The names under which a row holds the fields of its collider.
 COLLIDER = {"shape_kind": "kind", "shape_size": "size", "friction": "friction", "restitution": "restitution"}
@@ -98,3 +100,21 @@ def with_defaults(given: Values, count: int, dtype: Any) -> Values:
     """What a new body is given, with the defaults that differ from those of a free slot."""
     defaults = {"kind": np.full(count, Kind.DYNAMIC, "int8"), "awake": np.ones(count, bool)}
     return defaults | ({} if "mass" in given else {"density": np.full(count, DENSITY, dtype)}) | given
+
+
+def new_rows(xp: Any, given: Values) -> Values:
+    """Whole rows for new bodies, but for their island."""
+    blank = blank_rows(len(given["position"]), given["position"].dtype)
+    rows = blank | updated(xp, blank, given) | {"alive": ~blank["alive"]}
+    awake = xp.where(rows["kind"] == Kind.DYNAMIC, given["awake"], (rows["kind"] == Kind.KINEMATIC) & moves(rows))
+    return rows | {"awake": awake, "pending": blank["pending"] | Pending.VISIT | Pending.REFRESH}
+
+
+def shape_of_group(reader: Reader, shape: Any, position: Any, keywords: Values) -> tuple[tuple[int, ...], Values]:
+    """() for one new body or (n,) for several, and all their keywords."""
+    lead = reader.array("position", position).shape[:-1]
+    if len(lead) > 1:
+        raise ValueError(f"position of {reader.describe(0)} must have shape (3,) or (n, 3), got {len(lead) + 1} axes")
+    if shape is None:
+        raise TypeError(f"shape of {reader.describe(0)} must be a Plane, Sphere, Box or Capsule, got None")
+    return lead, ({"kind": "static"} if isinstance(shape, Plane) else {}) | keywords | {"shape": shape, "position": position}

@@ -2,7 +2,7 @@
 
 from jaxsleep._constants import FAR
 from jaxsleep._geometry.patch import Patch, Placement, clip_line, closest_on_segments, largest_axis, roll_from, roll_to
-from jaxsleep._math import Scalar, Vec, all_of, best, cross, dot, most, norm, ratio, root, select, sign, unit, vec
+from jaxsleep._math import Scalar, Vec, all_of, best, cross, dot, most, norm, ratio, reciprocal, root, select, sign, unit, vec
 
 # Diagonals first: a sweep over the points in this order tilts the box least.
 CORNERS = ((1, 1), (-1, -1), (1, -1), (-1, 1))
@@ -27,7 +27,7 @@ def _overlap(half: Vec, center: Vec, u: Vec, v: Vec, tolerance: Scalar) -> list[
     for middle, direction in ((center + v, u), (center - v, -u), (center + u, -v), (center - u, v)):
         first, last = clip_line(middle[:2], direction[:2], -limit, limit, -one, one)
         corners += [(select(first <= last, 0 * one, FAR), middle + direction * t) for t in (first, last)]
-    inverse = ratio(1.0, u[0] * v[1] - u[1] * v[0])
+    inverse = reciprocal(u[0] * v[1] - u[1] * v[0])
     for i, j in CORNERS:
         x, y = half[0] * i - center[0], half[1] * j - center[1]
         s, t = (x * v[1] - y * v[0]) * inverse, (y * u[0] - x * u[1]) * inverse
@@ -75,7 +75,7 @@ def _edge_axis(p: Placement) -> tuple[Scalar, tuple[Vec, Vec]]:
             distance = abs(p.center[i2] * rotation[i1][j] - p.center[i1] * rotation[i2][j])
             extent = p.first[i1] * size[i2][j] + p.first[i2] * size[i1][j] + p.second[j1] * size[i][j2] + p.second[j2] * size[i][j1]
             sine = norm(vec(rotation[i1][j], rotation[i2][j]))
-            candidates.append((select(sine > 0.02, (distance - extent) / (sine + 1e-9), -FAR), (one * i, one * j)))
+            candidates.append((select(sine > 0.02, ratio(distance - extent, sine), -FAR), (one * i, one * j)))
     gap, (i, j) = best(candidates)
     return gap, (Vec(select(i == k, one, 0.0) for k in range(3)), Vec(select(j == k, one, 0.0) for k in range(3)))
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jaxsleep._math import Scalar, Vec, dot, maximum, minimum, ratio, select, vec
+from jaxsleep._math import Scalar, Vec, dot, maximum, minimum, ratio, reciprocal, select, vec
 
 
 class Placement(NamedTuple):
@@ -51,7 +51,7 @@ def roll_from(axis: Vec, items: Vec) -> Vec:
 def clip_line(start: Vec, direction: Vec, low: Vec, high: Vec, first: Scalar, last: Scalar) -> tuple[Scalar, Scalar]:
     """The part of `start + t * direction`, for t in [first, last], that is inside a box. Empty if first > last."""
     for origin, slope, below, above in zip(start, direction, low, high, strict=True):
-        inverse = ratio(1.0, slope, 1e-6 * abs(above - below) / (abs(first) + abs(last) + 1))
+        inverse = reciprocal(slope, 1e-6 * (above - below))
         a, b = (below - origin) * inverse, (above - origin) * inverse
         parallel, inside = inverse == 0, (origin >= below) & (origin <= above)
         first, last = (

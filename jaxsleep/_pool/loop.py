@@ -24,26 +24,28 @@ class Visit(NamedTuple):
 
     index: dict[str, Index]  # the rows of each group of tables
     lane: dict[str, Array] | None = None  # a group of (lane,) values without derivatives
-    branch: Array | None = None  # which kernel to run, if there are several
+    branch: Array | None = None  # which opening to run
 
 
 class Pass(struct.PyTreeNode):
     """One loop over chunks. No two lanes of a chunk may overwrite the same row."""
 
-    kernels: tuple[Kernel, ...] = struct.field(pytree_node=False)  # alternatives that use the same tables
+    kernel: Kernel = struct.field(pytree_node=False)
     # From (context, chunk, round). It must take all traced values from the context, not from its closure.
     locate: Callable[[Any, Array, Array], Visit] = struct.field(pytree_node=False)
     context: Any
     chunks: Array
     limit: int = struct.field(pytree_node=False)  # the most chunks that there can be
+    # Each chunk runs one of these first. They all read the same tables, and return one more group for the kernel.
+    openings: tuple[Kernel, ...] = struct.field(pytree_node=False, default=())
 
     @property
     def reads(self) -> Names:
-        return self.kernels[0].reads
+        return self.kernel.reads + (self.openings[0].reads if self.openings else ())
 
     @property
     def changes(self) -> Names:
-        return self.kernels[0].writes + self.kernels[0].adds
+        return self.kernel.writes + self.kernel.adds
 
 
 class _Settings(NamedTuple):
@@ -79,11 +81,33 @@ def _scatter(tables: Groups, visit: Visit, rows: Groups, adds: Names) -> Groups:
     return merged(tables, {key: {name: write(key, name) for name in group} for key, group in rows.items()})
 
 
-def _dispatch(how: Any, settings: _Settings, step: Pass, visit: Visit, rows: Groups, *more: Groups) -> Groups:
-    rows = rows | ({"lane": _pick({"lane": visit.lane}, step.reads)["lane"]} if "lane" in dict(step.reads) else {})
+def _layout(settings: _Settings, visit: Visit) -> lanes.Layout:
     axes = tuple(sorted((key, lane_axis(index)) for key, index in visit.index.items()))
-    branches = [functools.partial(how, k, lanes.Layout(settings.width, axes, settings.cpu)) for k in step.kernels]
-    return lax.switch(visit.branch, branches, rows, *more) if len(branches) > 1 else branches[0](rows, *more)
+    return lanes.Layout(settings.width, axes, settings.cpu)
+
+
+def _open(how: Any, settings: _Settings, step: Pass, visit: Visit, rows: Groups, *more: Groups) -> Groups:
+    branches = [functools.partial(how, kernel, _layout(settings, visit)) for kernel in step.openings]
+    return lax.switch(visit.branch, branches, _pick(rows, step.openings[0].reads), *more)
+
+
+def _inputs(settings: _Settings, step: Pass, visit: Visit, rows: Groups) -> Groups:
+    rows = rows | {"lane": visit.lane or {}}
+    return rows | _open(lanes.apply, settings, step, visit, rows) if step.openings else rows
+
+
+def _apply(settings: _Settings, step: Pass, visit: Visit, rows: Groups) -> Groups:
+    return lanes.apply(step.kernel, _layout(settings, visit), _pick(_inputs(settings, step, visit, rows), step.kernel.reads))
+
+
+def _pull_back(settings: _Settings, step: Pass, visit: Visit, rows: Groups, cotangents: Groups) -> Groups:
+    rows = _inputs(settings, step, visit, rows)
+    pulled = lanes.pull_back(step.kernel, _layout(settings, visit), _pick(rows, step.kernel.reads), cotangents)
+    if not step.openings:
+        return pulled
+    more = _open(lanes.pull_back, settings, step, visit, rows, _pick(pulled, step.openings[0].writes))
+    both = [name for name in _names(more) if name in _names(pulled)]
+    return merged(merged(pulled, more), jax.tree.map(lax.add, _pick(pulled, both), _pick(more, both)))
 
 
 def _repeat(rounds: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
@@ -108,13 +132,14 @@ def _forward(settings: _Settings, passes: Sequence[Pass], tables: Groups, record
         tape = jax.tree.map(lambda t, x: put(t, entry, x), tape, _pick(rows, _names(tape)))
         # Reading the rows back from the tape orders the read before the write, which saves XLA a copy.
         rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
-        results = _dispatch(lanes.apply, settings, step, visit, rows)
-        return _scatter(changing, visit, results, step.kernels[0].adds), tape
+        results = _apply(settings, step, visit, rows)
+        return _scatter(changing, visit, results, step.kernel.adds), tape
 
     def run_round(round: Array, carry: tuple[Groups, list[Groups]]) -> tuple[Groups, list[Groups]]:
         changing, tapes = carry[0], []
         for step, tape in zip(passes, carry[1], strict=True):
-            changing, tape = count_up(step.chunks, functools.partial(run_chunk, step, round), (changing, tape))
+            with jax.named_scope(step.kernel.function.__name__):
+                changing, tape = count_up(step.chunks, functools.partial(run_chunk, step, round), (changing, tape))
             tapes.append(tape)
         return changing, tapes
 
@@ -135,12 +160,12 @@ def _backward(settings: _Settings, saved: Any, cotangents: Groups) -> tuple[None
     cotangents = merged(jax.tree.map(jnp.zeros_like, floats(constant)), floats(cotangents))
 
     def undo_chunk(step: Pass, tape: Groups, round: Array, i: Array, cotangents: Groups) -> Groups:
-        k, writes = step.chunks - 1 - i, step.kernels[0].writes
+        k, writes = step.chunks - 1 - i, step.kernel.writes
         visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
         rows = merged(_gather(_pick(constant, step.reads), visit), jax.tree.map(lambda t: take(t, entry), tape))
         incoming = _gather(_pick(cotangents, step.changes), visit)
         incoming = {key: {n: _unless_nowhere(x, visit.index[key]) for n, x in g.items()} for key, g in incoming.items()}
-        pulled = _pick(_dispatch(lanes.pull_back, settings, step, visit, rows, incoming), _names(cotangents))
+        pulled = _pick(_pull_back(settings, step, visit, rows, incoming), _names(cotangents))
         # A row that was overwritten keeps only what flows through the kernel. Every other row keeps its own too.
         results = merged(jax.tree.map(lambda x: x * 0, _pick(incoming, writes)), pulled)
         return _scatter(cotangents, visit, results, _names(_without(pulled, writes)))

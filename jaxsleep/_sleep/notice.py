@@ -19,7 +19,7 @@ def _bits(x: Any, xp: Any = jnp) -> Any:
 
 def fingerprint(rows: dict[str, Any], xp: Any = jnp) -> Any:
     """What `Bodies.seen` holds for these rows."""
-    return xp.concatenate([_bits(rows[name].reshape(len(rows["mass"]), -1), xp) for name in WRITABLE], 1)
+    return xp.concatenate([_bits(rows[name][:, None] if name == "mass" else rows[name], xp) for name in WRITABLE], 1)
 
 
 def settings(state: Any, xp: Any = jnp) -> Any:
@@ -53,16 +53,14 @@ def notice_writes(original: State, pool: Pool) -> State:
         woken = bodies.mobile & (written | affected)
         kinematic = written & (bodies.kind == Kind.KINEMATIC)
         everything = Pending.VISIT | Pending.REFRESH | Pending.DISTURB
-        seen = fingerprint(vars(bodies))
         return {
             "awake": jnp.where(kinematic, moves(vars(bodies)), old["awake"] | woken),
             "pending": old["pending"] | woken.astype("uint8") * Pending.VISIT | written.astype("uint8") * everything,
             "quiet_time": jnp.where(woken, 0, old["quiet_time"]),
-            "residual": jnp.where(seen[:, :3] != old["seen"][:, :3], 0, old["residual"]),
-            "seen": seen,
+            "residual": jnp.where(_bits(bodies.position) != bodies.seen[:, :3], 0, old["residual"]),
         }
 
     needed = written.any() | (gravity_changed | all_changed).any()
-    changes = when(needed, react, bodies.pick("awake", "pending", "quiet_time", "residual", "seen"))
+    changes = when(needed, react, bodies.pick("awake", "pending", "quiet_time", "residual"))
     result = with_ledger(with_bodies(original, **changes), seen=now)
     return with_fault(result, Status.INVALID_VALUE, ~worlds.ledger.paused & ~is_running(worlds))

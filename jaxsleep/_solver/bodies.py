@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 
-from jaxsleep._math import TINY, Scalar, Vec, add_exactly, cross, dot, finite, inverse, nonzero, root, rotate, rotation_matrix, select, symmetric, turned, unit, vec
+from jaxsleep._math import TINY, Scalar, Vec, add_exactly, cross, dot, ratio, finite, inverse, nonzero, root, rotate, rotation_matrix, select, symmetric, turned, unit, vec
 from jaxsleep._pool.lanes import Groups, kernel
 from jaxsleep._records import Snapshot
 from jaxsleep._state import Health, Kind
@@ -23,8 +22,9 @@ def _gyroscopic(inertia: Vec, spin: Vec, dt: Scalar) -> Vec:
     jacobian = jacobian - vec(vec(0.0, -z, y), vec(z, 0.0, -x), vec(-y, x, 0.0))
     half = inverse(jacobian) @ cross(momentum, spin) * (dt / 2)
     after = spin + half * 2
+    energy = dot(after, inertia @ after)
     slack = TINY**0.5 * (inertia[0][0] + inertia[1][1] + inertia[2][2])
-    after = after * root((dot(spin, momentum) + slack) / (dot(after, inertia @ after) + slack))
+    after = after * root(1 + ratio(dot(spin, momentum) - energy, energy + slack, 0.0))
     return rotate(turned(vec(1.0, 0.0, 0.0, 0.0), (spin + half) * dt), after) - spin
 
 
@@ -50,13 +50,12 @@ def load_body(substeps: int, body: Any, world: Any) -> Groups:
     reads={"solver": "twist travel", "moment": "impact_time", "world": "dt", "lane": "struck"},
     writes={"solver": "travel"},
     adds={"solver": "free"},
-    elementwise=True,
 )
 def rewind_impacts(substeps: int, solver: Any, moment: Any, world: Any, lane: Any) -> Groups:
     """Impacts were applied at the start of the step. Take back the travel that they cause before their moment."""
     jump = solver.twist - solver.travel  # `travel` still holds the twist from before them
-    early = jnp.where(lane.struck, moment.impact_time * substeps / world.dt, 0)
-    return {"solver": {"free": jump, "travel": -jump * early[:, None]}}
+    early = select(lane.struck, moment.impact_time, 0.0) * substeps / world.dt
+    return {"solver": {"free": jump, "travel": -jump * early}}
 
 
 @kernel(reads={"solver": "twist free gain keep"}, writes={"solver": "twist free"}, elementwise=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxsleep._collision.measure import measure
 from jaxsleep._constants import CONTACT_DAMPING, CONTACT_FREQUENCY, FAR, NORMAL_ROUNDS, PUSH_SPEED
-from jaxsleep._math import TINY, Record, Scalar, Vec, basis, clip, cross, dot, field, least, maximum, minimum, most, norm, root, select, symmetric, total, vec
+from jaxsleep._math import Record, ratio, reciprocal, Scalar, Vec, basis, clip, cross, dot, field, least, maximum, minimum, most, norm, root, select, symmetric, total, vec
 from jaxsleep._pool.lanes import Groups, kernel
 from jaxsleep._records import POINTS, Load, Manifold, Snapshot
 from jaxsleep._state import Contact, has
@@ -82,7 +82,7 @@ class Pressing(Record):
 
     def center(self, impulses: Vec) -> tuple[Vec, Scalar, Scalar]:
         """The share of each point, and the centre of pressure."""
-        weights = impulses * (1 / (total(impulses) + TINY))
+        weights = impulses * reciprocal(total(impulses))
         return weights, dot(weights, self.x), dot(weights, self.y)
 
 
@@ -106,7 +106,7 @@ class Impulses(Record):
 )
 def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, world: Any, lane: Any) -> Groups:
     a, b = map(Snapshot.unpack, sides.snapshot)
-    rate = substeps / world.dt
+    rate, substep = substeps * reciprocal(world.dt), world.dt / substeps
     measured = measure(Manifold.unpack(pair.manifold), a, b, select(has(pair.flags, Contact.HIT), pair.impact_time, 0.0))
     axes = basis(measured.normal)
     # The tangential rows act at the height of the deepest point.
@@ -122,7 +122,7 @@ def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, wo
     exempt = Vec(select(fast & ~hit, FAR + 0 * rate, 0.0) for fast, hit in zip(measured.closing_fast(world), hits, strict=True))
     sliding = Sliding(compliance[2], compliance[1], drift[1], MIXES[mix](a.friction, b.friction), exempt)
 
-    warm = Load.unpack(pair.warm * (1 / rate))
+    warm = Load.unpack(pair.warm * substep)
     _, center_x, center_y = pressing.center(warm.normal)
     along, across = axes[1:] @ warm.friction
     impulses = Impulses(warm.normal, vec(along, across, warm.twist + center_x * across - center_y * along))
@@ -130,8 +130,8 @@ def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, wo
 
     # The least speeds that the points may have after an impact at this moment, carried back to the start of the step.
     time, restitution = select(lane.struck, moment.impact_time, 0.0), maximum(a.restitution, b.restitution)
-    gained, left = measured.acceleration * time, maximum(world.dt - time, 1 / rate)
-    arrive = Vec(-maximum(gap, 0.0) / left for gap in measured.gaps_at(time))
+    gained, hurry = measured.acceleration * time, reciprocal(maximum(world.dt - time, substep))
+    arrive = Vec(-maximum(gap, 0.0) * hurry for gap in measured.gaps_at(time))
     bounce = (measured.speeds + gained) * -restitution
     targets = Vec(
         select(hit, select((restitution > 0) | (late > -1e-3 * abs(speed)), up, late) - gained, late)
@@ -145,7 +145,7 @@ def _press(rows: Pressing, twist: Vec, old: Vec, biases: Vec, leaks: Vec | None 
     """Gauss-Seidel over the points: the impulses that keep each `speed + bias` from being negative."""
     directions = [vec(1.0, y, -x) for x, y in zip(rows.x, rows.y, strict=True)]
     responses = [symmetric(rows.compliance) @ direction for direction in directions]
-    masses = [1 / (dot(d, r) + TINY) for d, r in zip(directions, responses, strict=True)]
+    masses = [reciprocal(dot(d, r)) for d, r in zip(directions, responses, strict=True)]
     new = list(old)
     for i in list(range(POINTS)) * NORMAL_ROUNDS:
         wanted = new[i] - masses[i] * (dot(directions[i], twist) + biases[i])
@@ -162,10 +162,11 @@ def _rub(pressing: Pressing, rows: Sliding, twist: Vec, old: Vec, normal: Vec) -
     xx, yy, zz, xy, xz, yz = rows.compliance
     shear = abs(xy + x * xz - y * yz - x * y * zz)
     # One mass for all three rows makes sliding friction oppose the motion exactly.
-    mass = 1 / (most((xx - y * (2 * xz - y * zz) + shear, yy + x * (2 * yz + x * zz) + shear, arm * arm * zz)) + TINY)
-    torque = clip((old[2] - x * old[1] + y * old[0]) / arm, -limit, limit)
+    mass = reciprocal(most((xx - y * (2 * xz - y * zz) + shear, yy + x * (2 * yz + x * zz) + shear, arm * arm * zz)))
+    torque = clip(ratio(old[2] - x * old[1] + y * old[0], arm), -limit, limit)
     wanted = vec(old[0], old[1], torque) - vec(twist[0] - y * twist[2], twist[1] + x * twist[2], arm * twist[2]) * mass
-    along, across, torque = wanted * (limit / maximum(norm(wanted), limit + TINY))
+    size = norm(wanted)
+    along, across, torque = wanted * select(size < limit, 1.0, ratio(limit, size))
     return vec(along, across, torque * arm + x * across - y * along)
 
 
@@ -219,4 +220,4 @@ def store_contact(substeps: int, rows: Any, world: Any) -> Groups:
         return Load(impulses.normal, axes[1] * along + axes[2] * across, torque - x * across + y * along).pack()
 
     warm, average = load(Impulses.unpack(rows.impulses)), load(Impulses.unpack(rows.total))
-    return {"pair": {"warm": warm * (substeps / world.dt), "load": average * (1 / world.dt)}}
+    return {"pair": {"warm": warm * (substeps * reciprocal(world.dt)), "load": average * reciprocal(world.dt)}}

@@ -1,0 +1,102 @@
+"""Reads the contacts of the last step. Sleepers keep theirs."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxsleep._batch import per_world
+from jaxsleep._collision.measure import touch_margin
+from jaxsleep._collision.tree import EMPTY
+from jaxsleep._edits.handles import Body, look_up, select_bodies
+from jaxsleep._math import Vec, columns, cross, dot, minimum, ratio, reciprocal, rotate, stacked, total, unit
+from jaxsleep._pool.access import add, only, put, take
+from jaxsleep._records import POINTS, Load, Manifold, Snapshot
+from jaxsleep._state import Contact, State, check_state, has
+
+
+class Contacts(struct.PyTreeNode):
+    """One row per contact point. A row that is not `valid` holds zeros, and -1 for its bodies."""
+
+    valid: Array
+    body_a: Array  # the lower slot
+    body_b: Array
+    point: Array  # (3,), m, halfway between the surfaces
+    normal: Array  # (3,), from a to b
+    depth: Array  # m; negative across a gap
+    force: Array  # (3,), N, on b, averaged over the last step
+
+
+def _sides(state: State) -> tuple[Array, Array, Array]:
+    """Whether each pair counts, and the slots of its reference and incident bodies."""
+    pairs = state.pairs
+    counts = has(pairs.flags, Contact.NEAR) & (take(state.tree.paired_box[:, 0], pairs.bodies) != EMPTY).all(1)
+    reference, incident = jnp.where(pairs.flipped[:, None], pairs.bodies[:, ::-1], pairs.bodies).T
+    return counts, reference, incident
+
+
+def _normal(state: State, reference: Array) -> Vec:
+    orientation = take(stacked(Snapshot.unpack(columns(state.bodies.snapshot)).orientation), reference)
+    return rotate(columns(orientation), Manifold.unpack(columns(state.pairs.manifold)).normal)
+
+
+@per_world
+def _contacts(state: State) -> Contacts:
+    pairs, bodies, (counts, *ends) = state.pairs, state.bodies, _sides(state)
+    manifold, load = Manifold.unpack(columns(pairs.manifold)), Load.unpack(columns(pairs.load))
+    turns = [unit(columns(take(bodies.orientation, end))) for end in ends]
+    centers = [columns(take(bodies.position, end)) + rotate(q, columns(take(bodies.center_of_mass, end))) for end, q in zip(ends, turns, strict=True)]
+    normal, pressing = rotate(turns[0], manifold.normal), _normal(state, ends[0])
+    levers = Vec(rotate(turns[1], point) - normal * manifold.radius for point in manifold.points)
+    gaps = Vec(dot(normal, centers[1] - centers[0] + lever) - manifold.offset for lever in levers)
+    # Friction acts at the centre of pressure. Share it, and its twist, among the points as they share the pressure.
+    weights = load.normal * reciprocal(total(load.normal))
+    middle = total(lever * weight for lever, weight in zip(levers, weights, strict=True))
+    around = Vec(cross(normal, lever - middle) for lever in levers)
+    swirl = ratio(load.twist, dot(weights, (dot(v, v) for v in around)), 1e-10)
+    widths = Snapshot.unpack(columns(bodies.snapshot)).width
+    margin, side = touch_margin(minimum(*(take(widths, end) for end in ends))), jnp.where(pairs.flipped, -1.0, 1.0)
+
+    def at(i: int) -> Contacts:
+        valid = counts & (manifold.valid[i] > 0) & ((gaps[i] < margin) | (load.normal[i] > 0))
+        force = pressing * load.normal[i] + (load.friction + around[i] * swirl) * weights[i]
+        vectors = centers[1] + levers[i] - normal * (gaps[i] / 2), normal * side, force * side
+        point, towards, force_on_b = (jnp.where(valid[:, None], stacked(v), 0) for v in vectors)
+        a, b = jnp.where(valid[:, None], pairs.bodies, -1).T
+        return Contacts(valid, a, b, point, towards, jnp.where(valid, -gaps[i], 0), force_on_b)
+
+    return jax.tree.map(lambda *rows: jnp.stack(rows, 1).reshape(-1, *rows[0].shape[1:]), *map(at, range(POINTS)))
+
+
+def contacts(state: State) -> Contacts:
+    """All contact points, in arrays of a fixed size: `valid`, `body_a`, `body_b`, `point`, `normal`, `depth`, `force`.
+
+    The normal points from a to b. The force, in N, acts on b and is averaged over the last step in which they moved.
+    """
+    check_state(state)
+    return _contacts(state)
+
+
+@per_world
+def _contact_force(state: State, body: Body, other: Body | None) -> Array:
+    (counts, reference, incident), load = _sides(state), Load.unpack(columns(state.pairs.load))
+    force = stacked(_normal(state, reference) * total(load.normal) + load.friction)
+    sources = state.bodies.alive
+    if other is not None:
+        sources = put(jnp.zeros_like(sources), only(look_up(state, other)[0], jnp.asarray(other.index)), True)
+    totals = add(jnp.zeros_like(state.bodies.position), only(counts & take(sources, reference), incident), force)
+    totals = add(totals, only(counts & take(sources, incident), reference), -force)
+    return jnp.where(look_up(state, body)[0][..., None], take(totals, jnp.asarray(body.index)), 0)
+
+
+def contact_force(state: State, body: Any, other: Any = None) -> Array:
+    """The total contact force on `body` in N, averaged over the last step; right while it sleeps too.
+
+    With `other`, only the force from that body, or from those bodies together.
+    """
+    check_state(state)
+    chosen = select_bodies(state, body, masks=False)
+    handle = jax.tree.map(lambda x: x.reshape(chosen.shape), chosen.handle)
+    return _contact_force(state, handle, None if other is None else select_bodies(state, other).handle)

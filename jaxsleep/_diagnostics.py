@@ -1,0 +1,51 @@
+"""Explains status bits."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxsleep._edits.arguments import is_traced
+from jaxsleep._frames import Frames, default_frame
+from jaxsleep._state import State
+from jaxsleep._status import SimulationError, Status
+
+
+def _explain(frames: Frames, at: tuple[int, ...], bit: Status) -> str:
+    step, slot = (int(np.asarray(x)[at][list(Status).index(bit)]) for x in (frames.faults.step, frames.faults.body))
+    body = next((f"body {name!r} (slot {slot})" for name, named in frames.names if named == slot), f"body {slot}")
+    needed = frames.pair_capacity + int(np.asarray(frames.pairs_lost)[at])
+    if bit is Status.CONTACT_OVERFLOW:
+        return (
+            f"ran out of contact slots at step {step} (needs {needed}, has {frames.pair_capacity}).\n"
+            f"Build with Capacity(contacts={needed}) or more, or call resize() on a state from before that step."
+        )
+    if bit is Status.BODY_OVERFLOW:
+        return f"had no free slot for a spawned body at step {step}.\nBuild with more Capacity(spare_bodies=...), call resize(), or remove() a body first."
+    if bit is Status.NON_FINITE:
+        return f"met NaN or infinity in {body} at step {step}, and froze its island.\nCheck what was written to it, and reset the world with where()."
+    if bit is Status.INVALID_HANDLE:
+        return f"skipped an edit of {body} at step {step}, because that body no longer exists.\nTest handles with is_valid(), or pass index -1 for no body."
+    subject = body if slot >= 0 else "dt or a spawned body"
+    return f"was given a value that is out of range for {subject} at step {step}.\nMasses, sizes and dt must be positive, friction and damping not negative, and restitution at most 1."
+
+
+def check(state: Any) -> None:
+    """Raises `SimulationError` if a status bit is set in a state, a batch, or the default frames of a `rollout`.
+
+    The message names the world, the step, the body and the remedy. It needs values, so call it outside `jit`.
+    """
+    if not isinstance(state, State | Frames):
+        raise TypeError(f"check takes a State or the default frames of rollout, got {type(state).__name__}")
+    if is_traced(state.status):
+        raise TypeError("check needs concrete values, so call it outside jit and vmap. Inside, read state.status.")
+    frames = default_frame(state) if isinstance(state, State) else state
+    status = np.asarray(frames.status)
+    if not status.any():
+        return
+    timed = isinstance(state, Frames) and status.ndim > 0
+    faulty = np.argwhere(status.any(-1) if timed else status != 0)
+    world = tuple(faulty[0].tolist())
+    at = (*world, int(np.flatnonzero(status[world])[-1])) if timed else world
+    subject = "the world" if not world else f"world {world[0] if len(world) == 1 else world}"
+    lines = [f"{subject} {_explain(frames, at, bit)}" for bit in Status if status[at] & bit]
+    raise SimulationError("\n".join(lines + [f"In all, {len(faulty)} worlds have a fault; see state.status."] * (len(faulty) > 1)))

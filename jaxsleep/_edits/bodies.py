@@ -1,0 +1,202 @@
+"""The public functions that read and change existing bodies."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxsleep._batch import per_world
+from jaxsleep._edits.arguments import VECTOR, Reader, Values, is_traced
+from jaxsleep._edits.handles import Body, look_up, select_bodies
+from jaxsleep._edits.rows import per_row
+from jaxsleep._edits.wake import islands_of
+from jaxsleep._edits.write import edit, park, read_rows, resolve, with_woken
+from jaxsleep._geometry.kinds import Geometry, mass_properties
+from jaxsleep._math import columns, cross, inverse, rotate, stacked, symmetric, unit, unrotate
+from jaxsleep._pool.access import add, only, put, take, used
+from jaxsleep._pool.lists import arange
+from jaxsleep._sleep.notice import fingerprint
+from jaxsleep._state import WRITABLE, Kind, Pending, State, check_state, with_bodies
+
+
+class BodyView(struct.PyTreeNode):
+    """What `get_body` returns: the keywords of `set_body`, and the sleep state."""
+
+    position: Array
+    orientation: Array
+    velocity: Array
+    angular_velocity: Array
+    force: Array
+    torque: Array
+    kind: Array  # 0 dynamic, 1 static, 2 kinematic
+    gravity_scale: Array
+    linear_damping: Array
+    angular_damping: Array
+    mass: Array
+    density: Array
+    center_of_mass: Array
+    inertia: Array  # (3, 3), kg m², in the body frame
+    friction: Array
+    restitution: Array
+    can_sleep: Array
+    user_data: Array  # (4,), uint32, the lowest word first
+    size: Array  # (3,): half extents, (radius, half height, 0), (radius, 0, 0), or a plane's normal
+    awake: Array
+    island: Array
+    alive: Array
+
+
+@per_world
+def _view(state: State, handle: Body) -> BodyView:
+    exists, _ = look_up(state, jax.tree.map(jnp.ravel, handle))
+    rows = read_rows(state, jnp.ravel(handle.index))
+    tensor = symmetric(columns(rows["inertia"] * rows["mass"][:, None]))
+    volume, _ = mass_properties(jnp, rows["shape_kind"], rows["shape_size"])
+    rows |= {"inertia": jnp.stack(list(map(stacked, tensor)), 1), "density": rows["mass"] / volume, "size": rows["shape_size"]}
+
+    def shaped(x: Array) -> Array:
+        return jnp.where(per_row(exists, x), x, jnp.zeros_like(x)).reshape(jnp.shape(handle.index) + x.shape[1:])
+
+    return BodyView(**{name: shaped(rows[name]) for name in BodyView.__annotations__})
+
+
+def get_body(state: State, body: Any) -> BodyView:
+    """Reads bodies, given as a handle, a name, an index, or a list or array of these. Index -1 gives zeros.
+
+    The result has an attribute for each numeric keyword of `set_body`, and `size`, `awake`, `island` and `alive`.
+    """
+    check_state(state)
+    chosen = select_bodies(state, body, masks=False)
+    return _view(state, jax.tree.map(lambda x: x.reshape(chosen.shape), chosen.handle))
+
+
+def read_keywords(state: State, reader: Reader, keywords: Values) -> Values:
+    """Checks keywords against what this state was built for."""
+    for name in ("name", "color"):
+        if name in keywords:
+            raise TypeError(f"{name} of {reader.describe(0)} can only be given when the scene is built, to add_body")
+    given = reader.keywords(keywords, ("wake",))
+    registered = state.shapes.kind.shape[-1]
+    if "shape_index" in given:
+        if not registered:
+            raise ValueError(f"shape of {reader.describe(0)} is an integer, but Scene.add_shape registered no shapes")
+        index = given["shape_index"]
+        reader.require("shape", index, (index >= 0) & (index < registered), f"one of the {registered} integers from add_shape")
+    if lacking := set(np.unique(given.get("shape_kind", [])).tolist()) - set(state.static.geometries):
+        kind = Geometry.NAMES[lacking.pop()]
+        raise ValueError(f"shape of {reader.describe(0)} is a {kind}, but the scene was built without one. Register any {kind} with Scene.add_shape.")
+    return given
+
+
+def require_solid(reader: Reader, kind: Any, geometry: Any) -> None:
+    solid = (kind != Kind.DYNAMIC) | (geometry != Geometry.PLANE)
+    reader.require("kind", np.full(solid.shape, "dynamic"), solid, '"static" or "kinematic", since it is a Plane')
+
+
+_edit = per_world(edit)
+
+
+def set_body(state: State, body: Any, *, wake: Any = True, **keywords: Any) -> State:
+    """Changes bodies, and wakes what that affects unless `wake` is False. An omitted keyword keeps its value.
+
+    `body` is a handle, a name, an index, a list or array of these, or a boolean mask over all slots.
+
+    Keywords, in SI units and the world frame:
+        shape, position, orientation (w, x, y, z), velocity, angular_velocity, force, torque, kind ("dynamic", "static"
+        or "kinematic"), gravity_scale, linear_damping and angular_damping (1/s), mass or density, center_of_mass and
+        inertia (both in the body frame), friction, restitution, can_sleep, awake, user_data.
+    """
+    check_state(state)
+    handle, _, reader = select_bodies(state, body)
+    given = read_keywords(state, reader, keywords)
+    tables = state.bodies.kind, state.colliders.kind
+    if given.keys() & {"kind", "shape_kind"} and "shape_index" not in given and not is_traced((handle, tables, given.get("kind"))):
+        kind, geometry = (np.asarray(table).reshape(-1, table.shape[-1])[0, handle.index] for table in tables)
+        require_solid(reader, np.where(handle.index < 0, Kind.STATIC, given.get("kind", kind)), given.get("shape_kind", geometry))
+    return _edit(state, handle, given, reader.flags("wake", wake))
+
+
+def _moment(state: State, rows: Array, point: Array | None, vector: Array) -> Array:
+    if point is None:
+        return jnp.zeros_like(vector)
+    body = {name: columns(x) for name, x in state.bodies.rows(rows, "position", "orientation", "center_of_mass").items()}
+    lever = columns(point) - body["position"] - rotate(unit(body["orientation"]), body["center_of_mass"])
+    return stacked(cross(lever, columns(vector)))
+
+
+def _dynamic_rows(state: State, handle: Body) -> tuple[State, Array]:
+    state, rows = resolve(state, handle)
+    return state, only(take(state.bodies.dynamic, rows), rows)
+
+
+def _stir(state: State, rows: Array) -> State:
+    """Wakes these bodies' islands, and keeps them from sleeping in the next step."""
+    return with_woken(with_bodies(state, quiet_time=put(state.bodies.quiet_time, rows, -1)), islands_of(state.bodies, rows))
+
+
+@per_world
+def _apply_force(state: State, handle: Body, force: Array, torque: Array, point: Array | None) -> State:
+    state, rows = _dynamic_rows(state, handle)
+    push = jnp.concatenate([force, torque + _moment(state, rows, point, force)], 1)
+    return _stir(with_bodies(state, push=add(state.bodies.push, rows, push)), only((push != 0).any(1), rows))
+
+
+def apply_force(state: State, body: Any, force: Any, *, torque: Any = None, point: Any = None) -> State:
+    """Pushes dynamic bodies during the next step only, in N and N m. Calls add up, and any force but zero wakes.
+
+    The force acts at the world `point`, or without one at the centre of mass.
+    """
+    check_state(state)
+    handle, _, reader = select_bodies(state, body)
+    force, torque = reader.numbers("force", force, VECTOR), reader.numbers("torque", (0, 0, 0) if torque is None else torque, VECTOR)
+    return _apply_force(state, handle, force, torque, None if point is None else reader.numbers("point", point, VECTOR))
+
+
+@per_world
+def _apply_impulse(state: State, handle: Body, impulse: Array, point: Array | None) -> State:
+    state, rows = _dynamic_rows(state, handle)
+    bodies, old = state.bodies, state.bodies.rows(rows, *WRITABLE, "inertia", "seen")
+    orientation, per_mass = unit(columns(old["orientation"])), impulse / old["mass"][:, None]
+    moment = unrotate(orientation, columns(_moment(state, rows, point, per_mass)))
+    spin = stacked(rotate(orientation, inverse(symmetric(columns(old["inertia"]))) @ moment))
+    bodies = bodies.replace(velocity=add(bodies.velocity, rows, per_mass), angular_velocity=add(bodies.angular_velocity, rows, spin))
+    # An earlier `replace` must still be noticed.
+    noticed = only((fingerprint(old) == old["seen"]).all(1), rows)
+    state = state.replace(bodies=bodies.replace(seen=put(bodies.seen, noticed, fingerprint(bodies.rows(rows, *WRITABLE)))))
+    return _stir(state, only((impulse != 0).any(1), rows))
+
+
+def apply_impulse(state: State, body: Any, impulse: Any, *, point: Any = None) -> State:
+    """Changes the velocity of dynamic bodies now, by an impulse in N s at the world `point` or the centre of mass."""
+    check_state(state)
+    handle, _, reader = select_bodies(state, body)
+    point = None if point is None else reader.numbers("point", point, VECTOR)
+    return _apply_impulse(state, handle, reader.numbers("impulse", impulse, VECTOR), point)
+
+
+@per_world
+def _wake_up(state: State, handle: Body) -> State:
+    state, rows = resolve(state, handle)
+    woken = islands_of(state.bodies, rows)
+    quiet_time = jnp.where(woken, jnp.minimum(state.bodies.quiet_time, 0), state.bodies.quiet_time)
+    return with_woken(with_bodies(state, quiet_time=quiet_time), woken)
+
+
+def wake_up(state: State, body: Any) -> State:
+    """Wakes the whole islands of these bodies, and restarts their sleep timers."""
+    check_state(state)
+    return _wake_up(state, select_bodies(state, body).handle)
+
+
+@per_world
+def _put_to_sleep(state: State, handle: Body) -> State:
+    return park(*resolve(state, handle))
+
+
+def put_to_sleep(state: State, body: Any) -> State:
+    """Stops the whole islands of these bodies where they are. An island with a `can_sleep=False` body is left alone."""
+    check_state(state)
+    return _put_to_sleep(state, select_bodies(state, body).handle)

@@ -1,0 +1,92 @@
+"""Spawning and removing bodies, within a fixed number of slots."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsleep._batch import per_world
+from jaxsleep._collision.tree import EMPTY
+from jaxsleep._edits.arguments import Reader, Values, is_traced
+from jaxsleep._edits.bodies import read_keywords, require_solid
+from jaxsleep._edits.handles import Body, look_up, select_bodies
+from jaxsleep._edits.rows import blank_rows, new_rows, shape_of_group, with_defaults
+from jaxsleep._edits.wake import islands_of, neighbours
+from jaxsleep._edits.write import checked, non_finite, relabelled, report, resolve, with_woken, write_rows
+from jaxsleep._pool.access import NOWHERE, only, put, take, used
+from jaxsleep._pool.lists import arange, ranks
+from jaxsleep._sleep.notice import fingerprint
+from jaxsleep._state import Health, Kind, Pending, State, check_state, with_bodies, with_fault
+from jaxsleep._status import Status
+
+
+@per_world
+def _spawn(state: State, given: Values, wanted: Array) -> tuple[State, Body]:
+    count, free = len(given["position"]), ~state.bodies.alive
+    given, bad = checked(state, given, blank_rows(count, state.dt.dtype))
+    lowest_free = put(jnp.full(count, NOWHERE, "int32"), only(free, ranks(free)[0]), arange(len(free)))
+    rows = only(wanted.reshape(-1) & ~bad, take(lowest_free, ranks(wanted.reshape(-1) & ~bad)[0]))
+    state = with_fault(state, Status.BODY_OVERFLOW, (wanted.reshape(-1) & ~bad & ~used(rows)).any())
+    state = with_fault(state, Status.INVALID_VALUE, (wanted.reshape(-1) & bad).any())
+
+    values, broken = new_rows(jnp, given), non_finite(given, count)
+    values |= {
+        "island": jnp.where(values["kind"] == Kind.DYNAMIC, rows, -1),
+        "seen": fingerprint(values),
+        "health": jnp.where(broken, Health.BROKEN, Health.SOUND),
+        "pending": values["pending"] | given["awake"].astype("uint8") * Pending.DISTURB,
+    }
+    state = write_rows(state, rows, values)
+    state = with_woken(state, neighbours(state, None, only(given["awake"] & ~broken, rows)))
+    handle = Body(jnp.where(used(rows), rows, -1), jnp.where(used(rows), take(state.bodies.generation, rows), 0))
+    return state, jax.tree.map(lambda x: x.reshape(wanted.shape), handle)
+
+
+def spawn(state: State, shape: Any, position: Any = (0, 0, 0), *, where: Any = True, **keywords: Any) -> tuple[State, Body]:
+    """Adds a body in the lowest free slot, or n of them if `position` has shape (n, 3). Returns `(state, Body)`.
+
+    The keywords are those of `set_body`. With `awake=False` it is parked, and wakes nothing. A body is spawned only
+    where `where` is true; otherwise its handle has index -1. So has one that finds no free slot, which also sets
+    `Status.BODY_OVERFLOW`.
+    """
+    check_state(state)
+    lead, keywords = shape_of_group(Reader(state.dt.dtype, None, lambda _: "the spawned body"), shape, position, keywords)
+    reader = Reader(state.dt.dtype, lead, lambda row: f"spawned body {row}" if lead else "the spawned body")
+    given = read_keywords(state, reader, keywords)
+    given = with_defaults(given, len(given["position"]), state.dt.dtype)
+    if "shape_kind" in given and not is_traced(given["kind"]):
+        require_solid(reader, given["kind"], given["shape_kind"])
+    return _spawn(state, given, reader.flags("where", where).reshape(lead))
+
+
+@per_world
+def _remove(state: State, handle: Body, wake: Array) -> State:
+    state, rows = resolve(state, handle)
+    mates, woken = islands_of(state.bodies, rows), islands_of(state.bodies, only(wake, rows))
+    woken |= neighbours(state, only(wake, rows), None)
+    blank = blank_rows(len(rows), state.dt.dtype)
+    blank |= {"seen": fingerprint(blank), "generation": take(state.bodies.generation, rows) + 1}
+    state = write_rows(state, rows, blank | {"pending": blank["pending"] | Pending.VISIT | Pending.REFRESH})
+    # An empty box disowns the slot's pairs at once. The next step frees them.
+    state = state.replace(tree=state.tree.replace(paired_box=put(state.tree.paired_box, rows, EMPTY)))
+    return with_woken(with_bodies(state, **relabelled(state.bodies, mates)), woken)
+
+
+def remove(state: State, body: Any, *, wake: Any = True) -> State:
+    """Frees the slots of these bodies, which makes their handles and names invalid, and wakes what touched them."""
+    check_state(state)
+    handle, _, reader = select_bodies(state, body)
+    return _remove(state, handle, reader.flags("wake", wake))
+
+
+@per_world
+def _is_valid(state: State, handle: Body) -> Array:
+    return look_up(state, handle)[0]
+
+
+def is_valid(state: State, body: Any) -> Array:
+    """Whether each handle, name or index stands for a body that exists."""
+    check_state(state)
+    chosen = select_bodies(state, body, masks=False, strict=False)
+    return _is_valid(state, jax.tree.map(lambda x: x.reshape(chosen.shape), chosen.handle))

@@ -1,0 +1,93 @@
+"""Who an edit wakes. The answers show in the returned state at once."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsleep._active import pairs_of, world_of
+from jaxsleep._collision.measure import touch_margin
+from jaxsleep._collision.tree import search
+from jaxsleep._constants import FAR, TOUCH_MOST
+from jaxsleep._geometry.kinds import reach, width
+from jaxsleep._math import Vec, dot, maximum, minimum, most, rotation_matrix, select, unit, vec
+from jaxsleep._pool.access import only, put, take, used
+from jaxsleep._pool.lanes import Groups
+from jaxsleep._pool.lists import Rows, when
+from jaxsleep._pool.pool import Mode, Pool
+from jaxsleep._pool.primitives import pooled_query
+from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._sleep.islands import touched_by, whole_islands
+from jaxsleep._state import Bodies, State, flattened, pool_of, with_user
+
+_FEW = 8  # bodies; comparing each slot with so few labels beats a scatter and a gather
+
+
+def slots_mask(bodies: Bodies, rows: Array) -> Array:
+    return put(jnp.zeros_like(bodies.alive), rows, True)
+
+
+def islands_of(bodies: Bodies, rows: Array) -> Array:
+    """For one world, a mask of all bodies in the islands of these slots."""
+    label = take(bodies.island, rows)
+    label = only(used(rows) & (label >= 0), label)
+    if len(rows) <= _FEW:
+        return (bodies.island[None] == label[:, None]).any(0)
+    return (bodies.island >= 0) & take(slots_mask(bodies, label), bodies.island)
+
+
+def _box(body: Any) -> Groups:
+    rotation = rotation_matrix(unit(body.orientation))
+    sides = [side * body.position[i] - reach(body.kind, body.size, rotation[i] * -side) for side in (1, -1) for i in range(3)]
+    return {"lane": {"box": Vec(maximum(bound - TOUCH_MOST, -FAR) for bound in sides)}}
+
+
+def _may_touch(sides: Any) -> Groups:
+    """False if one of a few likely axes separates two shapes. A near miss at an edge counts as touching."""
+    rotations = [rotation_matrix(unit(q)) for q in sides.orientation]
+    between = sides.position[1] - sides.position[0]
+    gaps = []
+    for own, other, outward in ((0, 1, between), (1, 0, -between)):
+        kind, size, local = sides.kind[own], sides.size[own], rotations[own].T @ outward
+        half = select(kind == Geometry.BOX, size, vec(0 * size[0], 0 * size[0], size[1]))
+        beyond = Vec(x - minimum(maximum(x, -h), h) for x, h in zip(local, half, strict=True))
+        faces = (Vec(select(x < 0, -1 + 0 * x, 1.0) * (i == k) for k in range(3)) for i, x in enumerate(local))
+        for axis in (select(kind == Geometry.PLANE, size, unit(beyond)), *faces):
+            back = -(rotations[other].T @ (rotations[own] @ axis))
+            gaps.append(dot(axis, local) - reach(kind, size, axis) - reach(sides.kind[other], sides.size[other], back))
+    return {"lane": {"touching": most(gaps) <= touch_margin(minimum(*map(width, sides.kind, sides.size)))}}
+
+
+def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Array:
+    def shapes(rows: Array) -> dict[str, Array]:
+        return worlds.bodies.rows(rows, "position", "orientation") | worlds.colliders.rows(rows, "kind", "size")
+
+    def test(own: Array, other: Array, found: Array) -> Array:
+        touching = pool.lanes(_may_touch, sides=shapes(jnp.stack([own, other])))["touching"]
+        return put(found, only(touching, other), True)
+
+    def look(rows: Array, found: Array) -> Array:
+        return search(pool, worlds.tree, rows, pool.lanes(_box, body=shapes(rows))["box"], test, found)
+
+    return Rows.of(placed, pool.width).fold(look, found)
+
+
+def _find_neighbours(blank: Array, inputs: tuple[State, Array | None, Array | None], mode: Mode) -> Array:
+    state, changed, placed = inputs
+    worlds, pool = flattened(state), pool_of(state, mode)
+    edited = sum(mask.reshape(-1).astype("int8") for mask in (changed, placed) if mask is not None) > 0
+
+    def find(found: Array) -> Array:
+        if changed is not None:
+            found = touched_by(worlds, pool, pairs_of(worlds, pool, changed.reshape(-1)), changed.reshape(-1))
+        if placed is not None:
+            found = _touching_now(worlds, pool, placed.reshape(-1), found)
+        return whole_islands(pool, worlds.bodies.island, found & worlds.bodies.mobile)
+
+    return when(jnp.any(edited), find, blank.reshape(-1)).reshape(blank.shape)
+
+
+def neighbours(state: State, changed: Array | None, placed: Array | None) -> Array:
+    """For one world, the islands that touched a `changed` slot in the last step, or touch a `placed` one now."""
+    masks = [None if rows is None else slots_mask(state.bodies, rows) for rows in (changed, placed)]
+    return pooled_query(_find_neighbours, jnp.zeros_like(state.bodies.alive), (with_user(state, None), *masks))

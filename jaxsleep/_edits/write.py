@@ -1,0 +1,135 @@
+"""Writes rows of values into the slots of one world, and wakes what that affects."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._edits.arguments import RULES, Values, out_of_range
+from jaxsleep._edits.handles import Body, look_up
+from jaxsleep._edits.rows import COLLIDER, differs, updated
+from jaxsleep._edits.wake import islands_of, neighbours, slots_mask
+from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._math import any_of
+from jaxsleep._pool.access import NOWHERE, combine, only, put, take, used
+from jaxsleep._pool.lists import arange
+from jaxsleep._sleep.notice import fingerprint, moves
+from jaxsleep._state import WRITABLE, Bodies, Health, Kind, Pending, State, with_bodies, with_fault
+from jaxsleep._status import Status
+
+_GEOMETRY = {"position", "orientation", "shape_kind", "shape_size", "center_of_mass", "kind"}
+_SURFACE = {"friction", "restitution", "velocity", "angular_velocity"}  # what a static body can do to its neighbours
+_INERT = {"user_data", "mass_given", "can_sleep"}
+
+
+def report(state: State, bit: Status, wrong: Array, index: Array) -> State:
+    return with_fault(state, bit, wrong.any(), jnp.where(wrong, index, -1).max(initial=-1))
+
+
+def resolve(state: State, handle: Body) -> tuple[State, Array]:
+    """The slot of each handle, or nowhere."""
+    exists, wrong = look_up(state, handle)
+    return report(state, Status.INVALID_HANDLE, wrong, handle.index), only(exists, jnp.asarray(handle.index))
+
+
+def read_rows(state: State, rows: Array) -> Values:
+    values = {name: take(table, rows) for name, table in vars(state.bodies).items()}
+    return values | {name: take(getattr(state.colliders, field), rows) for name, field in COLLIDER.items()}
+
+
+def write_rows(state: State, rows: Array, values: Values) -> State:
+    colliders = {COLLIDER[n]: put(getattr(state.colliders, COLLIDER[n]), rows, x) for n, x in values.items() if n in COLLIDER}
+    bodies = {name: put(getattr(state.bodies, name), rows, x) for name, x in values.items() if name not in COLLIDER}
+    return with_bodies(state.replace(colliders=state.colliders.replace(**colliders)), **bodies)
+
+
+def checked(state: State, given: Values, old: Values) -> tuple[Values, Array]:
+    """Looks up registered shapes, and finds the rows whose traced values are wrong."""
+    count, given = len(old["kind"]), dict(given)
+    bad = jnp.zeros(count, bool)
+    if (index := given.pop("shape_index", None)) is not None:
+        given |= {"shape_kind": take(state.shapes.kind, index), "shape_size": take(state.shapes.size, index)}
+        bad = (index < 0) | (index >= len(state.shapes.kind))
+    if "kind" in given or "shape_kind" in given:
+        now = old | given
+        bad |= (now["kind"] == Kind.DYNAMIC) & (now["shape_kind"] == Geometry.PLANE)
+    return given, bad | out_of_range(given, count)
+
+
+def non_finite(given: Values, count: int) -> Array:
+    numbers = (x for name, x in given.items() if name in RULES or name == "shape_size")
+    return any_of([jnp.zeros(count, bool), *(~jnp.isfinite(x).all(tuple(range(1, x.ndim))) for x in numbers)])
+
+
+def with_woken(state: State, mask: Array) -> State:
+    return with_bodies(state, awake=state.bodies.awake | (mask & state.bodies.mobile))
+
+
+def relabelled(bodies: Bodies, affected: Array) -> Values:
+    """Labels after bodies joined or left the island graph. The next step splits islands that fell apart."""
+    slots, dynamic = arange(len(bodies.alive)), bodies.dynamic
+    label = only(dynamic & (bodies.island >= 0), bodies.island)
+    lowest = combine("min", jnp.full_like(slots, NOWHERE), label, slots)
+    island = jnp.where(dynamic, jnp.where(used(label), take(lowest, label), slots), -1)
+    return {"island": island, "pending": bodies.pending | affected.astype("uint8") * Pending.VISIT}
+
+
+def park(state: State, rows: Array) -> State:
+    """Stops the islands of these slots, except those with a body that may not sleep."""
+    bodies = state.bodies
+    sleepless = islands_of(bodies, only(bodies.dynamic & ~bodies.can_sleep, arange(len(bodies.alive))))
+    stops = islands_of(bodies, rows) & ~sleepless
+    new = {name: jnp.where(stops[:, None], 0, getattr(bodies, name)) for name in ("velocity", "angular_velocity", "push", "quiet_velocity")}
+    seen = fingerprint(bodies.pick(*WRITABLE) | new)
+    moved = (seen[:, :7] != bodies.seen[:, :7]).any(1)  # by a `replace` that no step has noticed yet
+    pending = bodies.pending & (255 - Pending.DISTURB) | Pending.VISIT | moved.astype("uint8") * Pending.REFRESH
+    new |= {"seen": jnp.where(stops[:, None], seen, bodies.seen), "pending": jnp.where(stops, pending, bodies.pending)}
+    return with_bodies(state, awake=bodies.awake & ~stops, quiet_time=jnp.where(stops, 0, bodies.quiet_time), **new)
+
+
+def edit(state: State, handle: Body, given: Values, wake: Array) -> State:
+    """`set_body` for one world."""
+    state, rows = resolve(state, handle)
+    old, count = read_rows(state, rows), len(rows)
+    given, bad = checked(state, given, old)
+    state, rows = report(state, Status.INVALID_VALUE, used(rows) & bad, rows), only(~bad, rows)
+    new = updated(jnp, old, given)
+    now, nothing = old | new, jnp.zeros(count, bool)
+    change = {name: differs(x, old[name]) for name, x in new.items()}
+    bookkeeping: Values = {}
+    unnoticed = nothing
+    if new.keys() & set(WRITABLE):
+        bookkeeping["seen"] = fingerprint(now)
+        unnoticed = differs(fingerprint(old), old["seen"])
+    if "position" in new:
+        bookkeeping["residual"] = jnp.where(change["position"][:, None], 0, old["residual"])
+
+    def changed(names: set[str]) -> Array:
+        return any_of([nothing, *(flag for name, flag in change.items() if name in names)])
+
+    dynamic, was_dynamic = now["kind"] == Kind.DYNAMIC, old["kind"] == Kind.DYNAMIC
+    reshaped, felt = changed(_GEOMETRY) | unnoticed, changed(set(change) - _INERT) | unnoticed
+    stirred = felt | (changed({"can_sleep"}) & ~now["can_sleep"])
+    # What touches a dynamic body is in its island already.
+    disturbs = wake & (reshaped | (~dynamic & changed(_SURFACE)))
+    # Even an unchanged pose or size renews the manifolds, so that its derivative reaches them.
+    refresh = reshaped | bool(new.keys() & _GEOMETRY)
+    flags = (felt | refresh, Pending.VISIT), (refresh, Pending.REFRESH), (disturbs, Pending.DISTURB)
+    bookkeeping["pending"] = old["pending"] | sum(flag.astype("uint8") * bit for flag, bit in flags)
+    bookkeeping["quiet_time"] = jnp.where(wake & stirred, jnp.minimum(old["quiet_time"], 0), old["quiet_time"])
+    bookkeeping["awake"] = jnp.where(dynamic, old["awake"] & was_dynamic, (now["kind"] == Kind.KINEMATIC) & moves(now))
+    broken = non_finite(given, count)
+    bookkeeping["health"] = jnp.where(broken, Health.BROKEN, old["health"])
+    bookkeeping["pending"] |= broken.astype("uint8") * Pending.VISIT
+
+    woken = islands_of(state.bodies, only(wake & stirred, rows))
+    state = write_rows(state, rows, new | lax.stop_gradient(bookkeeping))
+    if "kind" in new:
+        switched = only(change["kind"], rows)
+        state = with_bodies(state, **relabelled(state.bodies, islands_of(state.bodies, switched)))
+        woken |= slots_mask(state.bodies, only(wake, switched))
+    if new.keys() & (_GEOMETRY | _SURFACE | set(WRITABLE)):
+        placed = only(wake & reshaped & ~broken, rows) if new.keys() & _GEOMETRY else None
+        woken |= neighbours(state, only(disturbs & ~(dynamic & was_dynamic), rows), placed)
+    state = with_woken(state, woken)
+    if "awake" in given:
+        state = park(with_woken(state, islands_of(state.bodies, only(given["awake"], rows))), only(~given["awake"], rows))
+    return state
