@@ -2,19 +2,52 @@
 
 from jaxsleep._batch import replicate, where
 from jaxsleep._config import Capacity, Sleep
-from jaxsleep._edits.handles import Body
-from jaxsleep._geometry.shapes import Box, Capsule, Plane, Sphere
-from jaxsleep._rollout import advance, rollout
-from jaxsleep._scene import Scene
-from jaxsleep._state import State
-from jaxsleep._status import Status
-from jaxsleep._step import step
 from jaxsleep._contacts import contact_force, contacts
 from jaxsleep._diagnostics import check
 from jaxsleep._edits.bodies import apply_force, apply_impulse, get_body, put_to_sleep, set_body, wake_up
+from jaxsleep._edits.handles import Body
 from jaxsleep._edits.lifetime import is_valid, remove, spawn
+from jaxsleep._geometry.shapes import Box, Capsule, Plane, Sphere
 from jaxsleep._resize import resize
-from jaxsleep._storage import load, save
-from jaxsleep._status import FormatError, InvalidHandle, SimulationError
+from jaxsleep._rollout import advance, rollout
+from jaxsleep._scene import Scene
+from jaxsleep._state import State
+from jaxsleep._status import FormatError, InvalidHandle, SimulationError, Status
+from jaxsleep._step import step
+from jaxsleep._storage.files import load, save
 
-__all__ = ["Body", "Box", "Capacity", "Capsule", "FormatError", "InvalidHandle", "Plane", "Scene", "SimulationError", "Sleep", "Sphere", "State", "Status", "advance", "apply_force", "apply_impulse", "check", "contact_force", "contacts", "get_body", "is_valid", "load", "save", "put_to_sleep", "remove", "replicate", "resize", "rollout", "set_body", "spawn", "step", "wake_up", "where"]
+__all__ = [
+    "Body",
+    "Box",
+    "Capacity",
+    "Capsule",
+    "FormatError",
+    "InvalidHandle",
+    "Plane",
+    "Scene",
+    "SimulationError",
+    "Sleep",
+    "Sphere",
+    "State",
+    "Status",
+    "advance",
+    "apply_force",
+    "apply_impulse",
+    "check",
+    "contact_force",
+    "contacts",
+    "get_body",
+    "is_valid",
+    "load",
+    "save",
+    "put_to_sleep",
+    "remove",
+    "replicate",
+    "resize",
+    "rollout",
+    "set_body",
+    "spawn",
+    "step",
+    "wake_up",
+    "where",
+]

@@ -12,7 +12,7 @@ from jaxsleep._edits.arguments import Values, namespace
 from jaxsleep._edits.rows import COLLIDER
 from jaxsleep._records import Anchor, Load, Manifold
 from jaxsleep._sleep.notice import fingerprint, settings
-from jaxsleep._state import Bodies, Colliders, Counters, Faults, Ledger, Pairs, State, Tree
+from jaxsleep._state import Bodies, Colliders, Faults, Ledger, Pairs, State, Tree
 from jaxsleep._status import Status
 
 
@@ -40,7 +40,10 @@ def blank_pairs(count: int, dtype: Any) -> Pairs:
 
 def blank_tree(slots: int, dtype: Any) -> Tree:
     arrays: Values = {name: np.arange(slots, dtype="int32") for name in ("order", "place")}
-    arrays |= {"nodes": np.full((Levels.of(slots).nodes, 6), EMPTY, dtype), "paired_box": np.full((slots, 6), EMPTY, dtype)}
+    arrays |= {
+        "nodes": np.full((Levels.of(slots).nodes, 6), EMPTY, dtype),
+        "paired_box": np.full((slots, 6), EMPTY, dtype),
+    }
     return Tree(**arrays, paired_dynamic=np.zeros(slots, bool))  # type: ignore[arg-type]
 
 
@@ -62,8 +65,16 @@ def assemble(rows: Values, pairs: int, **world: Any) -> State:
         colliders=colliders,
         tree=blank_tree(slots, dtype),
         pairs=blank_pairs(pairs, dtype),
-        ledger=Ledger(pairs=zero, pair_reach=zero, pairs_lost=zero, awake_bodies=zero, islands=zero, tree_moves=zero + slots, **ledger),
-        faults=Faults(np.full(len(Status), zero), np.full(len(Status), zero - 1)),
+        ledger=Ledger(
+            pairs=zero,
+            pair_reach=zero,
+            pairs_lost=zero,
+            awake_bodies=zero,
+            islands=zero,
+            tree_moves=zero + slots,
+            **ledger,
+        ),
+        faults=Faults(*(zero + np.full(len(Status), x, "int32") for x in (0, -1))),
         user=None,
         steps=zero,
         time=ledger["time_residual"],

@@ -70,5 +70,7 @@ def where(condition: Any, a: State, b: State) -> State:
         raise ValueError("a and b must have the same names, kinds of shape, solver_substeps and friction_mix")
     first, second = _world_shapes(a), _world_shapes(b)
     if unlike := sorted(key for key in first | second if first.get(key) != second.get(key)):
-        raise ValueError(f"a and b differ in the shape or type of state{unlike[0]}. Give both the same capacity and user.")
+        raise ValueError(
+            f"a and b differ in the shape or type of state{unlike[0]}. Give both the same capacity and user."
+        )
     return _where(condition, a, b)

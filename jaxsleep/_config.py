@@ -30,7 +30,9 @@ def check_sleep(sleep: Sleep) -> None:
         if isinstance(value, jax.core.Tracer):
             continue
         if np.asarray(value).dtype.kind not in ("b" if name == "enabled" else "fiu"):
-            raise TypeError(f"Sleep.{name} must be {'True or False' if name == 'enabled' else 'a number'}, got {value!r}")
+            raise TypeError(
+                f"Sleep.{name} must be {'True or False' if name == 'enabled' else 'a number'}, got {value!r}"
+            )
         if not np.all(np.asarray(value) >= 0):
             raise ValueError(f"Sleep.{name} must be zero or more, got {value!r}")
 

@@ -15,8 +15,10 @@ PAIRS_PER_BODY = 14  # default capacity; in a solid block of cubes each has 26 n
 
 # Solver
 SUBSTEPS = 4
-CONTACT_FREQUENCY = 1 / 8  # of the substep rate; softer towers buckle, and stiffer ones jitter
-CONTACT_DAMPING = 10.0  # damping ratio
+# A contact is a damped spring, integrated implicitly. These two give it 0.22 times the substep rate, at a damping ratio
+# of 17: stiff enough that a tower of 25 cubes does not buckle, and slow enough that a pile does not jitter.
+PUSH_RATE = 0.038  # of an overlap, pushed out per substep
+LEAK = 0.02  # of an impulse, forgotten per substep
 PUSH_SPEED = 2.0  # m/s; the fastest that overlapping bodies are pushed apart
 IMPACT_STEPS = 3.0  # an approach is an impact if it beats the speed that gravity adds in this many steps
 IMPACT_LEAST = 1e-4  # m/s; the same without gravity

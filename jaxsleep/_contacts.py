@@ -47,7 +47,10 @@ def _contacts(state: State) -> Contacts:
     pairs, bodies, (counts, *ends) = state.pairs, state.bodies, _sides(state)
     manifold, load = Manifold.unpack(columns(pairs.manifold)), Load.unpack(columns(pairs.load))
     turns = [unit(columns(take(bodies.orientation, end))) for end in ends]
-    centers = [columns(take(bodies.position, end)) + rotate(q, columns(take(bodies.center_of_mass, end))) for end, q in zip(ends, turns, strict=True)]
+    centers = [
+        columns(take(bodies.position, end)) + rotate(q, columns(take(bodies.center_of_mass, end)))
+        for end, q in zip(ends, turns, strict=True)
+    ]
     normal, pressing = rotate(turns[0], manifold.normal), _normal(state, ends[0])
     levers = Vec(rotate(turns[1], point) - normal * manifold.radius for point in manifold.points)
     gaps = Vec(dot(normal, centers[1] - centers[0] + lever) - manifold.offset for lever in levers)

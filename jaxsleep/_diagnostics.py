@@ -14,19 +14,29 @@ def _explain(frames: Frames, at: tuple[int, ...], bit: Status) -> str:
     step, slot = (int(np.asarray(x)[at][list(Status).index(bit)]) for x in (frames.faults.step, frames.faults.body))
     body = next((f"body {name!r} (slot {slot})" for name, named in frames.names if named == slot), f"body {slot}")
     needed = frames.pair_capacity + int(np.asarray(frames.pairs_lost)[at])
-    if bit is Status.CONTACT_OVERFLOW:
-        return (
-            f"ran out of contact slots at step {step} (needs {needed}, has {frames.pair_capacity}).\n"
-            f"Build with Capacity(contacts={needed}) or more, or call resize() on a state from before that step."
-        )
-    if bit is Status.BODY_OVERFLOW:
-        return f"had no free slot for a spawned body at step {step}.\nBuild with more Capacity(spare_bodies=...), call resize(), or remove() a body first."
-    if bit is Status.NON_FINITE:
-        return f"met NaN or infinity in {body} at step {step}, and froze its island.\nCheck what was written to it, and reset the world with where()."
-    if bit is Status.INVALID_HANDLE:
-        return f"skipped an edit of {body} at step {step}, because that body no longer exists.\nTest handles with is_valid(), or pass index -1 for no body."
-    subject = body if slot >= 0 else "dt or a spawned body"
-    return f"was given a value that is out of range for {subject} at step {step}.\nMasses, sizes and dt must be positive, friction and damping not negative, and restitution at most 1."
+    what, remedy = {
+        Status.CONTACT_OVERFLOW: (
+            f"ran out of contact slots at step {step} (needs {needed}, has {frames.pair_capacity}).",
+            f"Build with Capacity(contacts={needed}) or more, or call resize() on a state from before that step.",
+        ),
+        Status.BODY_OVERFLOW: (
+            f"had no free slot for a spawned body at step {step}.",
+            "Build with more Capacity(spare_bodies=...), call resize(), or remove() a body first.",
+        ),
+        Status.NON_FINITE: (
+            f"met NaN or infinity in {body} at step {step}, and froze its island.",
+            "Check what was written to it, and reset the world with where().",
+        ),
+        Status.INVALID_HANDLE: (
+            f"skipped an edit of {body} at step {step}, because that body does not exist.",
+            "Test handles with is_valid(), or pass index -1 for no body.",
+        ),
+        Status.INVALID_VALUE: (
+            f"got a value that is out of range for {body if slot >= 0 else 'dt or a spawned body'} at step {step}.",
+            "Masses, sizes and dt must be positive, friction and damping not negative, and restitution at most 1.",
+        ),
+    }[bit]
+    return f"{what}\n{remedy}"
 
 
 def check(state: Any) -> None:
@@ -48,4 +58,6 @@ def check(state: Any) -> None:
     at = (*world, int(np.flatnonzero(status[world])[-1])) if timed else world
     subject = "the world" if not world else f"world {world[0] if len(world) == 1 else world}"
     lines = [f"{subject} {_explain(frames, at, bit)}" for bit in Status if status[at] & bit]
-    raise SimulationError("\n".join(lines + [f"In all, {len(faulty)} worlds have a fault; see state.status."] * (len(faulty) > 1)))
+    raise SimulationError(
+        "\n".join(lines + [f"In all, {len(faulty)} worlds have a fault; see state.status."] * (len(faulty) > 1))
+    )

@@ -27,7 +27,9 @@ class Frames(struct.PyTreeNode):
 
     def __getitem__(self, name: str) -> Any:
         if not isinstance(name, str):
-            raise TypeError("frames are indexed by field name. For one frame, use jax.tree.map(lambda x: x[i], frames).")
+            raise TypeError(
+                "frames are indexed by field name. For one frame, use jax.tree.map(lambda x: x[i], frames)."
+            )
         return vars(self)[name]
 
 

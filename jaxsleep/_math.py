@@ -293,7 +293,9 @@ def rotation_matrix(q: Vec) -> Vec:
     w, x, y, z = q
     x2, y2, z2 = x + x, y + y, z + z
     xx, yy, zz, xy, xz, yz, wx, wy, wz = x * x2, y * y2, z * z2, x * y2, x * z2, y * z2, w * x2, w * y2, w * z2
-    return vec(vec(1 - yy - zz, xy - wz, xz + wy), vec(xy + wz, 1 - xx - zz, yz - wx), vec(xz - wy, yz + wx, 1 - xx - yy))
+    return vec(
+        vec(1 - yy - zz, xy - wz, xz + wy), vec(xy + wz, 1 - xx - zz, yz - wx), vec(xz - wy, yz + wx, 1 - xx - yy)
+    )
 
 
 def turned(q: Vec, angle: Vec) -> Vec:

@@ -32,7 +32,7 @@ class Snapshot(Record):
 
 
 class Manifold(Record):
-    """A plane fixed in the *reference* body, and points fixed in the *incident* one. It holds while they move little."""
+    """A plane fixed in the *reference* body, and points fixed in the *incident* one. Good for small motions."""
 
     normal: Vec = field(3)  # out of the reference body, in its frame
     offset: Scalar  # m, of the plane from that body's centre of mass

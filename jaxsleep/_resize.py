@@ -41,8 +41,15 @@ def _grow(state: State, slots: int, pairs: int) -> State:
     # Pairs that found no room are not searched for again, so after an overflow all pairs are found anew.
     lost = has(state.status, int(Status.CONTACT_OVERFLOW))
     state = state.replace(tree=tree.replace(paired_box=jnp.where(lost, blank.paired_box, tree.paired_box)))
-    state = with_pairs(state, flags=jnp.where(lost, 0, table.flags), colour=jnp.where(lost, -1, table.colour), free=jnp.where(lost, arange(pairs), table.free))
-    state = with_bodies(state, pending=bodies.pending | (lost & bodies.alive).astype("uint8") * (Pending.VISIT | Pending.REFRESH))
+    state = with_pairs(
+        state,
+        flags=jnp.where(lost, 0, table.flags),
+        colour=jnp.where(lost, -1, table.colour),
+        free=jnp.where(lost, arange(pairs), table.free),
+    )
+    state = with_bodies(
+        state, pending=bodies.pending | (lost & bodies.alive).astype("uint8") * (Pending.VISIT | Pending.REFRESH)
+    )
     state = with_ledger(state, pairs=jnp.where(lost, 0, state.ledger.pairs), pairs_lost=0)
     return state.replace(status=state.status & ~int(Status.CONTACT_OVERFLOW | Status.BODY_OVERFLOW))
 
@@ -62,15 +69,17 @@ _resize = jax.jit(lambda state, *sizes: each_world(lambda world: _grow(world, *s
 def resize(state: State, capacity: Capacity) -> State:
     """The same simulation with at least this much room in every world, and its overflow bits cleared.
 
-    `spare_bodies` counts the slots that are free afterwards. Nothing shrinks, and handles stay valid. Under `jit`, where
-    it is not known which slots are free, that many slots are added.
+    `spare_bodies` counts the slots that are free afterwards. Nothing shrinks, and handles stay valid. Under `jit`,
+    where it is not known which slots are free, that many slots are added.
     """
     check_state(state)
     if not isinstance(capacity, Capacity):
         raise TypeError(f"capacity must be a Capacity, such as Capacity(contacts=128), got {capacity!r}")
     alive, pairs = state.bodies.alive, pair_capacity(state)
     if capacity.contacts is not None and capacity.contacts < pairs:
-        raise ValueError(f"Capacity.contacts must be at least the present {pairs}, got {capacity.contacts}: resize only adds room")
+        raise ValueError(
+            f"Capacity.contacts must be at least the present {pairs}, got {capacity.contacts}: resize only adds room"
+        )
     in_use = alive.shape[-1] if is_traced(alive) else int(np.asarray(alive).sum(-1).max())
     slots = max(alive.shape[-1], in_use + capacity.spare_bodies)
     return _resize(state, slots, capacity.contacts or max(pairs, default_pairs(slots)))

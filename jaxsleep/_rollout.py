@@ -52,8 +52,10 @@ def _edited(program: _Program, state: State, x: Any) -> State:
     result = program.before_step(state, x)
     if not isinstance(result, State):
         raise TypeError(f"before_step must return the new State, got {type(result).__name__}")
-    if jax.tree.structure(result.user) != jax.tree.structure(state.user):
-        raise TypeError("before_step changed the structure of state.user. Give it its first value before the run, with replace().")
+    if len({jax.tree.structure(result.user), jax.tree.structure(state.user)}) > 1:
+        raise TypeError(
+            "before_step changed the structure of state.user. Give it its first value before the run, with replace()."
+        )
     return result
 
 
@@ -123,7 +125,9 @@ def _just_step_jvp(steps: int, primals: tuple[State], tangents: tuple[State]) ->
 
 def _checked(state: State, program: _Program, inputs: Any) -> tuple[_Program, Any]:
     check_state(state)
-    program = program._replace(steps=whole_number("steps", program.steps), every=whole_number("every", program.every, 1))
+    program = program._replace(
+        steps=whole_number("steps", program.steps), every=whole_number("every", program.every, 1)
+    )
     for name in ("before_step", "until", "observe"):
         if not (getattr(program, name) is None or callable(getattr(program, name))):
             raise TypeError(f"{name} must be a function of the state, got {getattr(program, name)!r}")
@@ -135,10 +139,14 @@ def _checked(state: State, program: _Program, inputs: Any) -> tuple[_Program, An
         inputs = jnp.asarray(inputs)
     for leaf in jax.tree.leaves(inputs):
         if jnp.shape(leaf)[:1] != (program.steps,):
-            raise ValueError(f"inputs must be arrays with one row for each of the {program.steps} steps, got shape {jnp.shape(leaf)}")
+            raise ValueError(
+                f"inputs must be arrays with one row for each of the {program.steps} steps, got shape {jnp.shape(leaf)}"
+            )
     for leaf in jax.tree.leaves(state.user):
         if jnp.shape(leaf)[: len(batch_shape(state))] != batch_shape(state):
-            raise ValueError(f"state.user must have the world axes {batch_shape(state)} first, but has shape {jnp.shape(leaf)}")
+            raise ValueError(
+                f"state.user must have the world axes {batch_shape(state)} first, but has shape {jnp.shape(leaf)}"
+            )
     return program, inputs
 
 

@@ -12,11 +12,9 @@ from jaxsleep._edits.arguments import POSITIVE, VECTOR, Reader, Rule, Values, is
 from jaxsleep._edits.bodies import require_solid
 from jaxsleep._edits.handles import Body
 from jaxsleep._edits.rows import blank_rows, new_rows, shape_of_group, with_defaults
-from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._geometry.shapes import Plane, Shape
-from jaxsleep._sleep.notice import moves
 from jaxsleep._solver.contacts import MIXES
-from jaxsleep._state import Kind, Pending, Shapes, State, Static
+from jaxsleep._state import Kind, Shapes, State, Static
 
 # Arguments are checked in double precision, and rounded when the scene is built.
 _EXACT = np.float64
@@ -72,8 +70,13 @@ class Scene:
         if hooks is not None:
             raise TypeError("hooks must be None: this version has no contact hooks")
         reader = Reader(_EXACT, (), lambda _: "the scene")
-        self._world = {"dt": reader.numbers("dt", dt, POSITIVE)[0], "gravity": reader.numbers("gravity", gravity, VECTOR)[0]}
-        self._sleep = Sleep(**{name: reader.rows(f"Sleep.{name}", namespace(x).asarray(x))[0] for name, x in vars(sleep).items()})
+        self._world = {
+            "dt": reader.numbers("dt", dt, POSITIVE)[0],
+            "gravity": reader.numbers("gravity", gravity, VECTOR)[0],
+        }
+        self._sleep = Sleep(
+            **{name: reader.rows(f"Sleep.{name}", namespace(x).asarray(x))[0] for name, x in vars(sleep).items()}
+        )
         self._capacity, self._friction_mix = capacity, friction_mix
         self._substeps = whole_number("solver_substeps", solver_substeps, 1)
         self._groups: list[Values] = []
@@ -95,7 +98,9 @@ class Scene:
         self._shapes.append(Reader(_EXACT, (), lambda _: f"shape {len(self._shapes)}").shape(shape))
         return len(self._shapes) - 1
 
-    def add_body(self, shape: Any, position: Any = (0, 0, 0), *, name: Any = None, color: Any = None, **keywords: Any) -> Body:
+    def add_body(
+        self, shape: Any, position: Any = (0, 0, 0), *, name: Any = None, color: Any = None, **keywords: Any
+    ) -> Body:
         """Adds a body, or n of them if `position` has shape (n, 3); all other numbers broadcast against it.
 
         `name` is a string, or a list with one for each body. `color` is "#rrggbb", or three numbers from 0 to 1. The
@@ -104,7 +109,11 @@ class Scene:
         first, names = self._count, [name] if isinstance(name, str) else name
 
         def describe(row: int) -> str:
-            return f"body {names[row]!r}" if isinstance(names, list | tuple) and row < len(names) else f"body {first + row}"
+            return (
+                f"body {names[row]!r}"
+                if isinstance(names, list | tuple) and row < len(names)
+                else f"body {first + row}"
+            )
 
         lead, keywords = shape_of_group(Reader(_EXACT, None, describe), shape, position, keywords)
         reader, count = Reader(_EXACT, lead, describe), int(np.prod(lead))

@@ -6,9 +6,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 from scipy.spatial.transform import Rotation
-from worlds import CUBE, NO_SLEEP, G, World, awake, cube_on_slope, history, one_cube, position, run, slope, turn, velocity
 
 import jaxsleep as js
+from worlds import (
+    CUBE,
+    NO_SLEEP,
+    G,
+    World,
+    awake,
+    cube_on_slope,
+    history,
+    one_cube,
+    position,
+    run,
+    slope,
+    turn,
+    velocity,
+)
 
 
 def test_free_fall_covers_half_g_t_squared():
@@ -22,7 +36,14 @@ def test_gravity_scale_force_and_torque_accelerate():
 
 
 def test_damping_decays_exponentially():
-    state = one_cube(position=(0, 0, 5), gravity_scale=0, velocity=(2, 0, 0), angular_velocity=(0, 3, 0), linear_damping=1, angular_damping=2)
+    state = one_cube(
+        position=(0, 0, 5),
+        gravity_scale=0,
+        velocity=(2, 0, 0),
+        angular_velocity=(0, 3, 0),
+        linear_damping=1,
+        angular_damping=2,
+    )
     cube = js.get_body(run(state, 1), 1)
     assert (cube.velocity[0], cube.angular_velocity[1]) == approx((2 * np.exp(-1), 3 * np.exp(-2)), rel=1e-3)
 
@@ -38,7 +59,9 @@ def test_sliding_cube_stops_where_friction_predicts(degrees, start):
 
 
 def test_friction_mixes_geometrically():
-    assert position(run(one_cube(0.9, friction=0.1, velocity=(2, 0, 0)), 1), 1)[0] == approx(2**2 / (2 * 0.3 * G), rel=0.02)
+    assert position(run(one_cube(0.9, friction=0.1, velocity=(2, 0, 0)), 1), 1)[0] == approx(
+        2**2 / (2 * 0.3 * G), rel=0.02
+    )
 
 
 def test_spinning_cube_is_braked_at_its_corners():
@@ -58,7 +81,9 @@ def test_friction_holds_a_cube_on_a_slope():
 
 def test_cube_slides_down_a_slippery_slope():
     state, uphill = cube_on_slope(20, 0.1, sleep=NO_SLEEP)
-    assert -velocity(run(state, 1), 1) @ uphill == approx(G * (np.sin(np.radians(20)) - 0.1 * np.cos(np.radians(20))), rel=0.02)
+    assert -velocity(run(state, 1), 1) @ uphill == approx(
+        G * (np.sin(np.radians(20)) - 0.1 * np.cos(np.radians(20))), rel=0.02
+    )
 
 
 def test_ball_rolls_down_at_five_sevenths():
@@ -127,7 +152,15 @@ def test_collisions_keep_momentum_and_gain_no_energy(seed, restitution):
     for side in (-1, 1):
         spot = (0.3 * side, *random.uniform(-0.04, 0.04, 2))
         motion = {"velocity": (-side * random.uniform(0.5, 2), 0, 0), "angular_velocity": random.uniform(-2, 2, 3)}
-        world.add(shapes[random.integers(3)], spot, orientation=random.normal(size=4), restitution=restitution, friction=0.5 * (restitution < 1), mass=random.uniform(1, 3), **motion)
+        world.add(
+            shapes[random.integers(3)],
+            spot,
+            orientation=random.normal(size=4),
+            restitution=restitution,
+            friction=0.5 * (restitution < 1),
+            mass=random.uniform(1, 3),
+            **motion,
+        )
     start = world.build()
     end = run(start, 0.6)
     before, after = _momentum_and_energy(start, [0, 1]), _momentum_and_energy(end, [0, 1])
@@ -149,7 +182,16 @@ def test_tower_of_twenty_stands_and_hardly_sags(seed):
 
 @pytest.mark.parametrize(
     ("width", "dt", "far"),
-    [(0.01, 1 / 240, 0), (0.1, 1 / 240, 0), (1, 1 / 240, 0), (10, 1 / 240, 0), (0.2, 1 / 60, 0), (10, 1 / 60, 0), (0.01, 1 / 240, 500), (0.2, 1 / 60, 500)],
+    [
+        (0.01, 1 / 240, 0),
+        (0.1, 1 / 240, 0),
+        (1, 1 / 240, 0),
+        (10, 1 / 240, 0),
+        (0.2, 1 / 60, 0),
+        (10, 1 / 60, 0),
+        (0.01, 1 / 240, 500),
+        (0.2, 1 / 60, 500),
+    ],
 )
 def test_three_cubes_rest_at_their_height_and_sleep(width, dt, far):
     world = World(None, dt=dt)

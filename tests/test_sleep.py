@@ -6,9 +6,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 from scipy.sparse.csgraph import connected_components
-from worlds import BALL, NO_SLEEP, STRUCK, TOWER_BOXES, G, World, awake, crates, cube_on_slope, history, one_cube, poses, position, run, same_bits, towers, velocity
 
 import jaxsleep as js
+from worlds import (
+    BALL,
+    NO_SLEEP,
+    STRUCK,
+    TOWER_BOXES,
+    G,
+    World,
+    awake,
+    crates,
+    cube_on_slope,
+    history,
+    one_cube,
+    poses,
+    position,
+    run,
+    same_bits,
+    towers,
+    velocity,
+)
 
 
 def test_towers_form_five_islands_and_sleep_within_a_second():
@@ -96,7 +114,9 @@ def test_cube_on_a_frictionless_slope_does_not_sleep_at_its_turning_point():
 @pytest.mark.parametrize("gravity", [0.05, 0.002])
 def test_nothing_sleeps_in_the_air(gravity):
     landing = (2 / gravity) ** 0.5
-    _, frames = history(one_cube(position=(0, 0, 1.1), settings={"gravity": (0, 0, -gravity)}), round(landing * 1.05 * 240), every=8)
+    _, frames = history(
+        one_cube(position=(0, 0, 1.1), settings={"gravity": (0, 0, -gravity)}), round(landing * 1.05 * 240), every=8
+    )
     landed = (frames["position"][:, 1, 2] < 0.1001).argmax()
     assert (landed + 1) / 30 == approx(landing, rel=0.02)
     assert frames["awake"][:landed, 1].all()

@@ -35,7 +35,9 @@ class World:
         return self.add(CUBE, position, **{"mass": 1} | keywords)
 
     def build(self):
-        scene = js.Scene(**self.settings, capacity=js.Capacity(spare_bodies=self.slots - self.count, contacts=self.contacts))
+        scene = js.Scene(
+            **self.settings, capacity=js.Capacity(spare_bodies=self.slots - self.count, contacts=self.contacts)
+        )
         for shape in self.shapes:
             scene.add_shape(shape)
         for shape, position, keywords in self.bodies:
@@ -57,7 +59,11 @@ def turn(axis, degrees):
 def slope(degrees):
     """The normal and the uphill direction of a slope that rises along x, and the orientation of a cube on it."""
     angle = np.radians(degrees)
-    return np.array([-np.sin(angle), 0, np.cos(angle)]), np.array([np.cos(angle), 0, np.sin(angle)]), turn("y", -degrees)
+    return (
+        np.array([-np.sin(angle), 0, np.cos(angle)]),
+        np.array([np.cos(angle), 0, np.sin(angle)]),
+        turn("y", -degrees),
+    )
 
 
 def cube_on_slope(degrees, friction, speed=0, **settings):
@@ -99,7 +105,12 @@ def history(state, steps, every=1):
     frames = []
     for _ in range(steps // every):
         state = js.advance(state, every)
-        frames.append({name: np.asarray(getattr(state.bodies, name)) for name in ("position", "orientation", "velocity", "angular_velocity", "awake")})
+        frames.append(
+            {
+                name: np.asarray(getattr(state.bodies, name))
+                for name in ("position", "orientation", "velocity", "angular_velocity", "awake")
+            }
+        )
     return state, jax.tree.map(lambda *x: np.stack(x), *frames)
 
 

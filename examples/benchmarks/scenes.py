@@ -2,9 +2,9 @@
 
 import jax
 import numpy as np
-from workloads import GRAVITY, Workload
 
 import jaxsleep as js
+from workloads import GRAVITY, Workload
 
 
 def build_world(workload: Workload, **settings: object) -> js.State:

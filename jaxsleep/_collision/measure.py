@@ -2,8 +2,34 @@
 
 from typing import Any, NamedTuple
 
-from jaxsleep._constants import DEEP_OVERLAP, FAR, IMPACT_LEAST, IMPACT_STEPS, NEAR_MARGIN, NEAR_MOST, TOUCH_MARGIN, TOUCH_MOST
-from jaxsleep._math import Scalar, Vec, any_of, clip, cross, dot, least, maximum, minimum, nonzero, norm, ratio, root, rotate, rotation_matrix, select
+from jaxsleep._constants import (
+    DEEP_OVERLAP,
+    FAR,
+    IMPACT_LEAST,
+    IMPACT_STEPS,
+    NEAR_MARGIN,
+    NEAR_MOST,
+    TOUCH_MARGIN,
+    TOUCH_MOST,
+)
+from jaxsleep._math import (
+    Scalar,
+    Vec,
+    any_of,
+    clip,
+    cross,
+    dot,
+    least,
+    maximum,
+    minimum,
+    nonzero,
+    norm,
+    ratio,
+    root,
+    rotate,
+    rotation_matrix,
+    select,
+)
 from jaxsleep._records import Manifold, Snapshot
 from jaxsleep._state import Contact, bits_of
 
@@ -47,7 +73,9 @@ def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: S
     levers = Vec(rotation @ point - normal * manifold.radius for point in manifold.points)
     base_gap, tilt = dot(normal, between) - manifold.offset, cross(normal, b.spin - a.spin)
     base_speed = dot(normal, b.velocity - a.velocity) - dot(between, cross(normal, a.spin))
-    gaps = Vec(select(valid > 0, base_gap + dot(normal, r), FAR) for valid, r in zip(manifold.valid, levers, strict=True))
+    gaps = Vec(
+        select(valid > 0, base_gap + dot(normal, r), FAR) for valid, r in zip(manifold.valid, levers, strict=True)
+    )
     speeds = Vec(base_speed + dot(tilt, lever) for lever in levers)
     acceleration = dot(normal, b.acceleration - a.acceleration)
     if lead is not None:

@@ -6,7 +6,19 @@ from jax import Array
 
 from jaxsleep._active import world_of
 from jaxsleep._geometry.kinds import Geometry, bounding_radius, width
-from jaxsleep._math import all_of, finite, inverse, norm, nonzero, ratio, reciprocal, rotated_tensor, rotation_matrix, select, symmetric, unit
+from jaxsleep._math import (
+    all_of,
+    finite,
+    inverse,
+    nonzero,
+    norm,
+    reciprocal,
+    rotated_tensor,
+    rotation_matrix,
+    select,
+    symmetric,
+    unit,
+)
 from jaxsleep._pool.lanes import Groups, kernel
 from jaxsleep._pool.lists import Rows
 from jaxsleep._pool.loop import Pass, Visit

@@ -77,7 +77,9 @@ class Reader(NamedTuple):
             array = namespace(value).asarray(value)
         except (TypeError, ValueError):
             array = None
-        if array is None or not (array.dtype.kind in kinds or ("f" in kinds and jnp.issubdtype(array.dtype, jnp.floating))):
+        if array is None or not (
+            array.dtype.kind in kinds or ("f" in kinds and jnp.issubdtype(array.dtype, jnp.floating))
+        ):
             raise TypeError(f"{name} of {self.describe(0)} must be {wants}, got {value!r}")
         return array
 

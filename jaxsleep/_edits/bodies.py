@@ -12,14 +12,13 @@ from jaxsleep._batch import per_world
 from jaxsleep._edits.arguments import VECTOR, Reader, Values, is_traced
 from jaxsleep._edits.handles import Body, look_up, select_bodies
 from jaxsleep._edits.rows import per_row
-from jaxsleep._edits.wake import islands_of
-from jaxsleep._edits.write import edit, park, read_rows, resolve, with_woken
+from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
+from jaxsleep._edits.write import edit, park, read_rows, resolve
 from jaxsleep._geometry.kinds import Geometry, mass_properties
 from jaxsleep._math import columns, cross, inverse, rotate, stacked, symmetric, unit, unrotate
-from jaxsleep._pool.access import add, only, put, take, used
-from jaxsleep._pool.lists import arange
+from jaxsleep._pool.access import add, only, put, take
 from jaxsleep._sleep.notice import fingerprint
-from jaxsleep._state import WRITABLE, Kind, Pending, State, check_state, with_bodies
+from jaxsleep._state import WRITABLE, Kind, State, check_state, with_bodies
 
 
 class BodyView(struct.PyTreeNode):
@@ -55,7 +54,11 @@ def _view(state: State, handle: Body) -> BodyView:
     rows = read_rows(state, jnp.ravel(handle.index))
     tensor = symmetric(columns(rows["inertia"] * rows["mass"][:, None]))
     volume, _ = mass_properties(jnp, rows["shape_kind"], rows["shape_size"])
-    rows |= {"inertia": jnp.stack(list(map(stacked, tensor)), 1), "density": rows["mass"] / volume, "size": rows["shape_size"]}
+    rows |= {
+        "inertia": jnp.stack(list(map(stacked, tensor)), 1),
+        "density": rows["mass"] / volume,
+        "size": rows["shape_size"],
+    }
 
     def shaped(x: Array) -> Array:
         return jnp.where(per_row(exists, x), x, jnp.zeros_like(x)).reshape(jnp.shape(handle.index) + x.shape[1:])
@@ -84,10 +87,15 @@ def read_keywords(state: State, reader: Reader, keywords: Values) -> Values:
         if not registered:
             raise ValueError(f"shape of {reader.describe(0)} is an integer, but Scene.add_shape registered no shapes")
         index = given["shape_index"]
-        reader.require("shape", index, (index >= 0) & (index < registered), f"one of the {registered} integers from add_shape")
+        reader.require(
+            "shape", index, (index >= 0) & (index < registered), f"one of the {registered} integers from add_shape"
+        )
     if lacking := set(np.unique(given.get("shape_kind", [])).tolist()) - set(state.static.geometries):
         kind = Geometry.NAMES[lacking.pop()]
-        raise ValueError(f"shape of {reader.describe(0)} is a {kind}, but the scene was built without one. Register any {kind} with Scene.add_shape.")
+        raise ValueError(
+            f"shape of {reader.describe(0)} is a {kind}, but the scene was built without one. "
+            f"Register any {kind} with Scene.add_shape."
+        )
     return given
 
 
@@ -113,16 +121,29 @@ def set_body(state: State, body: Any, *, wake: Any = True, **keywords: Any) -> S
     handle, _, reader = select_bodies(state, body)
     given = read_keywords(state, reader, keywords)
     tables = state.bodies.kind, state.colliders.kind
-    if given.keys() & {"kind", "shape_kind"} and "shape_index" not in given and not is_traced((handle, tables, given.get("kind"))):
+    if (
+        given.keys() & {"kind", "shape_kind"}
+        and "shape_index" not in given
+        and not is_traced((handle, tables, given.get("kind")))
+    ):
         kind, geometry = (np.asarray(table).reshape(-1, table.shape[-1])[0, handle.index] for table in tables)
-        require_solid(reader, np.where(handle.index < 0, Kind.STATIC, given.get("kind", kind)), given.get("shape_kind", geometry))
-    return _edit(state, handle, given, reader.flags("wake", wake))
+        require_solid(
+            reader, np.where(handle.index < 0, Kind.STATIC, given.get("kind", kind)), given.get("shape_kind", geometry)
+        )
+    awake = given.pop("awake", None)
+    state = wake_neighbours(_edit(state, handle, given, reader.flags("wake", wake)))
+    if awake is None:
+        return state
+    woken, parked = (Body(jnp.where(flag, handle.index, -1), handle.generation) for flag in (awake, ~awake))
+    return _put_to_sleep(_wake_up(state, woken), parked)
 
 
 def _moment(state: State, rows: Array, point: Array | None, vector: Array) -> Array:
     if point is None:
         return jnp.zeros_like(vector)
-    body = {name: columns(x) for name, x in state.bodies.rows(rows, "position", "orientation", "center_of_mass").items()}
+    body = {
+        name: columns(x) for name, x in state.bodies.rows(rows, "position", "orientation", "center_of_mass").items()
+    }
     lever = columns(point) - body["position"] - rotate(unit(body["orientation"]), body["center_of_mass"])
     return stacked(cross(lever, columns(vector)))
 
@@ -134,7 +155,9 @@ def _dynamic_rows(state: State, handle: Body) -> tuple[State, Array]:
 
 def _stir(state: State, rows: Array) -> State:
     """Wakes these bodies' islands, and keeps them from sleeping in the next step."""
-    return with_woken(with_bodies(state, quiet_time=put(state.bodies.quiet_time, rows, -1)), islands_of(state.bodies, rows))
+    return with_woken(
+        with_bodies(state, quiet_time=put(state.bodies.quiet_time, rows, -1)), islands_of(state.bodies, rows)
+    )
 
 
 @per_world
@@ -151,7 +174,10 @@ def apply_force(state: State, body: Any, force: Any, *, torque: Any = None, poin
     """
     check_state(state)
     handle, _, reader = select_bodies(state, body)
-    force, torque = reader.numbers("force", force, VECTOR), reader.numbers("torque", (0, 0, 0) if torque is None else torque, VECTOR)
+    force, torque = (
+        reader.numbers("force", force, VECTOR),
+        reader.numbers("torque", (0, 0, 0) if torque is None else torque, VECTOR),
+    )
     return _apply_force(state, handle, force, torque, None if point is None else reader.numbers("point", point, VECTOR))
 
 
@@ -162,10 +188,14 @@ def _apply_impulse(state: State, handle: Body, impulse: Array, point: Array | No
     orientation, per_mass = unit(columns(old["orientation"])), impulse / old["mass"][:, None]
     moment = unrotate(orientation, columns(_moment(state, rows, point, per_mass)))
     spin = stacked(rotate(orientation, inverse(symmetric(columns(old["inertia"]))) @ moment))
-    bodies = bodies.replace(velocity=add(bodies.velocity, rows, per_mass), angular_velocity=add(bodies.angular_velocity, rows, spin))
+    bodies = bodies.replace(
+        velocity=add(bodies.velocity, rows, per_mass), angular_velocity=add(bodies.angular_velocity, rows, spin)
+    )
     # An earlier `replace` must still be noticed.
     noticed = only((fingerprint(old) == old["seen"]).all(1), rows)
-    state = state.replace(bodies=bodies.replace(seen=put(bodies.seen, noticed, fingerprint(bodies.rows(rows, *WRITABLE)))))
+    state = state.replace(
+        bodies=bodies.replace(seen=put(bodies.seen, noticed, fingerprint(bodies.rows(rows, *WRITABLE))))
+    )
     return _stir(state, only((impulse != 0).any(1), rows))
 
 

@@ -74,7 +74,9 @@ def _as_handle(state: State, body: Any, masks: bool) -> Body:
         return Body(np.int32(names[body]), np.int32(0))
     if isinstance(body, np.ndarray) and body.dtype.kind in "UO":
         body = body.tolist()
-    if isinstance(body, list | tuple) and (not body or any(isinstance(item, Body | str | list | tuple) for item in body)):
+    if isinstance(body, list | tuple) and (
+        not body or any(isinstance(item, Body | str | list | tuple) for item in body)
+    ):
         parts = [_as_handle(state, item, False) for item in body] + [Body(*np.zeros((2, 0), "int32"))]
         xp = namespace(parts)
         return jax.tree.map(lambda *leaves: xp.concatenate([xp.ravel(x) for x in leaves]), *parts)
@@ -104,17 +106,27 @@ def select_bodies(state: State, body: Any, *, masks: bool = True, strict: bool =
     slots = state.bodies.alive.shape[-1]
     if strict and xp is np:
         if (outside := (index < -1) | (index >= slots)).any():
-            raise InvalidHandle(f"body {index[outside][0]} does not exist: this state has slots 0 to {slots - 1}, and -1 is no body")
+            raise InvalidHandle(
+                f"body {index[outside][0]} does not exist: this state has slots 0 to {slots - 1}, and -1 is no body"
+            )
         if not is_traced((state.bodies.alive, state.bodies.generation)):
-            alive, current = (np.asarray(x).reshape(-1, slots)[:, index] for x in (state.bodies.alive, state.bodies.generation))
-            gone = ~(alive & ((generation < 0) | (current == generation))).any(0) & (index >= 0) & (generation != IF_ALIVE)
+            alive, current = (
+                np.asarray(x).reshape(-1, slots)[:, index] for x in (state.bodies.alive, state.bodies.generation)
+            )
+            gone = (
+                ~(alive & ((generation < 0) | (current == generation))).any(0) & (index >= 0) & (generation != IF_ALIVE)
+            )
             if gone.any():
-                raise InvalidHandle(f"{name_of(state, index[gone][0])} was removed, or its slot is free. Test with is_valid() first.")
+                raise InvalidHandle(
+                    f"{name_of(state, index[gone][0])} was removed, or its slot is free. Test with is_valid() first."
+                )
 
     def describe(row: int) -> str:
         return name_of(state, index[row]) if xp is np and row < len(index) and index[row] >= 0 else "the given body"
 
-    return Selection(Body(index.astype("int32"), generation.astype("int32")), shape, Reader(state.dt.dtype, shape, describe))
+    return Selection(
+        Body(index.astype("int32"), generation.astype("int32")), shape, Reader(state.dt.dtype, shape, describe)
+    )
 
 
 def look_up(state: State, handle: Body) -> tuple[Array, Array]:

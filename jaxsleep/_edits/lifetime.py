@@ -12,8 +12,8 @@ from jaxsleep._edits.arguments import Reader, Values, is_traced
 from jaxsleep._edits.bodies import read_keywords, require_solid
 from jaxsleep._edits.handles import Body, look_up, select_bodies
 from jaxsleep._edits.rows import blank_rows, new_rows, shape_of_group, with_defaults
-from jaxsleep._edits.wake import islands_of, neighbours
-from jaxsleep._edits.write import checked, non_finite, relabelled, report, resolve, with_woken, write_rows
+from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, wake_neighbours, with_woken
+from jaxsleep._edits.write import checked, non_finite, relabelled, resolve, write_rows
 from jaxsleep._pool.access import NOWHERE, only, put, take, used
 from jaxsleep._pool.lists import arange, ranks
 from jaxsleep._sleep.notice import fingerprint
@@ -22,7 +22,7 @@ from jaxsleep._status import Status
 
 
 @per_world
-def _spawn(state: State, given: Values, wanted: Array) -> tuple[State, Body]:
+def _spawn(state: State, given: Values, wanted: Array) -> tuple[Disturbance, Body]:
     count, free = len(given["position"]), ~state.bodies.alive
     given, bad = checked(state, given, blank_rows(count, state.dt.dtype))
     lowest_free = put(jnp.full(count, NOWHERE, "int32"), only(free, ranks(free)[0]), arange(len(free)))
@@ -38,12 +38,15 @@ def _spawn(state: State, given: Values, wanted: Array) -> tuple[State, Body]:
         "pending": values["pending"] | given["awake"].astype("uint8") * Pending.DISTURB,
     }
     state = write_rows(state, rows, values)
-    state = with_woken(state, neighbours(state, None, only(given["awake"] & ~broken, rows)))
     handle = Body(jnp.where(used(rows), rows, -1), jnp.where(used(rows), take(state.bodies.generation, rows), 0))
-    return state, jax.tree.map(lambda x: x.reshape(wanted.shape), handle)
+    return disturbance(state, None, only(given["awake"] & ~broken, rows)), jax.tree.map(
+        lambda x: x.reshape(wanted.shape), handle
+    )
 
 
-def spawn(state: State, shape: Any, position: Any = (0, 0, 0), *, where: Any = True, **keywords: Any) -> tuple[State, Body]:
+def spawn(
+    state: State, shape: Any, position: Any = (0, 0, 0), *, where: Any = True, **keywords: Any
+) -> tuple[State, Body]:
     """Adds a body in the lowest free slot, or n of them if `position` has shape (n, 3). Returns `(state, Body)`.
 
     The keywords are those of `set_body`. With `awake=False` it is parked, and wakes nothing. A body is spawned only
@@ -51,20 +54,23 @@ def spawn(state: State, shape: Any, position: Any = (0, 0, 0), *, where: Any = T
     `Status.BODY_OVERFLOW`.
     """
     check_state(state)
-    lead, keywords = shape_of_group(Reader(state.dt.dtype, None, lambda _: "the spawned body"), shape, position, keywords)
+    lead, keywords = shape_of_group(
+        Reader(state.dt.dtype, None, lambda _: "the spawned body"), shape, position, keywords
+    )
     reader = Reader(state.dt.dtype, lead, lambda row: f"spawned body {row}" if lead else "the spawned body")
     given = read_keywords(state, reader, keywords)
     given = with_defaults(given, len(given["position"]), state.dt.dtype)
     if "shape_kind" in given and not is_traced(given["kind"]):
         require_solid(reader, given["kind"], given["shape_kind"])
-    return _spawn(state, given, reader.flags("where", where).reshape(lead))
+    edit, handle = _spawn(state, given, reader.flags("where", where).reshape(lead))
+    return wake_neighbours(edit), handle
 
 
 @per_world
 def _remove(state: State, handle: Body, wake: Array) -> State:
     state, rows = resolve(state, handle)
     mates, woken = islands_of(state.bodies, rows), islands_of(state.bodies, only(wake, rows))
-    woken |= neighbours(state, only(wake, rows), None)
+    state = wake_neighbours(disturbance(state, only(wake, rows), None))
     blank = blank_rows(len(rows), state.dt.dtype)
     blank |= {"seen": fingerprint(blank), "generation": take(state.bodies.generation, rows) + 1}
     state = write_rows(state, rows, blank | {"pending": blank["pending"] | Pending.VISIT | Pending.REFRESH})

@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxsleep._edits.arguments import Reader, Values
 from jaxsleep._geometry.kinds import Geometry, mass_properties
-from jaxsleep._records import Snapshot
-from jaxsleep._state import Kind, Pending
-from jaxsleep._sleep.notice import moves
 from jaxsleep._geometry.shapes import Plane
+from jaxsleep._records import Snapshot
+from jaxsleep._sleep.notice import moves
+from jaxsleep._state import Kind, Pending
 
 # The names under which a row holds the fields of its collider.
 COLLIDER = {"shape_kind": "kind", "shape_size": "size", "friction": "friction", "restitution": "restitution"}
@@ -86,7 +86,9 @@ def updated(xp: Any, old: Values, given: Values) -> Values:
         new["inertia"] = _keep(xp, same & old["alive"], inertia, old["inertia"])
         if "mass" not in given:
             scale = volume / mass_properties(xp, old["shape_kind"], old["shape_size"])[0]
-            new["mass"] = xp.where(old["mass_given"], old["mass"], _unless_rounding(xp, old["mass"] * scale, old["mass"]))
+            new["mass"] = xp.where(
+                old["mass_given"], old["mass"], _unless_rounding(xp, old["mass"] * scale, old["mass"])
+            )
     if "density" in given:
         new["mass"] = _unless_rounding(xp, given["density"] * volume, old["mass"])
     if "mass" in given or "density" in given:
@@ -117,4 +119,7 @@ def shape_of_group(reader: Reader, shape: Any, position: Any, keywords: Values) 
         raise ValueError(f"position of {reader.describe(0)} must have shape (3,) or (n, 3), got {len(lead) + 1} axes")
     if shape is None:
         raise TypeError(f"shape of {reader.describe(0)} must be a Plane, Sphere, Box or Capsule, got None")
-    return lead, ({"kind": "static"} if isinstance(shape, Plane) else {}) | keywords | {"shape": shape, "position": position}
+    return lead, ({"kind": "static"} if isinstance(shape, Plane) else {}) | keywords | {
+        "shape": shape,
+        "position": position,
+    }

@@ -1,24 +1,24 @@
 """Who an edit wakes. The answers show in the returned state at once."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import pairs_of, world_of
+from jaxsleep._active import pairs_of
 from jaxsleep._collision.measure import touch_margin
 from jaxsleep._collision.tree import search
 from jaxsleep._constants import FAR, TOUCH_MOST
-from jaxsleep._geometry.kinds import reach, width
-from jaxsleep._math import Vec, dot, maximum, minimum, most, rotation_matrix, select, unit, vec
+from jaxsleep._geometry.kinds import Geometry, reach, width
+from jaxsleep._math import Vec, dot, maximum, minimum, most, rotation_matrix, select, sign, unit, vec
 from jaxsleep._pool.access import only, put, take, used
 from jaxsleep._pool.lanes import Groups
 from jaxsleep._pool.lists import Rows, when
 from jaxsleep._pool.pool import Mode, Pool
 from jaxsleep._pool.primitives import pooled_query
-from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._sleep.islands import touched_by, whole_islands
-from jaxsleep._state import Bodies, State, flattened, pool_of, with_user
+from jaxsleep._state import Bodies, State, flattened, pool_of, with_bodies, with_user
 
 _FEW = 8  # bodies; comparing each slot with so few labels beats a scatter and a gather
 
@@ -38,7 +38,9 @@ def islands_of(bodies: Bodies, rows: Array) -> Array:
 
 def _box(body: Any) -> Groups:
     rotation = rotation_matrix(unit(body.orientation))
-    sides = [side * body.position[i] - reach(body.kind, body.size, rotation[i] * -side) for side in (1, -1) for i in range(3)]
+    sides = [
+        side * body.position[i] - reach(body.kind, body.size, rotation[i] * -side) for side in (1, -1) for i in range(3)
+    ]
     return {"lane": {"box": Vec(maximum(bound - TOUCH_MOST, -FAR) for bound in sides)}}
 
 
@@ -51,7 +53,7 @@ def _may_touch(sides: Any) -> Groups:
         kind, size, local = sides.kind[own], sides.size[own], rotations[own].T @ outward
         half = select(kind == Geometry.BOX, size, vec(0 * size[0], 0 * size[0], size[1]))
         beyond = Vec(x - minimum(maximum(x, -h), h) for x, h in zip(local, half, strict=True))
-        faces = (Vec(select(x < 0, -1 + 0 * x, 1.0) * (i == k) for k in range(3)) for i, x in enumerate(local))
+        faces = (Vec(sign(x) if i == k else 0 * x for k in range(3)) for i, x in enumerate(local))
         for axis in (select(kind == Geometry.PLANE, size, unit(beyond)), *faces):
             back = -(rotations[other].T @ (rotations[own] @ axis))
             gaps.append(dot(axis, local) - reach(kind, size, axis) - reach(sides.kind[other], sides.size[other], back))
@@ -72,7 +74,7 @@ def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Arr
     return Rows.of(placed, pool.width).fold(look, found)
 
 
-def _find_neighbours(blank: Array, inputs: tuple[State, Array | None, Array | None], mode: Mode) -> Array:
+def _find_neighbours(blank: Array, inputs: "Disturbance", mode: Mode) -> Array:
     state, changed, placed = inputs
     worlds, pool = flattened(state), pool_of(state, mode)
     edited = sum(mask.reshape(-1).astype("int8") for mask in (changed, placed) if mask is not None) > 0
@@ -87,7 +89,28 @@ def _find_neighbours(blank: Array, inputs: tuple[State, Array | None, Array | No
     return when(jnp.any(edited), find, blank.reshape(-1)).reshape(blank.shape)
 
 
-def neighbours(state: State, changed: Array | None, placed: Array | None) -> Array:
-    """For one world, the islands that touched a `changed` slot in the last step, or touch a `placed` one now."""
-    masks = [None if rows is None else slots_mask(state.bodies, rows) for rows in (changed, placed)]
-    return pooled_query(_find_neighbours, jnp.zeros_like(state.bodies.alive), (with_user(state, None), *masks))
+class Disturbance(NamedTuple):
+    """An edited state, and masks of the slots whose neighbours must still wake."""
+
+    state: State
+    changed: Array | None  # what touched these in the last step
+    placed: Array | None  # what touches these now
+
+
+def disturbance(state: State, changed: Array | None, placed: Array | None) -> Disturbance:
+    return Disturbance(state, *(None if rows is None else slots_mask(state.bodies, rows) for rows in (changed, placed)))
+
+
+def with_woken(state: State, mask: Array) -> State:
+    return with_bodies(state, awake=state.bodies.awake | (mask & state.bodies.mobile))
+
+
+@jax.jit
+def _wake_neighbours(edit: Disturbance) -> State:
+    inputs = edit._replace(state=with_user(edit.state, None))
+    return with_woken(edit.state, pooled_query(_find_neighbours, jnp.zeros_like(edit.state.bodies.alive), inputs))
+
+
+def wake_neighbours(edit: Disturbance) -> State:
+    """Compiled apart from the edits, so that they share it when they are called outside `jit`."""
+    return edit.state if edit.changed is None and edit.placed is None else _wake_neighbours(edit)

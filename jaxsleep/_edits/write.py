@@ -6,7 +6,7 @@ from jax import Array, lax
 from jaxsleep._edits.arguments import RULES, Values, out_of_range
 from jaxsleep._edits.handles import Body, look_up
 from jaxsleep._edits.rows import COLLIDER, differs, updated
-from jaxsleep._edits.wake import islands_of, neighbours, slots_mask
+from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, slots_mask, with_woken
 from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._math import any_of
 from jaxsleep._pool.access import NOWHERE, combine, only, put, take, used
@@ -36,7 +36,9 @@ def read_rows(state: State, rows: Array) -> Values:
 
 
 def write_rows(state: State, rows: Array, values: Values) -> State:
-    colliders = {COLLIDER[n]: put(getattr(state.colliders, COLLIDER[n]), rows, x) for n, x in values.items() if n in COLLIDER}
+    colliders = {
+        COLLIDER[n]: put(getattr(state.colliders, COLLIDER[n]), rows, x) for n, x in values.items() if n in COLLIDER
+    }
     bodies = {name: put(getattr(state.bodies, name), rows, x) for name, x in values.items() if name not in COLLIDER}
     return with_bodies(state.replace(colliders=state.colliders.replace(**colliders)), **bodies)
 
@@ -59,10 +61,6 @@ def non_finite(given: Values, count: int) -> Array:
     return any_of([jnp.zeros(count, bool), *(~jnp.isfinite(x).all(tuple(range(1, x.ndim))) for x in numbers)])
 
 
-def with_woken(state: State, mask: Array) -> State:
-    return with_bodies(state, awake=state.bodies.awake | (mask & state.bodies.mobile))
-
-
 def relabelled(bodies: Bodies, affected: Array) -> Values:
     """Labels after bodies joined or left the island graph. The next step splits islands that fell apart."""
     slots, dynamic = arange(len(bodies.alive)), bodies.dynamic
@@ -77,7 +75,10 @@ def park(state: State, rows: Array) -> State:
     bodies = state.bodies
     sleepless = islands_of(bodies, only(bodies.dynamic & ~bodies.can_sleep, arange(len(bodies.alive))))
     stops = islands_of(bodies, rows) & ~sleepless
-    new = {name: jnp.where(stops[:, None], 0, getattr(bodies, name)) for name in ("velocity", "angular_velocity", "push", "quiet_velocity")}
+    new = {
+        name: jnp.where(stops[:, None], 0, getattr(bodies, name))
+        for name in ("velocity", "angular_velocity", "push", "quiet_velocity")
+    }
     seen = fingerprint(bodies.pick(*WRITABLE) | new)
     moved = (seen[:, :7] != bodies.seen[:, :7]).any(1)  # by a `replace` that no step has noticed yet
     pending = bodies.pending & (255 - Pending.DISTURB) | Pending.VISIT | moved.astype("uint8") * Pending.REFRESH
@@ -85,7 +86,7 @@ def park(state: State, rows: Array) -> State:
     return with_bodies(state, awake=bodies.awake & ~stops, quiet_time=jnp.where(stops, 0, bodies.quiet_time), **new)
 
 
-def edit(state: State, handle: Body, given: Values, wake: Array) -> State:
+def edit(state: State, handle: Body, given: Values, wake: Array) -> Disturbance:
     """`set_body` for one world."""
     state, rows = resolve(state, handle)
     old, count = read_rows(state, rows), len(rows)
@@ -108,7 +109,6 @@ def edit(state: State, handle: Body, given: Values, wake: Array) -> State:
     dynamic, was_dynamic = now["kind"] == Kind.DYNAMIC, old["kind"] == Kind.DYNAMIC
     reshaped, felt = changed(_GEOMETRY) | unnoticed, changed(set(change) - _INERT) | unnoticed
     stirred = felt | (changed({"can_sleep"}) & ~now["can_sleep"])
-    # What touches a dynamic body is in its island already.
     disturbs = wake & (reshaped | (~dynamic & changed(_SURFACE)))
     # Even an unchanged pose or size renews the manifolds, so that its derivative reaches them.
     refresh = reshaped | bool(new.keys() & _GEOMETRY)
@@ -126,10 +126,9 @@ def edit(state: State, handle: Body, given: Values, wake: Array) -> State:
         switched = only(change["kind"], rows)
         state = with_bodies(state, **relabelled(state.bodies, islands_of(state.bodies, switched)))
         woken |= slots_mask(state.bodies, only(wake, switched))
-    if new.keys() & (_GEOMETRY | _SURFACE | set(WRITABLE)):
-        placed = only(wake & reshaped & ~broken, rows) if new.keys() & _GEOMETRY else None
-        woken |= neighbours(state, only(disturbs & ~(dynamic & was_dynamic), rows), placed)
-    state = with_woken(state, woken)
-    if "awake" in given:
-        state = park(with_woken(state, islands_of(state.bodies, only(given["awake"], rows))), only(~given["awake"], rows))
-    return state
+    # What touches a dynamic body is in its island already.
+    outside = (
+        only(disturbs & ~(dynamic & was_dynamic), rows) if new.keys() & (_GEOMETRY | _SURFACE | set(WRITABLE)) else None
+    )
+    placed = only(wake & reshaped & ~broken, rows) if new.keys() & _GEOMETRY else None
+    return disturbance(with_woken(state, woken), outside, placed)

@@ -2,7 +2,24 @@
 
 from jaxsleep._constants import FAR
 from jaxsleep._geometry.patch import Patch, Placement, clip_line, closest_on_segments, largest_axis, roll_from, roll_to
-from jaxsleep._math import Scalar, Vec, all_of, best, cross, dot, most, norm, ratio, reciprocal, root, select, sign, unit, vec
+from jaxsleep._math import (
+    Scalar,
+    Vec,
+    all_of,
+    best,
+    clip,
+    cross,
+    dot,
+    most,
+    norm,
+    ratio,
+    reciprocal,
+    root,
+    select,
+    sign,
+    unit,
+    vec,
+)
 
 # Diagonals first: a sweep over the points in this order tilts the box least.
 CORNERS = ((1, 1), (-1, -1), (1, -1), (-1, 1))
@@ -26,12 +43,19 @@ def _overlap(half: Vec, center: Vec, u: Vec, v: Vec, tolerance: Scalar) -> list[
     limit, corners, one = half[:2] + tolerance, [], 1 + 0 * tolerance
     for middle, direction in ((center + v, u), (center - v, -u), (center + u, -v), (center - u, v)):
         first, last = clip_line(middle[:2], direction[:2], -limit, limit, -one, one)
-        corners += [(select(first <= last, 0 * one, FAR), middle + direction * t) for t in (first, last)]
+        corners += [
+            (select(first <= last, 0 * one, FAR), middle + direction * clip(t, -1.0, 1.0)) for t in (first, last)
+        ]
     inverse = reciprocal(u[0] * v[1] - u[1] * v[0])
     for i, j in CORNERS:
         x, y = half[0] * i - center[0], half[1] * j - center[1]
         s, t = (x * v[1] - y * v[0]) * inverse, (y * u[0] - x * u[1]) * inverse
-        corners.append((select((abs(s) < 1) & (abs(t) < 1), 0 * one, FAR), center + u * s + v * t))
+        corners.append(
+            (
+                select((abs(s) < 1) & (abs(t) < 1), 0 * one, FAR),
+                center + u * clip(s, -1.0, 1.0) + v * clip(t, -1.0, 1.0),
+            )
+        )
     return corners
 
 
@@ -73,7 +97,12 @@ def _edge_axis(p: Placement) -> tuple[Scalar, tuple[Vec, Vec]]:
         for j in range(3):
             i1, i2, j1, j2 = (i + 1) % 3, (i + 2) % 3, (j + 1) % 3, (j + 2) % 3
             distance = abs(p.center[i2] * rotation[i1][j] - p.center[i1] * rotation[i2][j])
-            extent = p.first[i1] * size[i2][j] + p.first[i2] * size[i1][j] + p.second[j1] * size[i][j2] + p.second[j2] * size[i][j1]
+            extent = (
+                p.first[i1] * size[i2][j]
+                + p.first[i2] * size[i1][j]
+                + p.second[j1] * size[i][j2]
+                + p.second[j2] * size[i][j1]
+            )
             sine = norm(vec(rotation[i1][j], rotation[i2][j]))
             candidates.append((select(sine > 0.02, ratio(distance - extent, sine), -FAR), (one * i, one * j)))
     gap, (i, j) = best(candidates)
@@ -96,7 +125,9 @@ def box_box(p: Placement) -> Patch:
     reverse = Placement(p.second, p.first, p.rotation.T, -(p.rotation.T @ p.center), p.tolerance)
     gaps, reverse_gaps = (abs(q.center) - q.first - abs(q.rotation) @ q.second for q in (p, reverse))
     # On a tie the larger box gives the face, so that the points lie on the smaller one.
-    flipped = most(reverse_gaps) > most(gaps) + 0.1 * p.tolerance * sign(dot(p.first, p.first) - dot(p.second, p.second))
+    flipped = most(reverse_gaps) > most(gaps) + 0.1 * p.tolerance * sign(
+        dot(p.first, p.first) - dot(p.second, p.second)
+    )
     p, gaps = select(flipped, (reverse, reverse_gaps), (p, gaps))
     face = _face_patch(p, gaps)
 

@@ -18,7 +18,9 @@ class Geometry:
 
 
 def bounding_radius(kind: Scalar, size: Vec) -> Scalar:
-    return select(kind == Geometry.PLANE, FAR + 0 * size[0], select(kind == Geometry.BOX, norm(size), size[0] + size[1]))
+    return select(
+        kind == Geometry.PLANE, FAR + 0 * size[0], select(kind == Geometry.BOX, norm(size), size[0] + size[1])
+    )
 
 
 def width(kind: Scalar, size: Vec) -> Scalar:

@@ -15,7 +15,9 @@ def _clamped(point: Vec, half: Vec) -> Vec:
     return Vec(clip(x, -h, h) for x, h in zip(point, half, strict=True))
 
 
-def _lying(at: Scalar, first: Scalar, last: Scalar, usable: Scalar, tolerance: Scalar) -> tuple[list[Vec], list[Scalar]]:
+def _lying(
+    at: Scalar, first: Scalar, last: Scalar, usable: Scalar, tolerance: Scalar
+) -> tuple[list[Vec], list[Scalar]]:
     """The ends of the stretch that lies on the other shape, and the closest point unless they cover it."""
     ends = usable & (last - first > tolerance)
     covered = ends & (at > first - tolerance) & (at < last + tolerance)
@@ -66,7 +68,9 @@ def _closest_to_box(half_extents: Vec, center: Vec, axis: Vec, half: Scalar) -> 
             value = slope(t)
             low = select((value <= 0) & (t > low[0]), (t, value), low)
             high = select((value > 0) & (t < high[0]), (t, value), high)
-    return low[0] + (high[0] - low[0]) * clip(ratio(-low[1], high[1] - low[1]) + select(high[1] < 0, 1 + 0 * half, 0.0), 0.0, 1.0)
+    return low[0] + (high[0] - low[0]) * clip(
+        ratio(-low[1], high[1] - low[1]) + select(high[1] < 0, 1 + 0 * half, 0.0), 0.0, 1.0
+    )
 
 
 def box_capsule(p: Placement) -> Patch:
@@ -83,7 +87,9 @@ def box_capsule(p: Placement) -> Patch:
     # The stretch that lies over the face, or along the edge, which is closest.
     def limits(n: Scalar, x: Scalar, extent: Scalar) -> Vec:
         over = vec(minimum(-extent, x), maximum(extent, x))
-        beside = select(on_face, vec(x - 4 * (half + extent), x + 4 * (half + extent)), vec(x, x) + vec(-radius, radius) * EDGE)
+        beside = select(
+            on_face, vec(x - 4 * (half + extent), x + 4 * (half + extent)), vec(x, x) + vec(-radius, radius) * EDGE
+        )
         return select(abs(n) < EDGE, over, beside)
 
     low, high = Vec(map(limits, normal, point, box)).T

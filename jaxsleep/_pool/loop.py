@@ -22,7 +22,7 @@ from jaxsleep._pool.lists import count_up
 class Visit(NamedTuple):
     """What one chunk works on."""
 
-    index: dict[str, Index]  # the rows of each group of tables
+    rows: dict[str, Index]  # the rows of each group of tables
     lane: dict[str, Array] | None = None  # a group of (lane,) values without derivatives
     branch: Array | None = None  # which opening to run
 
@@ -71,18 +71,18 @@ def _without(groups: Groups, names: Names) -> Groups:
 
 
 def _gather(tables: Groups, visit: Visit) -> Groups:
-    return {key: {name: take(table, visit.index[key]) for name, table in group.items()} for key, group in tables.items()}
+    return {key: {name: take(table, visit.rows[key]) for name, table in group.items()} for key, group in tables.items()}
 
 
 def _scatter(tables: Groups, visit: Visit, rows: Groups, adds: Names) -> Groups:
     def write(key: str, name: str) -> Array:
-        return (add if (key, name) in adds else put)(tables[key][name], visit.index[key], rows[key][name])
+        return (add if (key, name) in adds else put)(tables[key][name], visit.rows[key], rows[key][name])
 
     return merged(tables, {key: {name: write(key, name) for name in group} for key, group in rows.items()})
 
 
 def _layout(settings: _Settings, visit: Visit) -> lanes.Layout:
-    axes = tuple(sorted((key, lane_axis(index)) for key, index in visit.index.items()))
+    axes = tuple(sorted((key, lane_axis(index)) for key, index in visit.rows.items()))
     return lanes.Layout(settings.width, axes, settings.cpu)
 
 
@@ -97,7 +97,9 @@ def _inputs(settings: _Settings, step: Pass, visit: Visit, rows: Groups) -> Grou
 
 
 def _apply(settings: _Settings, step: Pass, visit: Visit, rows: Groups) -> Groups:
-    return lanes.apply(step.kernel, _layout(settings, visit), _pick(_inputs(settings, step, visit, rows), step.kernel.reads))
+    return lanes.apply(
+        step.kernel, _layout(settings, visit), _pick(_inputs(settings, step, visit, rows), step.kernel.reads)
+    )
 
 
 def _pull_back(settings: _Settings, step: Pass, visit: Visit, rows: Groups, cotangents: Groups) -> Groups:
@@ -164,7 +166,7 @@ def _backward(settings: _Settings, saved: Any, cotangents: Groups) -> tuple[None
         visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
         rows = merged(_gather(_pick(constant, step.reads), visit), jax.tree.map(lambda t: take(t, entry), tape))
         incoming = _gather(_pick(cotangents, step.changes), visit)
-        incoming = {key: {n: _unless_nowhere(x, visit.index[key]) for n, x in g.items()} for key, g in incoming.items()}
+        incoming = {key: {n: _unless_nowhere(x, visit.rows[key]) for n, x in g.items()} for key, g in incoming.items()}
         pulled = _pick(_pull_back(settings, step, visit, rows, incoming), _names(cotangents))
         # A row that was overwritten keeps only what flows through the kernel. Every other row keeps its own too.
         results = merged(jax.tree.map(lambda x: x * 0, _pick(incoming, writes)), pulled)

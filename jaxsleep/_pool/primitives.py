@@ -31,8 +31,12 @@ def _primitive(name: str, run: Callable[..., Any], outputs: Callable[..., Any]) 
     def on(cpu: bool) -> Callable[..., Any]:
         return lambda *arguments, operation: compiled(cpu, operation, *arguments)
 
-    primitive.def_impl(lambda *arguments, operation: on(jax.default_backend() == "cpu")(*arguments, operation=operation))
-    primitive.def_abstract_eval(lambda *avals, operation: [a.update(weak_type=False) for a in outputs(operation, avals)])
+    primitive.def_impl(
+        lambda *arguments, operation: on(jax.default_backend() == "cpu")(*arguments, operation=operation)
+    )
+    primitive.def_abstract_eval(
+        lambda *avals, operation: [a.update(weak_type=False) for a in outputs(operation, avals)]
+    )
     mlir.register_lowering(primitive, mlir.lower_fun(on(False), multiple_results=True))
     mlir.register_lowering(primitive, mlir.lower_fun(on(True), multiple_results=True), platform="cpu")
     return primitive
@@ -168,7 +172,7 @@ def pooled(function: Callable[[T, Mode], T], worlds: T) -> T:
     """Calls `function(worlds, mode)`, which must keep all shapes, once for all the worlds of any enclosing `vmap`."""
     leaves, structure = jax.tree.flatten(worlds)
     operation = _Operation(function, structure, tuple(map(_is_float, leaves)), _Form.PLAIN)
-    return structure.unflatten(operation.bind(_Form.PLAIN, leaves))
+    return jax.tree.unflatten(structure, operation.bind(_Form.PLAIN, leaves))
 
 
 # A function of worlds without derivatives, which returns new values for a part of its argument.
@@ -186,7 +190,7 @@ batching.primitive_batchers[_query] = functools.partial(_fold_into_worlds, _quer
 def pooled_query(function: Callable[[T, Any, Mode], T], result: T, inputs: Any) -> T:
     """Like `pooled`, for `function(result, inputs, mode)`, which returns a new `result` and passes no derivatives."""
     leaves, structure = jax.tree.flatten(lax.stop_gradient((result, inputs)))
-    return jax.tree.structure(result).unflatten(_query.bind(*leaves, operation=(function, structure)))
+    return jax.tree.unflatten(jax.tree.structure(result), _query.bind(*leaves, operation=(function, structure)))
 
 
 # Whether a flag is set in any world.
@@ -220,7 +224,10 @@ def _run_overwrite(cpu: bool, _: None, condition: Array, *leaves: Array) -> list
         return x.reshape(condition.size, *x.shape[condition.ndim :])
 
     def copy(worlds: Array, tables: list[Array]) -> list[Array]:
-        rows = [take(flat(a), worlds) if a.ndim == b.ndim else lax.broadcast(a, worlds.shape) for a, b in zip(new, old, strict=True)]
+        rows = [
+            take(flat(a), worlds) if a.ndim == b.ndim else lax.broadcast(a, worlds.shape)
+            for a, b in zip(new, old, strict=True)
+        ]
         return [put(table, worlds, x) for table, x in zip(tables, rows, strict=True)]
 
     chosen = Rows.of(condition.reshape(-1), 1 if cpu else min(condition.size, 16 * WORD))
@@ -262,4 +269,4 @@ ad.primitive_jvps[_overwrite] = _differentiate_overwrite
 def overwrite_worlds(condition: Array, new: T, old: T) -> T:
     """`old`, with the worlds where the condition holds copied from `new`. It costs only those worlds."""
     leaves, structure = jax.tree.flatten(old)
-    return structure.unflatten(_overwrite.bind(condition, *structure.flatten_up_to(new), *leaves, operation=None))
+    return jax.tree.unflatten(structure, _overwrite.bind(condition, *jax.tree.leaves(new), *leaves, operation=None))

@@ -4,14 +4,34 @@ from typing import Any
 
 from jax import lax
 
-from jaxsleep._math import TINY, Scalar, Vec, add_exactly, cross, dot, ratio, finite, inverse, nonzero, root, rotate, rotation_matrix, select, symmetric, turned, unit, vec
+from jaxsleep._math import (
+    TINY,
+    Scalar,
+    Vec,
+    add_exactly,
+    clip,
+    cross,
+    dot,
+    finite,
+    inverse,
+    nonzero,
+    ratio,
+    root,
+    rotate,
+    rotation_matrix,
+    select,
+    symmetric,
+    turned,
+    unit,
+    vec,
+)
 from jaxsleep._pool.lanes import Groups, kernel
 from jaxsleep._records import Snapshot
 from jaxsleep._state import Health, Kind
 
 
-def _gyroscopic(inertia: Vec, spin: Vec, dt: Scalar) -> Vec:
-    """What a step of free rotation adds to the spin, in the body frame at its start.
+def _gyroscopic(inertia: Vec, spin: Vec, dt: Scalar) -> tuple[Vec, Vec]:
+    """What free rotation adds to the mean spin over `dt`, and the spin after it, in the body frame at its start.
 
     One Newton step of the implicit midpoint rule, which keeps the angular momentum; then the energy is restored, so
     that not even a thin rod that turns by a radian per step can gain any.
@@ -25,25 +45,24 @@ def _gyroscopic(inertia: Vec, spin: Vec, dt: Scalar) -> Vec:
     energy = dot(after, inertia @ after)
     slack = TINY**0.5 * (inertia[0][0] + inertia[1][1] + inertia[2][2])
     after = after * root(1 + ratio(dot(spin, momentum) - energy, energy + slack, 0.0))
-    return rotate(turned(vec(1.0, 0.0, 0.0, 0.0), (spin + half) * dt), after) - spin
+    return half, rotate(turned(vec(1.0, 0.0, 0.0, 0.0), (spin + half) * dt), after)
 
 
 @kernel(
-    reads={"body": "snapshot kind inertia torque push linear_damping angular_damping", "world": "dt"},
+    reads={"body": "snapshot kind torque push linear_damping angular_damping", "world": "dt"},
     writes={"solver": "twist free travel gain keep"},
 )
 def load_body(substeps: int, body: Any, world: Any) -> Groups:
     """Starts a body's rows: its twist, and what each substep adds to it and keeps of it."""
     now, substep = Snapshot.unpack(body.snapshot), world.dt / substeps
-    rotation, dynamic = rotation_matrix(now.orientation), body.kind == Kind.DYNAMIC
-    inertia = symmetric(body.inertia)
-    gyroscopic = rotation @ _gyroscopic(inertia, rotation.T @ now.spin, world.dt)
+    dynamic = body.kind == Kind.DYNAMIC
     spin_up = symmetric(now.inverse_inertia) @ (body.torque + body.push[3:]) * substep
-    spin_up = spin_up + select(dynamic, gyroscopic, 0.0) * (1 / substeps)
     linear, angular = (lax.exp(select(dynamic, -c * substep, 0.0)) for c in (body.linear_damping, body.angular_damping))
     twist = vec(*now.velocity, *now.spin)
     rows = {"twist": twist, "free": twist, "travel": twist}
-    return {"solver": rows | {"gain": vec(*now.acceleration * substep, *spin_up), "keep": Vec([linear] * 3 + [angular] * 3)}}
+    return {
+        "solver": rows | {"gain": vec(*now.acceleration * substep, *spin_up), "keep": Vec([linear] * 3 + [angular] * 3)}
+    }
 
 
 @kernel(
@@ -75,17 +94,24 @@ _MOTION = "position residual orientation velocity angular_velocity health"
 
 
 @kernel(
-    reads={"body": _MOTION + " center_of_mass", "solver": "twist travel", "world": "dt"},
+    reads={"body": _MOTION + " center_of_mass inertia kind", "solver": "twist travel", "world": "dt"},
     writes={"body": _MOTION + " push"},
 )
 def store_body(substeps: int, body: Any, solver: Any, world: Any) -> Groups:
     travel = solver.travel * (world.dt / substeps)
     start = unit(body.orientation)
-    orientation = turned(start, travel[3:])
-    swing = rotate(start, body.center_of_mass) - rotate(orientation, body.center_of_mass)
+    # Contacts saw a fixed inertia. Its turning acts now, for as long as the body has had its final spin.
+    rotation, spin = rotation_matrix(start), solver.twist[3:]
+    time = select(
+        body.kind == Kind.DYNAMIC, clip(ratio(dot(travel[3:], spin), dot(spin, spin), 1e-8), 0.0, world.dt), 0.0
+    )
+    extra, final = _gyroscopic(symmetric(body.inertia), rotation.T @ spin, time)
+    spin = spin + rotation @ (final - rotation.T @ spin)
+    orientation = turned(start, travel[3:] + rotation @ extra * time)
+    swing = rotation @ body.center_of_mass - rotate(orientation, body.center_of_mass)
     position, residual = add_exactly(body.position, body.residual, travel[:3] + swing)
     new = {"position": position, "residual": residual, "orientation": orientation}
-    new |= {"velocity": solver.twist[:3], "angular_velocity": solver.twist[3:]}
+    new |= {"velocity": solver.twist[:3], "angular_velocity": select(time > 0, spin, solver.twist[3:])}
     usable = finite((new, travel)) & nonzero(orientation)
     new = select(usable, new, {name: getattr(body, name) for name in new})
     return {"body": new | {"health": select(usable, body.health, Health.BROKEN), "push": Vec([0 * world.dt] * 6)}}

@@ -6,20 +6,35 @@ the normal. Only `Link` knows that the two sides are rigid bodies. Lengths along
 of a substep, so the sweeps need no time step.
 """
 
-import math
 from typing import Any
 
 from jaxsleep._collision.measure import measure
-from jaxsleep._constants import CONTACT_DAMPING, CONTACT_FREQUENCY, FAR, NORMAL_ROUNDS, PUSH_SPEED
-from jaxsleep._math import Record, ratio, reciprocal, Scalar, Vec, basis, clip, cross, dot, field, least, maximum, minimum, most, norm, root, select, symmetric, total, vec
+from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, PUSH_RATE, PUSH_SPEED
+from jaxsleep._math import (
+    Record,
+    Scalar,
+    Vec,
+    basis,
+    clip,
+    cross,
+    dot,
+    field,
+    least,
+    maximum,
+    minimum,
+    most,
+    norm,
+    ratio,
+    reciprocal,
+    root,
+    select,
+    symmetric,
+    total,
+    vec,
+)
 from jaxsleep._pool.lanes import Groups, kernel
 from jaxsleep._records import POINTS, Load, Manifold, Snapshot
 from jaxsleep._state import Contact, has
-
-# A damped spring, integrated implicitly over one substep.
-_ANGLE = 2 * math.pi * CONTACT_FREQUENCY
-_PUSH_RATE = _ANGLE / (2 * CONTACT_DAMPING + _ANGLE)
-_LEAK = 1 / (1 + _ANGLE * (2 * CONTACT_DAMPING + _ANGLE))
 
 _LEAST_ARM = 1e-6  # m; keeps the twist row of a single point finite
 _UPPER = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))
@@ -55,7 +70,9 @@ class Link(Record):
         """J M⁻¹Jᵀ in blocks: pressing, sliding from pressing, and sliding. Each side has 1 / share of its mass."""
         order = (0, 4, 5, 1, 2, 3)
         entries: dict[tuple[int, int], Scalar] = {}
-        for lever, mass, inertia, share in zip(self.levers, self.inverse_mass, self.inverse_inertia, shares, strict=True):
+        for lever, mass, inertia, share in zip(
+            self.levers, self.inverse_mass, self.inverse_inertia, shares, strict=True
+        ):
             arms = [*(cross(lever, axis) for axis in self.axes), *self.axes]
             turns = [symmetric(inertia * share) @ arm for arm in arms]
             for i in range(6):
@@ -91,7 +108,9 @@ class Sliding(Record):
     coupling: Vec = field(3, 3)
     drift: Vec = field(3)
     friction: Scalar
-    exempt: Vec = field(POINTS)  # FAR for a point that flies towards an impact in a later step, which must keep its speed
+    exempt: Vec = field(
+        POINTS
+    )  # FAR for a point that flies towards an impact in a later step, which must keep its speed
 
 
 class Impulses(Record):
@@ -100,26 +119,44 @@ class Impulses(Record):
 
 
 @kernel(
-    reads={"pair": "manifold flags impact_time warm", "sides": "snapshot", "moment": "impact_time", "world": "gravity dt", "lane": "first_share second_share struck"},
+    reads={
+        "pair": "manifold flags impact_time warm",
+        "sides": "snapshot",
+        "moment": "impact_time",
+        "world": "gravity dt",
+        "lane": "first_share second_share struck",
+    },
     writes={"rows": "link pressing sliding targets impulses"},
     adds={"solver": "free"},
 )
 def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, world: Any, lane: Any) -> Groups:
     a, b = map(Snapshot.unpack, sides.snapshot)
     rate, substep = substeps * reciprocal(world.dt), world.dt / substeps
-    measured = measure(Manifold.unpack(pair.manifold), a, b, select(has(pair.flags, Contact.HIT), pair.impact_time, 0.0))
+    measured = measure(
+        Manifold.unpack(pair.manifold), a, b, select(has(pair.flags, Contact.HIT), pair.impact_time, 0.0)
+    )
     axes = basis(measured.normal)
     # The tangential rows act at the height of the deepest point.
     first = measured.levers[0]
-    heights = Vec(select(gap < FAR / 2, dot(axes[0], r - first), 0.0) for gap, r in zip(measured.gaps, measured.levers, strict=True))
+    heights = Vec(
+        select(gap < FAR / 2, dot(axes[0], r - first), 0.0)
+        for gap, r in zip(measured.gaps, measured.levers, strict=True)
+    )
     origin = first + axes[0] * least(heights)
-    link = Link(axes, vec(measured.between + origin, origin), vec(a.inverse_mass, b.inverse_mass), vec(a.inverse_inertia, b.inverse_inertia))
+    link = Link(
+        axes,
+        vec(measured.between + origin, origin),
+        vec(a.inverse_mass, b.inverse_mass),
+        vec(a.inverse_inertia, b.inverse_inertia),
+    )
     drift = link.relative(Vec(select(side.inverse_mass == 0, vec(*side.velocity, *side.spin), 0.0) for side in (a, b)))
     compliance = link.compliance(vec(lane.first_share, lane.second_share))
     x, y = (Vec(dot(axis, lever - first) for lever in measured.levers) for axis in axes[1:])
     pressing = Pressing(x, y, measured.gaps * rate, compliance[0], drift[0])
     hits = measured.hits(world)
-    exempt = Vec(select(fast & ~hit, FAR + 0 * rate, 0.0) for fast, hit in zip(measured.closing_fast(world), hits, strict=True))
+    exempt = Vec(
+        select(fast & ~hit, FAR + 0 * rate, 0.0) for fast, hit in zip(measured.closing_fast(world), hits, strict=True)
+    )
     sliding = Sliding(compliance[2], compliance[1], drift[1], MIXES[mix](a.friction, b.friction), exempt)
 
     warm = Load.unpack(pair.warm * substep)
@@ -183,26 +220,38 @@ def _sweep_with_friction(rows: Any, solver: Any, old: Impulses, biases: Vec) -> 
     return Impulses(normal, friction), link.respond(pressed, friction - old.sliding)
 
 
-@kernel(reads={"rows": "link pressing sliding targets total", "solver": "twist"}, writes={"rows": "total"}, adds={"solver": "twist"})
+@kernel(
+    reads={"rows": "link pressing sliding targets total", "solver": "twist"},
+    writes={"rows": "total"},
+    adds={"solver": "twist"},
+)
 def strike(rows: Any, solver: Any) -> Groups:
     """One sweep of an impact. Its impulses count towards the step's total, but do not warm start anything."""
     impulses, change = _sweep_with_friction(rows, solver, Impulses.unpack(rows.total), -rows.targets)
     return {"rows": {"total": impulses.pack()}, "solver": {"twist": change}}
 
 
-@kernel(reads={"rows": "link pressing impulses", "solver": "twist travel", "lane": "elapsed"}, writes={"rows": "impulses"}, adds={"solver": "twist"})
+@kernel(
+    reads={"rows": "link pressing impulses", "solver": "twist travel", "lane": "elapsed"},
+    writes={"rows": "impulses"},
+    adds={"solver": "twist"},
+)
 def push(rows: Any, solver: Any, lane: Any) -> Groups:
     """The biased sweep: overlaps act as springs, and gaps may close. Friction here would topple stacks."""
     link, pressing, old = Link.unpack(rows.link), Pressing.unpack(rows.pressing), Impulses.unpack(rows.impulses)
     gaps = _gaps(link, pressing, solver, lane)
-    biases = Vec(select(gap > 0, gap, maximum(_PUSH_RATE * gap, -PUSH_SPEED)) for gap in gaps)
-    leaks = Vec(select(gap > 0, 0 * gap, _LEAK) for gap in gaps)
+    biases = Vec(select(gap > 0, gap, maximum(PUSH_RATE * gap, -PUSH_SPEED)) for gap in gaps)
+    leaks = Vec(select(gap > 0, 0 * gap, LEAK) for gap in gaps)
     normal = _press(pressing, link.relative(solver.twist)[0] + pressing.drift, old.normal, biases, leaks)
     change = link.respond(pressing.resultant(normal - old.normal))
     return {"rows": {"impulses": old.replace(normal=normal).pack()}, "solver": {"twist": change}}
 
 
-@kernel(reads={"rows": "link pressing sliding impulses", "solver": "twist travel", "lane": "elapsed"}, writes={"rows": "impulses"}, adds={"rows": "total", "solver": "twist"})
+@kernel(
+    reads={"rows": "link pressing sliding impulses", "solver": "twist travel", "lane": "elapsed"},
+    writes={"rows": "impulses"},
+    adds={"rows": "total", "solver": "twist"},
+)
 def relax(rows: Any, solver: Any, lane: Any) -> Groups:
     """The sweep without springs, which takes their energy out again, and with friction."""
     gaps = _gaps(Link.unpack(rows.link), Pressing.unpack(rows.pressing), solver, lane)

@@ -1,11 +1,14 @@
 """Saves and loads states. docs/files.md describes the format."""
 
 import dataclasses
+import functools
+import io
 import json
 import math
 import os
 import secrets
 import shutil
+import tokenize
 import zipfile
 import zlib
 from pathlib import Path
@@ -23,79 +26,44 @@ from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._solver.contacts import MIXES
 from jaxsleep._state import Shapes, State, Static, batch_shape, check_state, pair_capacity, with_user
 from jaxsleep._status import FormatError
+from jaxsleep._storage.user import NeedsExample, describe_user, restore_user
 
 FORMAT = "jaxsleep state"
 VERSION = 1
 MOST_BYTES = 2**32  # of all arrays together, unpacked
 _MOST_HEADER_BYTES = 2**26
 _HEADER = "header.json"
+# What the libraries raise when a file is not what it claims to be.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+    SyntaxError,
+    EOFError,
+    OSError,
+    LookupError,
+    ValueError,
+    TypeError,
+    RuntimeError,
+    AttributeError,
+)
 
 # What a later version may drop and let the first step rebuild. All else is the user's data.
-_CACHES = ("pairs.", "tree.", "bodies.snapshot", "bodies.pending", "ledger.pairs", "ledger.pair_reach", "ledger.tree_moves")
+_CACHES = (
+    "pairs.",
+    "tree.",
+    "bodies.snapshot",
+    "bodies.pending",
+    "ledger.pairs",
+    "ledger.pair_reach",
+    "ledger.tree_moves",
+)
 
 
 def _member(path: Any) -> str:
     name = jax.tree_util.keystr(path, simple=True, separator=".")
     is_cache = any(name == cache or (cache.endswith(".") and name.startswith(cache)) for cache in _CACHES)
     return f"{'cache' if is_cache else 'data'}/{name}.npy"
-
-
-# state.user
-
-
-def _describe_user(value: Any, arrays: dict[str, np.ndarray], where: str = "state.user") -> Any:
-    """A JSON description of a pytree, whose arrays go into `arrays`."""
-
-    def children(items: Any) -> list[Any]:
-        return [_describe_user(item, arrays, f"{where}[{key!r}]") for key, item in items]
-
-    if value is None or type(value) in (bool, int, float):
-        return {"type": "value", "value": value}
-    if isinstance(value, jax.Array | np.ndarray | np.generic):
-        is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        array, member = np.asarray(jax.random.key_data(value) if is_key else value), f"user/{len(arrays)}.npy"
-        if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.number):
-            raise TypeError(f"{where} holds {array.dtype} values, but only arrays of numbers can be saved")
-        # NumPy's format does not know bfloat16 and its kin.
-        arrays[member] = array if array.dtype.isbuiltin == 1 else array.view(f"uint{8 * array.itemsize}")
-        return {"type": "array", "member": member, "dtype": array.dtype.name, "key": str(jax.random.key_impl(value)) if is_key else None}
-    if type(value) is dict and all(type(key) in (str, int) for key in value):
-        return {"type": "dict", "keys": list(value), "items": children(value.items())}
-    if type(value) in (list, tuple):
-        return {"type": type(value).__name__, "items": children(enumerate(value))}
-    paths = jax.tree.leaves_with_path(value)
-    if len(paths) == 1 and paths[0][1] is value:
-        raise TypeError(f"{where} is a {type(value).__name__}, but only pytrees of numbers and arrays can be saved")
-    leaves = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in paths}
-    return {"type": "custom", "class": type(value).__name__, "keys": list(leaves), "items": children(leaves.items())}
-
-
-def _restore_user(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
-    """`like` supplies the classes that a file cannot hold without pickle."""
-    kind = node["type"]
-    if kind == "value":
-        return node["value"]
-    if kind == "array":
-        array = _to_device(_read_array(archive, node["member"]).view(jnp.dtype(node["dtype"])), narrow=True)
-        return jax.random.wrap_key_data(array, impl=node["key"]) if node["key"] else array
-    keys = node.get("keys", range(len(node["items"])))
-    if kind == "custom":
-        paths, structure = jax.tree.flatten_with_path(like)
-        if like is None or [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths] != keys:
-            raise _NeedsExample(f"its state.user holds a {node['class']} with the leaves {keys}")
-        return structure.unflatten([_restore_user(item, archive, None) for item in node["items"]])
-
-    def example(key: Any) -> Any:
-        if isinstance(like, dict):
-            return like.get(key)
-        return like[key] if isinstance(like, list | tuple) and isinstance(key, int) and key < len(like) else None
-
-    items = {key: _restore_user(item, archive, example(key)) for key, item in zip(keys, node["items"], strict=True)}
-    return items if kind == "dict" else {"list": list, "tuple": tuple}[kind](items.values())
-
-
-class _NeedsExample(Exception):
-    pass
 
 
 # Writing
@@ -124,13 +92,15 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         "pairs": pair_capacity(state),
         "shapes": state.shapes.kind.shape[-1],
         "static": dataclasses.asdict(state.static),
-        "user": _describe_user(state.user, arrays),
+        "user": describe_user(state.user, arrays),
     }
     arrays |= {_member(key): np.asarray(leaf) for key, leaf in jax.tree.leaves_with_path(with_user(state, None))}
     text = json.dumps(header)
     size = len(text) + sum(array.nbytes + 256 for array in arrays.values())
     if size > MOST_BYTES or len(text) > _MOST_HEADER_BYTES:
-        raise ValueError(f"this state takes {size:,} bytes, and a file holds at most {MOST_BYTES:,}. Save the batch in slices.")
+        raise ValueError(
+            f"this state takes {size:,} bytes, and a file holds at most {MOST_BYTES:,}. Save the batch in slices."
+        )
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {os.fspath(path)!r}: the folder {str(target.parent)!r} does not exist")
@@ -151,20 +121,18 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
 
 
 def _read_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
-    with archive.open(member) as stream:
-        np.lib.format.read_magic(stream)
-        shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
-        # Only what the archive really holds is read, whatever the shape claims.
-        data = stream.read(archive.getinfo(member).file_size)
+    # Reads what the archive really holds, whatever the shape claims, and verifies its checksum before parsing it.
+    stream = io.BytesIO(content := archive.read(member))
+    np.lib.format.read_magic(stream)
+    shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+    data = memoryview(content)[stream.tell() :]
     if dtype.kind not in "biufc" or len(data) != math.prod(shape) * dtype.itemsize:
         raise FormatError(f"it is damaged: {member} does not hold the numbers that it declares")
-    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C").astype(dtype.newbyteorder("="), copy=False)
-
-
-def _to_device(array: np.ndarray, narrow: bool = False) -> Any:
-    if narrow and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-        return array.copy()  # JAX would round it
-    return jnp.asarray(array)
+    return (
+        np.frombuffer(data, dtype)
+        .reshape(shape, order="F" if fortran else "C")
+        .astype(dtype.newbyteorder("="), copy=False)
+    )
 
 
 def _read_header(archive: zipfile.ZipFile) -> dict[str, Any]:
@@ -172,14 +140,16 @@ def _read_header(archive: zipfile.ZipFile) -> dict[str, Any]:
         raise FormatError("it is a zip archive, but not a jaxsleep state")
     size = sum(info.file_size for info in archive.infolist())
     if size > MOST_BYTES or archive.getinfo(_HEADER).file_size > _MOST_HEADER_BYTES:
-        raise FormatError(f"it unpacks to {size:,} bytes, beyond the limit of {MOST_BYTES:,}, or {_MOST_HEADER_BYTES:,} for its header")
+        raise FormatError(
+            f"it unpacks to {size:,} bytes, beyond the limit of {MOST_BYTES:,}, or {_MOST_HEADER_BYTES:,} for its header"
+        )
     header = json.loads(archive.read(_HEADER))
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise FormatError("it is a zip archive, but not a jaxsleep state")
     if header["version"] > VERSION:
-        raise FormatError(f"it has the newer format version {header['version']}, and this jaxsleep reads up to {VERSION}. Upgrade jaxsleep.")
+        raise FormatError(f"it has the newer format version {header['version']}, not {VERSION}. Upgrade jaxsleep.")
     if header["dtype"] == "float64" and not jax.config.jax_enable_x64:
-        raise FormatError('it holds float64 numbers, which would be rounded. Call jax.config.update("jax_enable_x64", True) first.')
+        raise FormatError('it holds float64 numbers. Call jax.config.update("jax_enable_x64", True) first.')
     return header
 
 
@@ -189,26 +159,50 @@ def _template(header: dict[str, Any]) -> State:
     names = tuple((str(name), int(slot)) for name, slot in settings["names"])
     static = Static(names, tuple(settings["geometries"]), int(settings["substeps"]), settings["friction_mix"])
     known = static.friction_mix in MIXES and set(static.geometries) <= set(range(len(Geometry.NAMES)))
-    if not known or static.substeps < 1 or header["version"] < 1 or not all(0 <= slot < header["slots"] for _, slot in names):
+    if (
+        not known
+        or static.substeps < 1
+        or header["version"] < 1
+        or not all(0 <= slot < header["slots"] for _, slot in names)
+    ):
         raise FormatError("it is damaged: its settings are out of range")
     zero, shapes = np.zeros((), dtype), blank_rows(header["shapes"], dtype)
-    world = {"gravity": np.zeros(3, dtype), "dt": zero, "sleep": Sleep(enabled=np.True_, linear=zero, angular=zero, time=zero)}
-    return assemble(blank_rows(header["slots"], dtype), header["pairs"], **world, shapes=Shapes(shapes["shape_kind"], shapes["shape_size"]), static=static)
+    world = {
+        "gravity": np.zeros(3, dtype),
+        "dt": zero,
+        "sleep": Sleep(enabled=np.True_, linear=zero, angular=zero, time=zero),
+    }
+    return assemble(
+        blank_rows(header["slots"], dtype),
+        header["pairs"],
+        **world,
+        shapes=Shapes(shapes["shape_kind"], shapes["shape_size"]),
+        static=static,
+    )
 
 
 def _read(archive: zipfile.ZipFile, user_like: Any) -> State:
     header = _read_header(archive)
-    for count, member in (("slots", "data/bodies.alive.npy"), ("pairs", "cache/pairs.flags.npy"), ("shapes", "data/shapes.kind.npy")):
-        if not 0 <= header[count] <= min(archive.getinfo(member).file_size, MOST_BYTES // 128) or _read_array(archive, member).shape[-1:] != (header[count],):
+    for count, member in (
+        ("slots", "data/bodies.alive.npy"),
+        ("pairs", "cache/pairs.flags.npy"),
+        ("shapes", "data/shapes.kind.npy"),
+    ):
+        if not 0 <= header[count] <= min(archive.getinfo(member).file_size, MOST_BYTES // 128) or _read_array(
+            archive, member
+        ).shape[-1:] != (header[count],):
             raise FormatError(f"it is damaged: {member} does not match its header")
 
     def read(path: Any, like: Any) -> Any:
         array = _read_array(archive, _member(path))
         if array.shape != (*header["worlds"], *like.shape) or array.dtype != like.dtype:
             raise FormatError(f"it is damaged: {_member(path)} has shape {array.shape} and type {array.dtype}")
-        return _to_device(array)
+        return jnp.asarray(array)
 
-    return with_user(jax.tree.map_with_path(read, _template(header)), _restore_user(header["user"], archive, user_like))
+    return with_user(
+        jax.tree.map_with_path(read, _template(header)),
+        restore_user(header["user"], functools.partial(_read_array, archive), user_like),
+    )
 
 
 def load(path: str | os.PathLike[str], *, hooks: None = None, user_like: Any = None) -> State:
@@ -228,9 +222,9 @@ def load(path: str | os.PathLike[str], *, hooks: None = None, user_like: Any = N
                 raise FormatError("it is not a jaxsleep state" if size else "it is empty")
             with zipfile.ZipFile(file) as archive:
                 return _read(archive, user_like)
-        except _NeedsExample as error:
+        except NeedsExample as error:
             raise TypeError(f"{prefix} {error}. Pass a value of the same structure as user_like.") from None
         except FormatError as error:
             raise FormatError(f"{prefix} {error}") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
+        except _DAMAGE as error:
             raise FormatError(f"{prefix} it is truncated or damaged ({type(error).__name__}: {error})") from error

@@ -1,0 +1,154 @@
+"""Measures jaxsleep on one scene, in a process of its own so that its first call and its memory are its own.
+
+python measure.py towers    # prints one JSON line
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import statistics
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import jaxsleep as js
+import workloads
+from scenes import build
+
+ROUNDS = 7
+ROUND_SECONDS = 0.4
+SHARES = {"100%": 1, "10%": 10, "2%": 50, "0%": 0}  # every how-many-th tower never sleeps
+
+Figures = dict[str, float]
+Runner = Callable[[js.State], js.State]
+
+
+@functools.cache
+def stepper(steps: int, before_step: Callable | None = None) -> Runner:
+    """Donates the state, so that copying it into the call is not counted as stepping."""
+    return jax.jit(lambda state: js.advance(state, steps, before_step=before_step), donate_argnums=0)
+
+
+def repeat(runner: Runner, state: js.State, calls: int) -> tuple[js.State, float]:
+    start = time.perf_counter()
+    for _ in range(calls):
+        state = runner(state)
+    return jax.block_until_ready(state), (time.perf_counter() - start) / calls
+
+
+def copied(state: js.State) -> js.State:
+    return jax.block_until_ready(jax.tree.map(lambda x: x.copy(), state))
+
+
+def interleaved(cases: dict[str, tuple[Runner, js.State]], steps: int) -> Figures:
+    """The median ms per step of each case. They take turns, so that a slow spell of the machine hits all alike."""
+    states, calls, times = {}, {}, {name: [] for name in cases}
+    for name, (runner, state) in cases.items():
+        states[name], seconds = repeat(runner, repeat(runner, copied(state), 1)[0], 1)
+        calls[name] = max(1, min(10, round(ROUND_SECONDS / seconds)))
+    for _ in range(ROUNDS):
+        for name, (runner, _) in cases.items():
+            states[name], seconds = repeat(runner, states[name], calls[name])
+            times[name].append(1e3 * seconds / steps)
+    for state in states.values():
+        js.check(state)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def first_call(runner: Runner, state: js.State) -> tuple[Runner, Figures]:
+    start = time.perf_counter()
+    compiled = runner.lower(state).compile()
+    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+    total = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    return compiled, {
+        "first call, s": seconds,
+        "state, MB": memory.argument_size_in_bytes / 1e6,
+        "memory, MB": total / 1e6,
+    }
+
+
+def by_share(make: Callable[[int], list[workloads.Workload]], edits: bool = False) -> Figures:
+    steps, starts = 24, {name: build(make(every)) for name, every in SHARES.items()}
+    runner, figures = first_call(stepper(steps), starts["100%"])
+    settled = {name: repeat(runner, copied(state), 15)[0] for name, state in starts.items()}
+    for name, state in settled.items():
+        share = float(state.bodies.awake[..., 1:].mean())
+        assert abs(share - float(name[:-1]) / 100) < 0.005, f"{share:.1%} are awake instead of {name}"
+    cases = {name: (runner, state) for name, state in settled.items()}
+    cases["sleep off"] = runner, settled["100%"].replace(sleep=js.Sleep(enabled=False))
+    return figures | interleaved(cases | (edit_cases(settled["10%"], steps) if edits else {}), steps)
+
+
+def edit_cases(batch: js.State, steps: int) -> dict[str, tuple[Runner, js.State]]:
+    worlds = np.arange(len(batch.steps))
+    # The first tower of every fifth world never sleeps, and its top box is in slot 5.
+    batch = batch.replace(user={"world": worlds, "pushed": np.where(worlds % 10 == 0, 5, -1)})
+    resting = jax.tree.map(lambda x: x[1], batch)
+
+    def push(state: js.State, _: jax.Array) -> js.State:
+        return js.apply_force(state, state.user["pushed"], (0.1, 0, 0))
+
+    def reset(state: js.State, t: jax.Array) -> js.State:
+        """Four worlds per step, among those that sleep, so that the awake share stays the same."""
+        due = state.user["world"] % 260 == 5 * t + 1
+        return js.where(due, resting.replace(user=state.user), state)
+
+    return {"10%, forces": (stepper(steps, push), batch), "10%, resets": (stepper(steps, reset), batch)}
+
+
+def falling(boxes: int) -> js.State:
+    """The warehouse's boxes, each with a velocity of its own, high above the ground."""
+    (warehouse,) = workloads.warehouse(boxes, 1)
+    state = build([dataclasses.replace(warehouse, position=warehouse.position * (1, 1, 3) + (0, 0, 100))])
+    velocity = np.random.default_rng(0).normal(size=(boxes + 1, 3)) * (np.arange(boxes + 1) > 0)[:, None]
+    return state.replace(bodies=state.bodies.replace(velocity=0.2 * velocity))
+
+
+def scaling() -> Figures:
+    figures, cases, steps = {}, {}, 60
+    for boxes in (1_000, 10_000):
+        resting = build(workloads.warehouse(boxes, 1))
+        runner, first = first_call(stepper(steps), resting)
+        figures |= {f"{boxes} {name}": value for name, value in first.items()}
+        cases[f"{boxes} resting"] = runner, repeat(runner, copied(resting), 3)[0]
+        # Every round of falling covers the same quarter of a second, from 2.5 m/s on.
+        start = repeat(runner, copied(falling(boxes)), 1)[0]
+        cases[f"{boxes} falling"] = functools.partial(lambda run, start, _: run(copied(start)), runner, start), start
+    return figures | interleaved(cases, steps)
+
+
+def gradient() -> Figures:
+    batch, steps = build(workloads.towers(64, 1)), 240
+
+    def height(velocity: jax.Array, batch: js.State) -> jax.Array:
+        return (
+            js.advance(batch.replace(bodies=batch.bodies.replace(velocity=velocity)), steps)
+            .bodies.position[..., 2]
+            .sum()
+        )
+
+    def derivative(batch: js.State) -> js.State:
+        jax.block_until_ready(compiled(batch.bodies.velocity, batch))
+        return batch
+
+    start = time.perf_counter()
+    compiled = jax.jit(jax.grad(height)).lower(batch.bodies.velocity, batch).compile()
+    figures = {"first call, s": time.perf_counter() - start}
+    return figures | interleaved({"forward": (stepper(steps), batch), "gradient": (derivative, batch)}, steps)
+
+
+MEASUREMENTS = {
+    "towers": lambda: by_share(lambda every: workloads.towers(1024, every), edits=True),
+    "warehouse": lambda: by_share(lambda every: workloads.warehouse(10_000, every)),
+    "scaling": scaling,
+    "gradient": gradient,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measurement", choices=MEASUREMENTS)
+    jax.config.update("jax_enable_compilation_cache", False)
+    print(json.dumps(MEASUREMENTS[parser.parse_args().measurement]()))

@@ -1,0 +1,87 @@
+"""Times jaxsleep and its peers in one run, and prints each ratio beside its limit. Needs the `benchmark` extra.
+
+python examples/benchmarks/run.py                  # everything, in about a quarter of an hour on two cores
+python examples/benchmarks/run.py towers scaling
+"""
+
+import argparse
+import functools
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+Row = tuple[str, float, float]  # what, the figure, its limit
+
+
+@functools.cache
+def run(script: str, *arguments: object) -> dict[str, float]:
+    command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
+    figures = json.loads(result.stdout.splitlines()[-1])
+    print(*arguments, {k: round(v, 3) for k, v in figures.items() if isinstance(v, float)}, flush=True)
+    return figures
+
+
+def mjx(worlds: int) -> dict[str, float]:
+    return run("peers.py", "mjx", "towers", worlds, 1)
+
+
+def stepping(scene: str, size: int, mjx_worlds: int) -> Iterator[Row]:
+    native = min(run("peers.py", engine, scene, size, 1)["ms_per_step"] for engine in ("rapier", "mujoco"))
+    ours = run("measure.py", scene)
+    yield "all awake / native", ours["100%"] / native, 4
+    for share, limit in (("10%", 0.2), ("2%", 0.08), ("0%", 0.04)):
+        yield f"{share} awake / all awake", ours[share] / ours["100%"], limit
+    yield "sleep on / sleep off", ours["100%"] / ours["sleep off"], 1.1
+    yield "first call / MJX's on towers", ours["first call, s"] / mjx(mjx_worlds)["compile_s"], 2
+
+
+def towers(mjx_worlds: int) -> Iterator[Row]:
+    yield from stepping("towers", 1024, mjx_worlds)
+    ours = run("measure.py", "towers")
+    yield "all awake / MJX, per world", ours["100%"] / 1024 / (mjx(mjx_worlds)["ms_per_step"] / mjx_worlds), 0.1
+    yield "state, MB", ours["state, MB"], 100
+    for edit in ("forces", "resets"):
+        yield f"10% awake with {edit} / without", ours[f"10%, {edit}"] / ours["10%"], 1.5
+
+
+def warehouse(mjx_worlds: int) -> Iterator[Row]:
+    return stepping("warehouse", 10_000, mjx_worlds)
+
+
+def scaling(_: int) -> Iterator[Row]:
+    ours = run("measure.py", "scaling")
+    for figure in ("resting", "falling", "memory, MB"):
+        yield (
+            f"10,000 boxes / 1,000, {figure.removesuffix(', MB')}",
+            ours[f"10000 {figure}"] / ours[f"1000 {figure}"],
+            15,
+        )
+
+
+def gradient(_: int) -> Iterator[Row]:
+    ours = run("measure.py", "gradient")
+    yield "towers in 64 worlds / forward run", ours["gradient"] / ours["forward"], 20
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (towers, warehouse, scaling, gradient)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="section", help=", ".join(sections))
+    parser.add_argument("--mjx-worlds", type=int, default=1024, help="MJX needs about seven minutes for 1,024")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(sections):
+        parser.error(f"unknown section {unknown.pop()!r}; choose from {', '.join(sections)}")
+    print(*(f"{package} {version(package)}" for package in ("jax", "rapier3d", "mujoco-core")), sep=", ")
+    rows = [(name, *row) for name in options.sections or sections for row in sections[name](options.mjx_worlds)]
+    for name, what, figure, limit in rows:
+        print(f"{name:10} {what:36} {figure:8.3f}   limit {limit:<5} {'' if figure <= limit else 'MISSED'}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Manifolds against distances found by an optimiser."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytest import approx
+from scipy.optimize import lsq_linear
+from scipy.spatial.transform import Rotation
+
+from jaxsleep._geometry.boxes import box_box
+from jaxsleep._geometry.patch import Placement
+from jaxsleep._geometry.rounded import box_capsule, box_sphere, round_round
+from jaxsleep._math import Vec
+from jaxsleep._pool.program import Program
+
+pytestmark = pytest.mark.xdist_group("other")
+
+
+@functools.cache
+def compiled(pairing):
+    def deepest(numbers):
+        first, second, x, y, z, center = (Vec(numbers[i : i + 3]) for i in range(0, 18, 3))
+        patch = pairing(Placement(first, second, Vec([x, y, z]), center, numbers[18]))
+        return [jax.numpy.asarray(leaf, "float32") for leaf in jax.tree.leaves(patch)]
+
+    program = Program(deepest, ["float32"] * 19)
+    return lambda *parts: np.array(program(list(np.concatenate(parts, dtype="float32"))), float)
+
+
+def manifold(pairing, first, second, rotation, center):
+    """The normal out of the first shape, and the gap at each valid point."""
+    numbers = compiled(pairing)(first, second, rotation.ravel(), center, [1e-3])
+    normal, offset, (radius, flipped) = numbers[:3], numbers[3], numbers[-2:]
+    points, valid = np.split(numbers[4:-2], [3 * (len(numbers) - 6) // 4])
+    points = points.reshape(-1, 3)[valid > 0]
+    moved = (points - center) @ rotation if flipped else points @ rotation.T + center
+    return -rotation @ normal if flipped else normal, moved @ normal - offset - radius
+
+
+def core(kind, size):
+    """Half extents and radius."""
+    return (size, 0) if kind == "box" else (np.array([1e-9, 1e-9, size[1] + 1e-9]), size[0])
+
+
+def distance(kinds, sizes, rotation, center):
+    (a, radius_a), (b, radius_b) = map(core, kinds, sizes)
+    limits = np.r_[a, b]
+    closest = lsq_linear(np.hstack([np.eye(3), -rotation]), center, (-limits, limits), method="bvls", tol=1e-14)
+    return np.linalg.norm(closest.fun) - radius_a - radius_b, -closest.fun / np.linalg.norm(closest.fun)
+
+
+@pytest.mark.parametrize(
+    ("pairing", "kinds"),
+    [
+        (box_box, ("box", "box")),
+        (box_capsule, ("box", "capsule")),
+        (box_sphere, ("box", "sphere")),
+        (round_round, ("capsule", "capsule")),
+        (round_round, ("capsule", "sphere")),
+    ],
+)
+@settings(max_examples=20)
+@given(seed=st.integers(0, 2**31))
+def test_shapes_that_just_overlap_report_that_depth(pairing, kinds, seed):
+    random, depth = np.random.default_rng(seed), 0.003
+    sizes = [
+        random.uniform(0.1, 0.4, 3) * {"box": 1, "capsule": (1, 1, 0), "sphere": (1, 0, 0)}[kind] for kind in kinds
+    ]
+    rotation, center = Rotation.random(rng=random).as_matrix(), Rotation.random(rng=random).apply((0, 0, 1.7))
+    gap, direction = distance(kinds, sizes, rotation, center)
+    center = center - direction * gap
+    # Just touching. Press them together along the manifold's own normal, which at a corner is one of many.
+    normal, _ = manifold(pairing, *sizes, rotation, center - direction * depth)
+    assert distance(kinds, sizes, rotation, center + normal * 0.01)[0] > 0.009
+    _, gaps = manifold(pairing, *sizes, rotation, center - direction * depth)
+    assert gaps.min() == approx(-depth * (normal @ direction), abs=1.5e-3)

@@ -1,0 +1,123 @@
+"""The pooled lists and the taped loop, against NumPy and plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import lax
+from pytest import approx
+
+from jaxsleep._graph.colouring import BLANK, colour_edges
+from jaxsleep._math import ratio, vec
+from jaxsleep._pool.access import NOWHERE, only, take, used
+from jaxsleep._pool.lanes import kernel
+from jaxsleep._pool.lists import Rows
+from jaxsleep._pool.loop import Pass, Visit
+from jaxsleep._pool.pool import Mode, Pool
+from jaxsleep._pool.primitives import pooled
+
+pytestmark = pytest.mark.xdist_group("other")
+
+
+@jax.jit
+def list_and_sort(mask, keys):
+    return Rows.of(mask, 16).sort(lambda rows: take(keys, rows), 3)
+
+
+@given(st.integers(0, 2**31), st.floats(0, 1))
+def test_sorted_rows_keep_their_order_and_each_bucket_starts_a_chunk(seed, share):
+    random = np.random.default_rng(seed)
+    mask, keys = random.random(101) < share, random.integers(3, size=101, dtype="int32")
+    rows, ends = list_and_sort(mask, keys)
+    for key, bucket in enumerate(np.split(np.asarray(rows.index), 16 * np.asarray(ends))[:3]):
+        expected = np.flatnonzero(mask & (keys == key)).tolist()
+        assert bucket.tolist() == expected + [NOWHERE] * (-len(expected) % 16)
+
+
+@jax.jit
+def colour(ends):
+    edges = Rows.of(jnp.ones(60, bool), 16)
+    return colour_edges(
+        jnp.full(60, BLANK, "int8"), edges, edges, lambda rows: only(used(rows)[None], take(ends, rows).T), 30, 5, 60
+    )
+
+
+@given(st.integers(0, 2**31))
+def test_edges_of_one_colour_share_no_node(seed):
+    random = np.random.default_rng(seed)
+    ends = np.array([random.choice(30, 2, replace=False) for _ in range(60)], "int32")
+    colours = np.asarray(colour(ends))
+    assert colours.min() == 0
+    for own in range(4):
+        assert len(np.unique(ends[colours == own])) == 2 * (colours == own).sum()
+    for edge in ends[colours == 4]:  # the shared colour is only for those who found no other
+        assert set(colours[np.isin(ends, edge).any(1)]) == set(range(5))
+
+
+def squeeze(x, y, stiffness):
+    return ratio(x * y, 2 + stiffness * stiffness), x + stiffness * y * y
+
+
+@kernel(reads={"rows": "value stiffness"}, writes={"rows": "value"})
+def squeeze_row(rows):
+    return {"rows": {"value": vec(*squeeze(*rows.value, rows.stiffness))}}
+
+
+def toy_step(state, mode):
+    """Three rounds over the awake rows."""
+    pool, flat = Pool(mode, 1, state["awake"].size), jax.tree.map(jnp.ravel, state)
+    rows = Rows.of(flat["awake"] | mode.dense, pool.width)
+    step = Pass(squeeze_row, lambda rows, k, _: Visit({"rows": rows.chunk(k)}), rows, rows.chunks, rows.limit)
+    value = pool.for_each(step, rounds=3, rows=flat | {"value": flat["value"].reshape(-1, 2)})["rows"]["value"]
+    return state | {"value": value.reshape(state["value"].shape)}
+
+
+def reference_step(state):
+    x, y = state["value"].T
+    for _ in range(3):
+        x, y = squeeze(x, y, state["stiffness"])
+    return state | {"value": jnp.stack([x, y], 1)}
+
+
+RANDOM = np.random.default_rng(0)
+VALUES, STIFFNESS = RANDOM.uniform(-1, 1, (3, 7, 2)).astype("float32"), RANDOM.uniform(0, 0.5, 7).astype("float32")
+AWAKE = np.arange(7) % 3 == 0
+
+
+@pytest.mark.parametrize("cpu", [True, False])
+def test_plain_run_touches_only_the_awake_rows(cpu):
+    state = {"value": VALUES[0], "stiffness": STIFFNESS, "awake": AWAKE}
+    expected = np.where(AWAKE[:, None], reference_step(state)["value"], VALUES[0])
+    assert jax.jit(toy_step, static_argnums=1)(state, Mode(cpu))["value"] == approx(expected, rel=1e-5)
+
+
+def batched(loss):
+    return lambda value, stiffness: jax.vmap(loss, (0, None))(value, stiffness).sum()
+
+
+TRANSFORMATIONS = {
+    "grad of vmap": lambda loss: jax.grad(batched(loss), (0, 1))(VALUES, STIFFNESS),
+    "vmap of grad": lambda loss: jax.vmap(jax.grad(loss, (0, 1)), (0, None))(VALUES, STIFFNESS),
+    "jacfwd": lambda loss: jax.jacfwd(loss, (0, 1))(VALUES[0], STIFFNESS),
+    "hessian of vmap": lambda loss: jax.hessian(batched(loss), 1)(VALUES, STIFFNESS),
+    "reverse over reverse": lambda loss: jax.jacrev(jax.grad(loss, 1), 1)(VALUES[0], STIFFNESS),
+    "reverse over forward": lambda loss: jax.jacrev(jax.jacfwd(loss, 1), 1)(VALUES[0], STIFFNESS),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_derivatives_of_the_pooled_loop_are_those_of_the_dense_reference(name):
+    def differentiate(step):
+        def loss(value, stiffness):
+            state = {"value": value, "stiffness": stiffness, "awake": AWAKE}
+            state = lax.cond(value[0, 0] > 0, step, lambda s: s, state)
+            return (lax.scan(lambda s, _: (jax.checkpoint(step)(s), None), state, length=2)[0]["value"] ** 2).sum()
+
+        return jax.tree.leaves(jax.jit(lambda: TRANSFORMATIONS[name](loss))())
+
+    for ours, expected in zip(
+        differentiate(lambda state: pooled(toy_step, state)), differentiate(reference_step), strict=True
+    ):
+        assert ours == approx(expected, rel=1e-3, abs=1e-5)
