@@ -11,6 +11,7 @@ from jax import lax
 from pytest import approx
 
 import jaxsleep as js
+from jaxsleep._rollout import _blocked_scan
 from worlds import (
     ALL_SHAPES,
     BALL,
@@ -151,3 +152,20 @@ def test_state_keeps_its_user_data_through_a_step():
     end = run(one_cube().replace(user={"note": np.arange(3)}), 1)
     assert end.user["note"].tolist() == [0, 1, 2]
     assert not awake(end) and position(end, 1)[2] == approx(0.1, abs=1e-3)
+
+
+@pytest.mark.parametrize("length", [0, 5, 24, 97, 131])
+def test_blocked_scan_is_a_scan_for_any_length(length):
+    inputs = jnp.arange(length, dtype="int32")
+    total, sums = _blocked_scan(lambda carry, x: (carry + x, carry + x), jnp.int32(0), inputs, length)
+    assert (total, sums.tolist()) == (length * (length - 1) // 2, np.cumsum(np.arange(length)).tolist())
+
+
+@pytest.mark.xdist_group("other")
+def test_float64_with_more_substeps_and_friction_mixed_by_maximum():
+    with jax.enable_x64():
+        world = World(0.25, slots=2, shapes=(), friction_mix="max", solver_substeps=8)
+        world.cube((1e6, 0, 0.1), friction=0, velocity=(2, 0, 0))
+        end = run(js.apply_force(js.set_body(world.build(), 1, mass=2), 1, (0, 0, 1)), 2)
+        assert end.bodies.position.dtype == "float64" and not awake(end)
+        assert position(end, 1)[0] - 1e6 == approx(2**2 / (2 * 0.25 * G), rel=0.002)

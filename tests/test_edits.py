@@ -88,7 +88,7 @@ def test_parked_crate_hangs_until_woken(how):
 
 def test_parked_stack_is_one_island():
     state, stack = js.spawn(sleeping_crates(), CRATE, [(8, 7 + i, 0) for i in range(3)], awake=False)
-    assert awake(js.wake_up(js.step(state), stack[2])) == set(stack.index.tolist())
+    assert awake(js.wake_up(js.advance(state, 1), stack[2])) == set(stack.index.tolist())
 
 
 @pytest.mark.parametrize("how", ["set_body", "replace"])
@@ -317,7 +317,7 @@ def test_each_world_gets_its_own_edit():
 
 def test_mask_edits_take_one_row_per_slot_and_skip_free_slots():
     mask = np.arange(24) >= RIDER
-    state = js.set_body(sleeping_crates(), mask, mass=1.0 + np.arange(24))
+    state = js.set_body(sleeping_crates(), mask, mass=np.where(np.arange(24) == RIDER, RIDER + 1, 0))
     assert (awake(state), state.bodies.mass[RIDER], state.bodies.mass[1], state.status) == ({RIDER}, RIDER + 1, 1, 0)
 
 

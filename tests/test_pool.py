@@ -120,4 +120,4 @@ def test_derivatives_of_the_pooled_loop_are_those_of_the_dense_reference(name):
     for ours, expected in zip(
         differentiate(lambda state: pooled(toy_step, state)), differentiate(reference_step), strict=True
     ):
-        assert ours == approx(expected, rel=1e-3, abs=1e-5)
+        assert np.asarray(ours) == approx(np.asarray(expected), rel=1e-3, abs=1e-5)

@@ -71,6 +71,7 @@ class Reader(NamedTuple):
     dtype: Any
     bodies: tuple[int, ...] | None  # the shape that values broadcast to, or None for any
     describe: Callable[[int], str]  # names the body of a row, for messages
+    skipped: Any = False  # the rows that stand for no body, and so may hold anything
 
     def array(self, name: str, value: Any, kinds: str = "fiu", wants: str = "numbers") -> Any:
         try:
@@ -98,7 +99,7 @@ class Reader(NamedTuple):
         return namespace(array).broadcast_to(array, bodies + shape).reshape(-1, *shape)
 
     def require(self, name: str, rows: Any, good: Any, wants: str) -> None:
-        if not is_traced(good) and not np.all(good):
+        if not is_traced(good) and not np.all(good := np.asarray(good) | self.skipped):
             row = int(np.argmin(good))
             raise ValueError(f"{name} of {self.describe(row)} must be {wants}, got {np.asarray(rows)[row].tolist()}")
 
@@ -194,7 +195,7 @@ def out_of_range(values: Values, count: int) -> Any:
     bad = jnp.zeros(count, bool)
     for name, rows in values.items():
         if name in RULES and (holds := RULES[name].holds):
-            bad |= ~holds(rows) & jnp.isfinite(rows).reshape(count, -1).all(1)
+            bad |= ~holds(rows) & jnp.isfinite(rows).all(tuple(range(1, rows.ndim)))
     if "kind" in values:
         bad |= (values["kind"] < 0) | (values["kind"] >= len(Kind.NAMES))
     if "shape_size" in values:

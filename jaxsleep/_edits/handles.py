@@ -98,34 +98,31 @@ class Selection(NamedTuple):
     reader: Reader
 
 
+def _skipped_rows(state: State, index: np.ndarray, generation: np.ndarray) -> np.ndarray:
+    """The rows that stand for no body. Raises for one that should, but is known to exist in no world."""
+    slots, tables = state.bodies.alive.shape[-1], (state.bodies.alive, state.bodies.generation)
+    if (outside := (index < -1) | (index >= slots)).any():
+        raise InvalidHandle(f"body {index[outside][0]} does not exist: this state has slots 0 to {slots - 1}")
+    if is_traced(tables):
+        return index < 0
+    alive, current = (np.asarray(table).reshape(-1, slots)[:, index] for table in tables)
+    absent = (index < 0) | ~(alive & ((generation < 0) | (current == generation))).any(0)
+    if (gone := absent & (index >= 0) & (generation != IF_ALIVE)).any():
+        raise InvalidHandle(f"{name_of(state, index[gone][0])} was removed, or never existed. Test with is_valid().")
+    return absent
+
+
 def select_bodies(state: State, body: Any, *, masks: bool = True, strict: bool = True) -> Selection:
-    """With `strict`, raises if it is already known that one of them exists in no world."""
     handle = _as_handle(state, body, masks)
     xp, shape = namespace(handle), np.shape(handle.index)
     index, generation = (xp.broadcast_to(xp.asarray(x), shape).reshape(-1) for x in (handle.index, handle.generation))
-    slots = state.bodies.alive.shape[-1]
-    if strict and xp is np:
-        if (outside := (index < -1) | (index >= slots)).any():
-            raise InvalidHandle(
-                f"body {index[outside][0]} does not exist: this state has slots 0 to {slots - 1}, and -1 is no body"
-            )
-        if not is_traced((state.bodies.alive, state.bodies.generation)):
-            alive, current = (
-                np.asarray(x).reshape(-1, slots)[:, index] for x in (state.bodies.alive, state.bodies.generation)
-            )
-            gone = (
-                ~(alive & ((generation < 0) | (current == generation))).any(0) & (index >= 0) & (generation != IF_ALIVE)
-            )
-            if gone.any():
-                raise InvalidHandle(
-                    f"{name_of(state, index[gone][0])} was removed, or its slot is free. Test with is_valid() first."
-                )
+    skipped = _skipped_rows(state, index, generation) if strict and xp is np else False
 
     def describe(row: int) -> str:
         return name_of(state, index[row]) if xp is np and row < len(index) and index[row] >= 0 else "the given body"
 
     return Selection(
-        Body(index.astype("int32"), generation.astype("int32")), shape, Reader(state.dt.dtype, shape, describe)
+        Body(index.astype("int32"), generation.astype("int32")), shape, Reader(state.dt.dtype, shape, describe, skipped)
     )
 
 

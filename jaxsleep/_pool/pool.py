@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._pool import lanes, loop
@@ -11,8 +12,10 @@ from jaxsleep._pool.lanes import Groups, Kernel
 from jaxsleep._pool.lists import WORD, ceil_divide
 
 # (most rows, lanes). Odd multiples of 16 keep the columns of a block from sharing cache sets.
-_CPU_WIDTHS = ((128, 16), (1024, 48), (4096, 112))
-_CPU_WIDEST = 240
+# Narrow chunks waste fewer lanes, but before jax 0.12 each operation on a chunk is dispatched by itself.
+_NARROW = jax.__version_info__ >= (0, 12)
+_CPU_WIDTHS = ((1024, 16), (4096, 48), (16384, 80)) if _NARROW else ((128, 16), (1024, 48), (4096, 112))
+_CPU_WIDEST = 112 if _NARROW else 240
 # On an accelerator each trip of a loop may wait for the host, so chunks are few and large.
 _ACCELERATOR_WIDEST = 16384
 
@@ -60,11 +63,11 @@ class Pool:
 
     def spread(self, per_world: Array) -> Array:
         """A value of each world, for each of its bodies."""
-        return jax.numpy.repeat(per_world, self.slots, axis=0)
+        return jnp.repeat(per_world, self.slots, axis=0)
 
     def by_world(self, table: Array) -> Array:
         return table.reshape(self.worlds, -1, *table.shape[1:])
 
     def slot_numbers(self) -> Array:
         """The slot of each body within its world."""
-        return lax.broadcasted_iota(jax.numpy.int32, (self.worlds, self.slots), 1).reshape(-1)
+        return lax.broadcasted_iota(jnp.int32, (self.worlds, self.slots), 1).reshape(-1)
