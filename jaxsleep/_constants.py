@@ -22,7 +22,8 @@ LEAK = 0.02  # of an impulse, forgotten per substep
 PUSH_SPEED = 2.0  # m/s; the fastest that overlapping bodies are pushed apart
 IMPACT_STEPS = 3.0  # an approach is an impact if it beats the speed that gravity adds in this many steps
 IMPACT_LEAST = 1e-4  # m/s; the same without gravity
-IMPACT_SWEEPS = 4
+IMPACT_SWEEPS = 8  # an impact must spread through the stack below it
+WARM_GROWTH = 2.0  # the most by which a step with an impact may multiply the force that warm starts the next
 NORMAL_ROUNDS = 2  # passes over a manifold's points per sweep; they cost little beside the gather
 COLOURS = 16  # the last one takes all the rest, and shares each body's mass among them
 

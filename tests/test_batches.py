@@ -97,7 +97,7 @@ def test_rollout_feeds_inputs_and_stops_each_world_with_its_clock():
     stops = np.array([(2 * 0.5 / G) ** 0.5, (2 * 1.5 / G) ** 0.5, 1])
     assert end.time == approx(stops, abs=1 / 240)
     assert end.user["calls"].tolist() == end.steps.tolist()
-    assert end.bodies.velocity[:, 1, 0] == approx(2 * end.time, rel=1e-4)
+    assert end.bodies.velocity[:, 1, 0] == approx(2 * np.asarray(end.time), rel=1e-4)
     assert frames.position.shape == (3, 30, 2, 3)
     assert frames.time == approx(np.minimum(np.arange(1, 31)[None] / 30, np.asarray(end.time)[:, None]), abs=1e-6)
     assert same_bits(frames.position[:, -1], end.bodies.position)

@@ -211,6 +211,16 @@ def test_heavy_cube_rests_on_a_light_one():
     assert not awake(state)
 
 
+@pytest.mark.parametrize("mass", [1, 8])
+def test_heavy_cube_lands_on_a_light_one_without_bouncing_or_skidding(mass):
+    world = World()
+    world.cube()
+    top = world.cube((0, 0, 1), mass=mass)
+    end, frames = history(js.advance(world.build(), 91), 60)
+    assert frames["position"][:, top, 2].max() < 0.301
+    assert position(end, top) == approx((0, 0, 0.3), abs=1e-3)
+
+
 EDGE_UP = 0.1 * 2**0.5
 LYING_X, LYING_Y = turn("y", 90), turn("x", 90)
 

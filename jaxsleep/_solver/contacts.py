@@ -9,7 +9,7 @@ of a substep, so the sweeps need no time step.
 from typing import Any
 
 from jaxsleep._collision.measure import measure
-from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, PUSH_RATE, PUSH_SPEED
+from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
 from jaxsleep._math import (
     Record,
     Scalar,
@@ -260,13 +260,20 @@ def relax(rows: Any, solver: Any, lane: Any) -> Groups:
     return {"rows": {"impulses": impulses.pack(), "total": impulses.pack()}, "solver": {"twist": change}}
 
 
-@kernel(reads={"rows": "link pressing impulses total", "world": "dt"}, writes={"pair": "warm load"})
-def store_contact(substeps: int, rows: Any, world: Any) -> Groups:
+@kernel(
+    reads={"rows": "link pressing impulses total", "pair": "warm", "world": "gravity dt", "lane": "struck"},
+    writes={"pair": "warm load"},
+)
+def store_contact(substeps: int, rows: Any, pair: Any, world: Any, lane: Any) -> Groups:
     axes, pressing = Link.unpack(rows.link).axes, Pressing.unpack(rows.pressing)
 
     def load(impulses: Impulses) -> Vec:
         (along, across, torque), (_, x, y) = impulses.sliding, pressing.center(impulses.normal)
         return Load(impulses.normal, axes[1] * along + axes[2] * across, torque - x * across + y * along).pack()
 
-    warm, average = load(Impulses.unpack(rows.impulses)), load(Impulses.unpack(rows.total))
-    return {"pair": {"warm": warm * (substeps * reciprocal(world.dt)), "load": average * reciprocal(world.dt)}}
+    warm = load(Impulses.unpack(rows.impulses)) * (substeps * reciprocal(world.dt))
+    # What the substeps still had to stop of an impact is no lasting force. Kept, it would throw a heavy body back.
+    force, before = total(warm[:POINTS]), total(pair.warm[:POINTS])
+    allowed = WARM_GROWTH * (before + ratio(norm(world.gravity), pressing.compliance[0]))
+    warm = warm * select(lane.struck & (force > allowed), ratio(allowed, force), 1.0)
+    return {"pair": {"warm": warm, "load": load(Impulses.unpack(rows.total)) * reciprocal(world.dt)}}
