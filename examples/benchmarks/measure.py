@@ -18,7 +18,7 @@ import jaxsleep as js
 import workloads
 from scenes import build
 
-ROUNDS = 7
+ROUNDS = 5
 ROUND_SECONDS = 0.4
 SHARES = {"100%": 1, "10%": 10, "2%": 50, "0%": 0}  # every how-many-th tower never sleeps
 

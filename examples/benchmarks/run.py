@@ -1,6 +1,6 @@
 """Times jaxsleep and its peers in one run, and prints each ratio beside its limit. Needs the `benchmark` extra.
 
-python examples/benchmarks/run.py                  # everything, in about a quarter of an hour on two cores
+python examples/benchmarks/run.py                  # everything, in about half an hour on two cores
 python examples/benchmarks/run.py towers scaling
 """
 

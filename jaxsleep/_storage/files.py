@@ -141,7 +141,7 @@ def _read_header(archive: zipfile.ZipFile) -> dict[str, Any]:
     size = sum(info.file_size for info in archive.infolist())
     if size > MOST_BYTES or archive.getinfo(_HEADER).file_size > _MOST_HEADER_BYTES:
         raise FormatError(
-            f"it unpacks to {size:,} bytes, beyond the limit of {MOST_BYTES:,}, or {_MOST_HEADER_BYTES:,} for its header"
+            f"it unpacks to {size:,} bytes, beyond the limit of {MOST_BYTES:,} ({_MOST_HEADER_BYTES:,} for a header)"
         )
     header = json.loads(archive.read(_HEADER))
     if not isinstance(header, dict) or header.get("format") != FORMAT:
