@@ -133,6 +133,11 @@ def nest(scalars: Iterator[Scalar], shape: tuple[int, ...]) -> Any:
 # Scalars
 
 
+def wide_floats() -> bool:
+    """Whether `jax_enable_x64` is on."""
+    return jax.dtypes.canonicalize_dtype(jnp.float64) == jnp.float64
+
+
 def _select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     dtype = jnp.result_type(a, b)
     shape = jnp.broadcast_shapes(jnp.shape(condition), jnp.shape(a), jnp.shape(b))

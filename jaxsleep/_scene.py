@@ -13,16 +13,13 @@ from jaxsleep._edits.bodies import require_solid
 from jaxsleep._edits.handles import Body
 from jaxsleep._edits.rows import blank_rows, new_rows, shape_of_group, with_defaults
 from jaxsleep._geometry.shapes import Plane, Shape
+from jaxsleep._math import wide_floats
 from jaxsleep._solver.contacts import MIXES
 from jaxsleep._state import Kind, Shapes, State, Static
 
 # Arguments are checked in double precision, and rounded when the scene is built.
 _EXACT = np.float64
 _COLOR = Rule((3,), "red, green and blue between 0 and 1", lambda c: ((c >= 0) & (c <= 1)).all(-1))
-
-
-def _float_type() -> Any:
-    return jax.dtypes.canonicalize_dtype(np.float64)
 
 
 def _rounded(values: Values, dtype: Any) -> Values:
@@ -157,7 +154,7 @@ class Scene:
 
     def build(self) -> State:
         """The initial state, in float64 if `jax_enable_x64` is on and in float32 otherwise."""
-        dtype, slots = _float_type(), self._count + self._capacity.spare_bodies
+        dtype, slots = np.float64 if wide_floats() else np.float32, self._count + self._capacity.spare_bodies
         if slots == 0:
             raise ValueError("the scene has no bodies: call add_body, or give it Capacity(spare_bodies=...)")
         groups = [new_rows(namespace(given), _rounded(given, dtype)) for given in self._groups]

@@ -23,6 +23,7 @@ from jaxsleep._config import Sleep
 from jaxsleep._edits.arguments import is_traced
 from jaxsleep._edits.rows import blank_rows
 from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._math import wide_floats
 from jaxsleep._solver.contacts import MIXES
 from jaxsleep._state import Shapes, State, Static, batch_shape, check_state, pair_capacity, with_user
 from jaxsleep._status import FormatError
@@ -148,7 +149,7 @@ def _read_header(archive: zipfile.ZipFile) -> dict[str, Any]:
         raise FormatError("it is a zip archive, but not a jaxsleep state")
     if header["version"] > VERSION:
         raise FormatError(f"it has the newer format version {header['version']}, not {VERSION}. Upgrade jaxsleep.")
-    if header["dtype"] == "float64" and not jax.config.jax_enable_x64:
+    if header["dtype"] == "float64" and not wide_floats():
         raise FormatError('it holds float64 numbers. Call jax.config.update("jax_enable_x64", True) first.')
     return header
 
