@@ -27,8 +27,14 @@ def compiled(pairing):
         patch = pairing(Placement(first, second, Vec([x, y, z]), center, numbers[18]))
         return [jax.numpy.asarray(leaf, "float32") for leaf in jax.tree.leaves(patch)]
 
-    program = Program(deepest, ["float32"] * 19)
-    return lambda *parts: np.array(program(list(np.concatenate(parts, dtype="float32"))), float)
+    program = Program.trace(deepest, ["float32"] * 19)
+
+    def run(*parts):
+        given = dict(enumerate(np.concatenate(parts, dtype="float32"))) | program.constants
+        values = given | program.execute(program.order, given.get)
+        return np.array([values[number] for number in program.outputs], float)
+
+    return run
 
 
 def manifold(pairing, first, second, rotation, center):

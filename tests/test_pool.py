@@ -14,7 +14,7 @@ from jaxsleep._math import ratio, vec
 from jaxsleep._pool.access import NOWHERE, only, take, used
 from jaxsleep._pool.lanes import kernel
 from jaxsleep._pool.lists import Rows
-from jaxsleep._pool.loop import Pass, Visit
+from jaxsleep._pool.loop import Pass, Rounds, Visit
 from jaxsleep._pool.pool import Mode, Pool
 from jaxsleep._pool.primitives import pooled
 
@@ -65,13 +65,13 @@ def squeeze_row(rows):
     return {"rows": {"value": vec(*squeeze(*rows.value, rows.stiffness))}}
 
 
-def toy_step(state, mode):
+def toy_step(state, notes, mode):
     """Three rounds over the awake rows."""
     pool, flat = Pool(mode, 1, state["awake"].size), jax.tree.map(jnp.ravel, state)
     rows = Rows.of(flat["awake"] | mode.dense, pool.width)
     step = Pass(squeeze_row, lambda rows, k, _: Visit({"rows": rows.chunk(k)}), rows, rows.chunks, rows.limit)
-    value = pool.for_each(step, rounds=3, rows=flat | {"value": flat["value"].reshape(-1, 2)})["rows"]["value"]
-    return state | {"value": value.reshape(state["value"].shape)}
+    value = pool.for_each(Rounds(3, (step,)), rows=flat | {"value": flat["value"].reshape(-1, 2)})["rows"]["value"]
+    return state | {"value": value.reshape(state["value"].shape)}, notes
 
 
 def reference_step(state):
@@ -90,7 +90,7 @@ AWAKE = np.arange(7) % 3 == 0
 def test_plain_run_touches_only_the_awake_rows(cpu):
     state = {"value": VALUES[0], "stiffness": STIFFNESS, "awake": AWAKE}
     expected = np.where(AWAKE[:, None], reference_step(state)["value"], VALUES[0])
-    assert jax.jit(toy_step, static_argnums=1)(state, Mode(cpu))["value"] == approx(expected, rel=1e-5)
+    assert jax.jit(toy_step, static_argnums=2)(state, None, Mode(cpu))[0]["value"] == approx(expected, rel=1e-5)
 
 
 def batched(loss):

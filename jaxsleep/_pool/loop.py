@@ -1,7 +1,7 @@
 """`for_each`: the one differentiable loop. Each chunk gathers rows, runs a kernel on them, and writes some back.
 
 JAX cannot run a loop of unknown length backwards. So for reverse mode the loop keeps a tape of the rows that it read
-from tables that change, and then replays its chunks from last to first. Tables that do not change are stored once.
+from tables that will still change, and then replays its chunks from last to first. The others are stored once.
 """
 
 import functools
@@ -48,10 +48,16 @@ class Pass(struct.PyTreeNode):
         return self.kernel.writes + self.kernel.adds
 
 
+class Rounds(struct.PyTreeNode):
+    """Passes that take turns, several times."""
+
+    count: int = struct.field(pytree_node=False)
+    passes: tuple[Pass, ...]
+
+
 class _Settings(NamedTuple):
     width: int
     cpu: bool
-    rounds: int
 
 
 def _pick(groups: Groups, names: Iterable[tuple[str, str]]) -> Groups:
@@ -116,21 +122,29 @@ def _repeat(rounds: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
     return body(jnp.int32(0), carry) if rounds == 1 else count_up(rounds, body, carry)
 
 
-def _forward(settings: _Settings, passes: Sequence[Pass], tables: Groups, record: bool = False) -> Any:
-    changing = _pick(tables, (name for step in passes for name in step.changes))
-    constant = _without(tables, _names(changing))
+def _changed_by(phases: Sequence[Rounds]) -> Names:
+    return tuple(name for phase in phases for step in phase.passes for name in step.changes)
+
+
+def _touched_by(phases: Sequence[Rounds]) -> Names:
+    return tuple(name for phase in phases for step in phase.passes for name in step.reads + step.changes)
+
+
+def _run_phase(settings: _Settings, phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, list[Groups]]:
+    """The tables afterwards, and for each pass a tape of what it read from the `taped` ones."""
 
     def blank_tape(step: Pass) -> Groups:
-        def read(context: Any, changing: Groups) -> Groups:
-            return _gather(_pick(changing, step.reads), step.locate(context, jnp.int32(0), jnp.int32(0)))
+        def read(context: Any, tables: Groups) -> Groups:
+            return _gather(tables, step.locate(context, jnp.int32(0), jnp.int32(0)))
 
-        rows = jax.eval_shape(read, step.context, changing) if record else {}
-        return jax.tree.map(lambda x: jnp.zeros((settings.rounds * step.limit, *x.shape), x.dtype), rows)
+        wanted = _pick(_pick(tables, taped), step.reads)
+        rows = jax.eval_shape(read, step.context, wanted) if wanted else {}
+        return jax.tree.map(lambda x: jnp.zeros((phase.count * step.limit, *x.shape), x.dtype), rows)
 
     def run_chunk(step: Pass, round: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
         changing, tape = carry
         visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
-        rows = _gather(_pick(merged(constant, changing), step.reads), visit)
+        rows = _gather(_pick(merged(tables, changing), step.reads), visit)
         tape = jax.tree.map(lambda t, x: put(t, entry, x), tape, _pick(rows, _names(tape)))
         # Reading the rows back from the tape orders the read before the write, which saves XLA a copy.
         rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
@@ -139,14 +153,24 @@ def _forward(settings: _Settings, passes: Sequence[Pass], tables: Groups, record
 
     def run_round(round: Array, carry: tuple[Groups, list[Groups]]) -> tuple[Groups, list[Groups]]:
         changing, tapes = carry[0], []
-        for step, tape in zip(passes, carry[1], strict=True):
+        for step, tape in zip(phase.passes, carry[1], strict=True):
             with jax.named_scope(step.kernel.function.__name__):
                 changing, tape = count_up(step.chunks, functools.partial(run_chunk, step, round), (changing, tape))
             tapes.append(tape)
         return changing, tapes
 
-    changing, tapes = _repeat(settings.rounds, run_round, (changing, [blank_tape(step) for step in passes]))
-    return (changing, (passes, constant, tapes)) if record else changing
+    start = _pick(tables, _changed_by([phase])), [blank_tape(step) for step in phase.passes]
+    changing, tapes = _repeat(phase.count, run_round, start)
+    return merged(tables, changing), tapes
+
+
+def _forward(settings: _Settings, phases: Sequence[Rounds], tables: Groups, record: bool = False) -> Any:
+    tapes = []
+    for i, phase in enumerate(phases):
+        tables, tape = _run_phase(settings, phase, tables, _changed_by(phases[i:]) if record else ())
+        tapes.append(tape)
+    changed = _pick(tables, _changed_by(phases))
+    return (changed, (phases, tables, tapes)) if record else changed
 
 
 def _unless_nowhere(rows: Array, index: Index) -> Array:
@@ -156,40 +180,52 @@ def _unless_nowhere(rows: Array, index: Index) -> Array:
     return jnp.where(lax.expand_dims(used(index), range(index.ndim, rows.ndim)), rows, 0)
 
 
-def _backward(settings: _Settings, saved: Any, cotangents: Groups) -> tuple[None, Groups]:
-    passes, constant, tapes = saved
-    blank = jax.tree.map(lambda _: None, merged(constant, cotangents))
-    cotangents = merged(jax.tree.map(jnp.zeros_like, floats(constant)), floats(cotangents))
-
+def _undo_phase(settings: _Settings, phase: Rounds, final: Groups, tapes: list[Groups], cotangents: Groups) -> Groups:
     def undo_chunk(step: Pass, tape: Groups, round: Array, i: Array, cotangents: Groups) -> Groups:
         k, writes = step.chunks - 1 - i, step.kernel.writes
         visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
-        rows = merged(_gather(_pick(constant, step.reads), visit), jax.tree.map(lambda t: take(t, entry), tape))
+        rows = _gather(_without(_pick(final, step.reads), _names(tape)), visit)
+        rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
         incoming = _gather(_pick(cotangents, step.changes), visit)
         incoming = {key: {n: _unless_nowhere(x, visit.rows[key]) for n, x in g.items()} for key, g in incoming.items()}
-        pulled = _pick(_pull_back(settings, step, visit, rows, incoming), _names(cotangents))
+        # XLA would fuse the read into the write that clears these rows, and copy the whole table for the kernel.
+        cleared = _without(_pick(incoming, writes), step.reads)
+        cleared = jax.tree.map(lanes.stored, cleared) if settings.cpu else cleared
+        pulled = _pick(_pull_back(settings, step, visit, rows, merged(incoming, cleared)), _names(cotangents))
         # A row that was overwritten keeps only what flows through the kernel. Every other row keeps its own too.
-        results = merged(jax.tree.map(lambda x: x * 0, _pick(incoming, writes)), pulled)
+        results = merged(jax.tree.map(lambda x: x * 0, cleared), pulled)
         return _scatter(cotangents, visit, results, _names(_without(pulled, writes)))
 
     def undo_round(i: Array, cotangents: Groups) -> Groups:
-        for step, tape in reversed(list(zip(passes, tapes, strict=True))):
-            undo = functools.partial(undo_chunk, step, tape, settings.rounds - 1 - i)
+        for step, tape in reversed(list(zip(phase.passes, tapes, strict=True))):
+            undo = functools.partial(undo_chunk, step, tape, phase.count - 1 - i)
             cotangents = count_up(step.chunks, undo, cotangents)
         return cotangents
 
-    return None, merged(blank, _repeat(settings.rounds, undo_round, cotangents))
+    return merged(cotangents, _repeat(phase.count, undo_round, _pick(cotangents, _touched_by([phase]))))
+
+
+def _backward(settings: _Settings, saved: Any, cotangents: Groups) -> tuple[None, Groups]:
+    phases, final, tapes = saved
+    cotangents = merged(jax.tree.map(jnp.zeros_like, floats(final)), floats(cotangents))
+    for phase, tape in reversed(list(zip(phases, tapes, strict=True))):
+        cotangents = _undo_phase(settings, phase, final, tape, cotangents)
+    return None, merged(jax.tree.map(lambda _: None, final), cotangents)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _taped(settings: _Settings, passes: Sequence[Pass], tables: Groups) -> Groups:
-    return _forward(settings, passes, tables)
+def _taped(settings: _Settings, phases: Sequence[Rounds], tables: Groups) -> Groups:
+    return _forward(settings, phases, tables)
 
 
 _taped.defvjp(functools.partial(_forward, record=True), _backward)
 
 
-def for_each(passes: Sequence[Pass], tables: Groups, *, width: int, cpu: bool, taped: bool, rounds: int) -> Groups:
-    """Runs the passes in order, `rounds` times, and returns the tables that they changed."""
-    tables = _pick(tables, (name for step in passes for name in step.reads + step.changes))
-    return (_taped if taped else _forward)(_Settings(width, cpu, rounds), lax.stop_gradient(tuple(passes)), tables)
+def for_each(work: Sequence[Pass | Rounds], tables: Groups, *, width: int, cpu: bool, taped: bool) -> Groups:
+    """Does the work in order, and returns the tables that it changed.
+
+    One call for a whole stage is cheaper to differentiate than several, each of which fills its own cotangents.
+    """
+    phases = tuple(item if isinstance(item, Rounds) else Rounds(1, (item,)) for item in work)
+    tables = _pick(tables, _touched_by(phases))
+    return (_taped if taped else _forward)(_Settings(width, cpu), lax.stop_gradient(phases), tables)

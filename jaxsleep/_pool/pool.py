@@ -26,6 +26,7 @@ class Mode:
 
     cpu: bool
     dense: bool = False  # it is being differentiated, so nothing may be skipped
+    derivative: bool = False  # only the floats of its result are wanted, and its notes are filled in
     taped: bool = False  # in reverse mode
 
 
@@ -48,10 +49,9 @@ class Pool:
             return next((width for rows, width in _CPU_WIDTHS if self.size <= rows), _CPU_WIDEST)
         return min(ceil_divide(self.size, 2 * WORD) * WORD, _ACCELERATOR_WIDEST)
 
-    def for_each(self, *passes: loop.Pass, rounds: int = 1, **tables: dict[str, Array]) -> Groups:
+    def for_each(self, *work: loop.Pass | loop.Rounds, **tables: dict[str, Array]) -> Groups:
         """See `loop.for_each`."""
-        mode = self.mode
-        return loop.for_each(passes, tables, width=self.width, cpu=mode.cpu, taped=mode.taped, rounds=rounds)
+        return loop.for_each(work, tables, width=self.width, cpu=self.mode.cpu, taped=self.mode.taped)
 
     def lanes(self, function: Any, **groups: dict[str, Array]) -> dict[str, Array]:
         """Runs a kernel that returns `{"lane": {...}}` on gathered rows, without derivatives.

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsleep._pool.access import put, take
+from jaxsleep._pool.lanes import is_float
 from jaxsleep._pool.lists import WORD, Rows
 from jaxsleep._pool.pool import Mode
 
@@ -56,10 +57,6 @@ def _fold_into_worlds(primitive: Primitive, arguments: Any, axes: Any, operation
     return results, [0] * len(results)
 
 
-def _is_float(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.floating)
-
-
 def _no_tangent(x: Array) -> Any:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
@@ -80,8 +77,8 @@ class _Form(enum.Enum):
 class _Operation:
     """Its arguments are the leaves of x, and then the float leaves of each vector. It is linear in the last vector."""
 
-    function: Callable[[Any, Mode], Any]
-    structure: Any
+    function: Callable[[Any, Any, Mode], Any]
+    structure: Any  # of x, which is the worlds and then the notes
     is_float: tuple[bool, ...]
     form: _Form
 
@@ -97,11 +94,11 @@ class _Operation:
         return arguments[:leaves], [list(arguments[i : i + size]) for i in range(leaves, len(arguments), size or 1)]
 
     def floats(self, leaves: Sequence[Any]) -> list[Any]:
-        return [x for x, is_float in zip(leaves, self.is_float, strict=True) if is_float]
+        return [x for x, moves in zip(leaves, self.is_float, strict=True) if moves]
 
     def with_floats(self, leaves: Sequence[Any], floats: Sequence[Any]) -> list[Any]:
         new = iter(floats)
-        return [next(new) if is_float else x for x, is_float in zip(leaves, self.is_float, strict=True)]
+        return [next(new) if moves else x for x, moves in zip(leaves, self.is_float, strict=True)]
 
 
 def _run(cpu: bool, operation: _Operation, *arguments: Array) -> list[Array]:
@@ -109,13 +106,16 @@ def _run(cpu: bool, operation: _Operation, *arguments: Array) -> list[Array]:
 
     def call(mode: Mode, x: Sequence[Array]) -> list[Array]:
         tree = operation.structure.unflatten(operation.with_floats(leaves, x))
-        return jax.tree.leaves(operation.function(tree, mode))
+        return jax.tree.leaves(operation.function(*tree, mode))
+
+    def moved(taped: bool, x: list[Array]) -> list[Array]:
+        return operation.floats(call(Mode(cpu, dense=True, derivative=True, taped=taped), x))
 
     def forward(x: list[Array]) -> list[Array]:
-        return jax.jvp(lambda x: operation.floats(call(Mode(cpu, dense=True), x)), (x,), (vectors[0],))[1]
+        return jax.jvp(functools.partial(moved, False), (x,), (vectors[0],))[1]
 
     def backward(x: list[Array]) -> list[Array]:
-        return jax.vjp(lambda x: operation.floats(call(Mode(cpu, dense=True, taped=True), x)), x)[1](vectors[0])[0]
+        return jax.vjp(functools.partial(moved, True), x)[1](vectors[0])[0]
 
     x = operation.floats(leaves)
     if not vectors:
@@ -134,7 +134,8 @@ def _differentiate(arguments: Sequence[Array], tangents: Sequence[Any], operatio
     moved = operation.floats(moved)
     if not vectors:
         results = operation.bind(_Form.DENSE, leaves)
-        pushed = operation.bind(_Form.FORWARD, leaves, moved)
+        first_note = operation.structure.children()[0].num_leaves
+        pushed = operation.bind(_Form.FORWARD, [*leaves[:first_note], *results[first_note:]], moved)
         return results, operation.with_floats([_no_tangent(x) for x in results], pushed)
     if len(vectors) > 1:
         raise NotImplementedError("jaxsleep has first and second derivatives, up to jax.hessian, but no third ones.")
@@ -168,11 +169,16 @@ ad.primitive_jvps[_pooled] = _differentiate
 ad.primitive_transposes[_pooled] = _transpose
 
 
-def pooled(function: Callable[[T, Mode], T], worlds: T) -> T:
-    """Calls `function(worlds, mode)`, which must keep all shapes, once for all the worlds of any enclosing `vmap`."""
-    leaves, structure = jax.tree.flatten(worlds)
-    operation = _Operation(function, structure, tuple(map(_is_float, leaves)), _Form.PLAIN)
-    return jax.tree.unflatten(structure, operation.bind(_Form.PLAIN, leaves))
+def pooled(function: Callable[[T, Any, Mode], tuple[T, Any]], worlds: T, notes: Any = None) -> T:
+    """Calls `function(worlds, notes, mode)` once for all the worlds of any enclosing `vmap`.
+
+    It returns the worlds and the notes, with their shapes unchanged. The notes are arrays of integers or flags, with
+    the world axes first. What a dense run writes into them is handed to its derivatives, which then need not
+    make the same decisions again.
+    """
+    leaves, structure = jax.tree.flatten((worlds, notes))
+    operation = _Operation(function, structure, tuple(map(is_float, leaves)), _Form.PLAIN)
+    return jax.tree.unflatten(structure, operation.bind(_Form.PLAIN, leaves))[0]
 
 
 # A function of worlds without derivatives, which returns new values for a part of its argument.
@@ -191,22 +197,6 @@ def pooled_query(function: Callable[[T, Any, Mode], T], result: T, inputs: Any) 
     """Like `pooled`, for `function(result, inputs, mode)`, which returns a new `result` and passes no derivatives."""
     leaves, structure = jax.tree.flatten(lax.stop_gradient((result, inputs)))
     return jax.tree.unflatten(jax.tree.structure(result), _query.bind(*leaves, operation=(function, structure)))
-
-
-# Whether a flag is set in any world.
-
-
-def _batch_any(arguments: Any, axes: Any, operation: None) -> tuple[Any, list[None]]:
-    return _any.bind(*arguments, operation=None), [None]
-
-
-_any = _primitive("any_world", lambda _, __, flag: [flag.any()], lambda _, __: [jax.typeof(jnp.bool_(True))])
-batching.primitive_batchers[_any] = _batch_any
-
-
-def any_world(flag: Array) -> Array:
-    """An `any` that also spans every enclosing `vmap`, so that a branch on it stays a real branch."""
-    return _any.bind(flag, operation=None)[0]
 
 
 # Overwriting whole worlds. The arguments are the condition, the new leaves and the old ones. A new leaf without world
