@@ -83,6 +83,19 @@ def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: S
     return Measure(normal, between, levers, gaps, speeds, acceleration)
 
 
+def swing(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot) -> Vec:
+    """What turning adds to the acceleration of each gap, in m/s²: a corner moves on an arc, not on a line."""
+    normal = measured.normal
+    own = cross(b.spin, cross(b.spin, normal))
+    # The plane turns with the reference body. Against a rounded shape it is made anew in each step instead.
+    spin = select(manifold.radius > 0, 0 * a.spin, a.spin)
+    turning = cross(spin, normal)
+    bend = cross(spin, turning)
+    base = dot(bend, measured.between) + 2 * dot(turning, b.velocity - a.velocity) + dot(own, normal) * manifold.radius
+    along = own + bend + cross(turning, b.spin) * 2
+    return Vec(base + dot(along, lever) for lever in measured.levers)
+
+
 def near_margin(width: Scalar, gravity: Vec, dt: Scalar) -> Scalar:
     return minimum(NEAR_MARGIN * width, NEAR_MOST) + norm(gravity) * dt * dt
 

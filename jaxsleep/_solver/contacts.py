@@ -8,7 +8,7 @@ of a substep, so the sweeps need no time step.
 
 from typing import Any
 
-from jaxsleep._collision.measure import measure
+from jaxsleep._collision.measure import measure, swing
 from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
 from jaxsleep._math import (
     Record,
@@ -88,6 +88,7 @@ class Pressing(Record):
     x: Vec = field(POINTS)  # m, along the tangents
     y: Vec = field(POINTS)
     gaps: Vec = field(POINTS)
+    swings: Vec = field(POINTS)  # m/s, what turning adds to their speeds in each substep
     compliance: Vec = field(6)
     drift: Vec = field(3)  # the relative twist that static and kinematic sides cause
 
@@ -132,9 +133,8 @@ class Impulses(Record):
 def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, world: Any, lane: Any) -> Groups:
     a, b = map(Snapshot.unpack, sides.snapshot)
     rate, substep = substeps * reciprocal(world.dt), world.dt / substeps
-    measured = measure(
-        Manifold.unpack(pair.manifold), a, b, select(has(pair.flags, Contact.HIT), pair.impact_time, 0.0)
-    )
+    manifold = Manifold.unpack(pair.manifold)
+    measured = measure(manifold, a, b, select(has(pair.flags, Contact.HIT), pair.impact_time, 0.0))
     axes = basis(measured.normal)
     # The tangential rows act at the height of the deepest point.
     first = measured.levers[0]
@@ -152,7 +152,8 @@ def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, wo
     drift = link.relative(Vec(select(side.inverse_mass == 0, vec(*side.velocity, *side.spin), 0.0) for side in (a, b)))
     compliance = link.compliance(vec(lane.first_share, lane.second_share))
     x, y = (Vec(dot(axis, lever - first) for lever in measured.levers) for axis in axes[1:])
-    pressing = Pressing(x, y, measured.gaps * rate, compliance[0], drift[0])
+    swings = swing(manifold, measured, a, b) * select(lane.struck, 0 * substep, substep)  # an impact changes the spins
+    pressing = Pressing(x, y, measured.gaps * rate, swings, compliance[0], drift[0])
     hits = measured.hits(world)
     exempt = Vec(
         select(fast & ~hit, FAR + 0 * rate, 0.0) for fast, hit in zip(measured.closing_fast(world), hits, strict=True)
@@ -178,7 +179,7 @@ def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, wo
     return {"rows": rows | {"impulses": impulses.pack()}, "solver": {"free": -warm_start}}
 
 
-def _press(rows: Pressing, twist: Vec, old: Vec, biases: Vec, leaks: Vec | None = None) -> Vec:
+def _press(rows: Pressing, twist: Vec, old: Vec, biases: Vec, leak: float = 0) -> Vec:
     """Gauss-Seidel over the points: the impulses that keep each `speed + bias` from being negative."""
     directions = [vec(1.0, y, -x) for x, y in zip(rows.x, rows.y, strict=True)]
     responses = [symmetric(rows.compliance) @ direction for direction in directions]
@@ -186,7 +187,7 @@ def _press(rows: Pressing, twist: Vec, old: Vec, biases: Vec, leaks: Vec | None 
     new = list(old)
     for i in list(range(POINTS)) * NORMAL_ROUNDS:
         wanted = new[i] - masses[i] * (dot(directions[i], twist) + biases[i])
-        wanted = maximum(wanted if leaks is None else wanted * (1 - leaks[i]), 0.0)
+        wanted = maximum(wanted * (1 - leak) if leak else wanted, 0.0)
         twist, new[i] = twist + responses[i] * (wanted - new[i]), wanted
     return Vec(new)
 
@@ -208,7 +209,8 @@ def _rub(pressing: Pressing, rows: Sliding, twist: Vec, old: Vec, normal: Vec) -
 
 
 def _gaps(link: Link, rows: Pressing, solver: Any, lane: Any) -> Vec:
-    return rows.gaps + rows.at_points(link.relative(solver.travel)[0] + rows.drift * lane.elapsed)
+    straight = rows.gaps + rows.at_points(link.relative(solver.travel)[0] + rows.drift * lane.elapsed)
+    return straight + rows.swings * (0.5 * lane.elapsed * lane.elapsed)
 
 
 def _sweep_with_friction(rows: Any, solver: Any, old: Impulses, biases: Vec) -> tuple[Impulses, Vec]:
@@ -241,8 +243,9 @@ def push(rows: Any, solver: Any, lane: Any) -> Groups:
     link, pressing, old = Link.unpack(rows.link), Pressing.unpack(rows.pressing), Impulses.unpack(rows.impulses)
     gaps = _gaps(link, pressing, solver, lane)
     biases = Vec(select(gap > 0, gap, maximum(PUSH_RATE * gap, -PUSH_SPEED)) for gap in gaps)
-    leaks = Vec(select(gap > 0, 0 * gap, LEAK) for gap in gaps)
-    normal = _press(pressing, link.relative(solver.twist)[0] + pressing.drift, old.normal, biases, leaks)
+    biases = biases + pressing.swings * (lane.elapsed + 0.5)
+    # It leaks across a gap too. Otherwise it would close gaps exactly, and rounding would decide whether it leaks.
+    normal = _press(pressing, link.relative(solver.twist)[0] + pressing.drift, old.normal, biases, LEAK)
     change = link.respond(pressing.resultant(normal - old.normal))
     return {"rows": {"impulses": old.replace(normal=normal).pack()}, "solver": {"twist": change}}
 
@@ -254,8 +257,9 @@ def push(rows: Any, solver: Any, lane: Any) -> Groups:
 )
 def relax(rows: Any, solver: Any, lane: Any) -> Groups:
     """The sweep without springs, which takes their energy out again, and with friction."""
-    gaps = _gaps(Link.unpack(rows.link), Pressing.unpack(rows.pressing), solver, lane)
-    biases = Vec(maximum(gap, 0.0) for gap in gaps) + Sliding.unpack(rows.sliding).exempt
+    pressing = Pressing.unpack(rows.pressing)
+    biases = Vec(maximum(gap, 0.0) for gap in _gaps(Link.unpack(rows.link), pressing, solver, lane))
+    biases = biases + pressing.swings * (lane.elapsed - 0.5) + Sliding.unpack(rows.sliding).exempt
     impulses, change = _sweep_with_friction(rows, solver, Impulses.unpack(rows.impulses), biases)
     return {"rows": {"impulses": impulses.pack(), "total": impulses.pack()}, "solver": {"twist": change}}
 
