@@ -122,7 +122,7 @@ def _edge_patch(p: Placement, own_edge: Vec, other_edge: Vec) -> tuple[Vec, Vec]
 
 
 def box_box(p: Placement) -> Patch:
-    reverse = Placement(p.second, p.first, p.rotation.T, -(p.rotation.T @ p.center), p.tolerance)
+    reverse = p.reversed()
     gaps, reverse_gaps = (abs(q.center) - q.first - abs(q.rotation) @ q.second for q in (p, reverse))
     # On a tie the larger box gives the face, so that the points lie on the smaller one.
     flipped = most(reverse_gaps) > most(gaps) + 0.1 * p.tolerance * sign(

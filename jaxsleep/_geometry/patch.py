@@ -17,6 +17,9 @@ class Placement(NamedTuple):
     def to_first(self, point: Vec) -> Vec:
         return self.center + self.rotation @ point
 
+    def reversed(self) -> "Placement":
+        return Placement(self.second, self.first, self.rotation.T, -(self.rotation.T @ self.center), self.tolerance)
+
 
 class Patch(NamedTuple):
     """A manifold in the frames of its shapes: a plane in the reference one, and up to four points in the other."""

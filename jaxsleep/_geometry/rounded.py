@@ -11,8 +11,9 @@ def _on_axis(height: Scalar) -> Vec:
     return vec(0 * height, 0 * height, height)
 
 
-def _clamped(point: Vec, half: Vec) -> Vec:
-    return Vec(clip(x, -h, h) for x, h in zip(point, half, strict=True))
+def beyond_box(point: Vec, half: Vec) -> Vec:
+    """From the closest point of a box to a point."""
+    return Vec(x - clip(x, -h, h) for x, h in zip(point, half, strict=True))
 
 
 def _lying(
@@ -49,17 +50,16 @@ def _face_normal(scores: Vec, side: Vec) -> Vec:
 
 
 def box_sphere(p: Placement) -> Patch:
-    outside = p.center - _clamped(p.center, p.first)
+    outside = beyond_box(p.center, p.first)
     normal = select(norm(outside) > 0, unit(outside), _face_normal(abs(p.center) - p.first, p.center))
     return Patch(normal, dot(abs(normal), p.first), [p.center * 0], [True], p.second[0])
 
 
-def _closest_to_box(half_extents: Vec, center: Vec, axis: Vec, half: Scalar) -> Scalar:
+def closest_to_box(half_extents: Vec, center: Vec, axis: Vec, half: Scalar) -> Scalar:
     """Where a segment comes closest to a box. The distance's slope is piecewise linear, so bracket its zero."""
 
     def slope(t: Scalar) -> Scalar:
-        point = center + axis * t
-        return dot(point - _clamped(point, half_extents), axis)
+        return dot(beyond_box(center + axis * t, half_extents), axis)
 
     low, high = (-half, slope(-half)), (half, slope(half))
     for origin, direction, extent in zip(center, axis, half_extents, strict=True):
@@ -75,9 +75,9 @@ def _closest_to_box(half_extents: Vec, center: Vec, axis: Vec, half: Scalar) -> 
 
 def box_capsule(p: Placement) -> Patch:
     box, (radius, half, _), axis = p.first, p.second, p.rotation.T[2]
-    t = _closest_to_box(box, p.center, axis, half)
+    t = closest_to_box(box, p.center, axis, half)
     point = p.center + axis * t
-    outside = point - _clamped(point, box)
+    outside = beyond_box(point, box)
     apart, direction = norm(outside) > 1e-2 * p.tolerance, unit(outside)
     inner = _face_normal(abs(p.center) - abs(axis) * half - box, p.center)
     face = select(apart, _face_normal(abs(direction), direction), inner)

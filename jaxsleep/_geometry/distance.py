@@ -1,0 +1,71 @@
+"""The signed distance between two shapes, exact at any range, with exact first and second derivatives.
+
+Every shape but a plane is a *core* with a radius around it. The core is a box, which may be as thin as a segment or a
+point. Each function here is for one pair; where a scalar has an axis, that runs over candidates.
+"""
+
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsleep._constants import FAR
+from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.patch import Placement
+from jaxsleep._geometry.rounded import beyond_box, closest_to_box
+from jaxsleep._math import Scalar, Vec, cross, dot, norm, ratio, select, total, unit, vec
+
+# The middles of a cube's edges. Each runs along the axis on which it has a zero.
+_EDGES = np.array([place for place in itertools.product((-1, 0, 1), repeat=3) if place.count(0) == 1]).T
+
+
+def _core(kind: Scalar, size: Vec) -> tuple[Vec, Scalar]:
+    zero = 0 * size[0]
+    return select(kind == Geometry.BOX, (size, zero), (vec(zero, zero, size[1]), size[0]))
+
+
+def _reach(half_extents: Vec, direction: Vec) -> Scalar:
+    # Where a face lies flat, tilting it either way is alike. A sign of zero then gives the mean of both derivatives.
+    return dot(half_extents, (x * lax.stop_gradient(jnp.sign(x)) for x in direction))
+
+
+def _edges_to_box(p: Placement) -> Scalar:
+    """The distance from each edge of the second box to the first box."""
+    places = Vec(jnp.asarray(row, p.tolerance.dtype) for row in _EDGES)
+    along = Vec(1 - abs(place) for place in places)
+    middle, axis, half = p.to_first(places * p.second), p.rotation @ along, dot(along, p.second)
+    share = lax.stop_gradient(ratio(closest_to_box(p.first, middle, axis, half), half))
+    # The closest point slides as the boxes move. One Newton step of length zero gives it that derivative.
+    outside = beyond_box(middle + axis * (share * half), p.first)
+    slope, curvature = dot(outside, axis), total(select(x != 0, a * a, 0.0) for x, a in zip(outside, axis, strict=True))
+    slide = select(abs(share) < 1 - 1e-5, ratio(lax.stop_gradient(slope) - slope, curvature, 1e-4), 0.0)
+    return norm(beyond_box(middle + axis * (share * half + slide), p.first))
+
+
+def _largest_gap(p: Placement) -> Scalar:
+    """Along the fifteen separating axes. If the boxes overlap, this is their signed distance."""
+    one = 1 + 0 * p.tolerance
+    own = [Vec(one * (i == k) for k in range(3)) for i in range(3)]
+    axes = [*own, *p.rotation.T, *(cross(a, b) for a in own for b in p.rotation.T)]
+    axis = Vec(jnp.stack(parts) for parts in zip(*axes, strict=True))
+    usable, axis = norm(axis) > 1e-4, unit(axis)
+    gaps = abs(dot(axis, p.center)) - _reach(p.first, axis) - _reach(p.second, p.rotation.T @ axis)
+    return select(usable, gaps, -FAR).max()
+
+
+def _from_plane(normal: Vec, p: Placement, kind: Scalar, size: Vec, radius: Scalar) -> Scalar:
+    height, down = dot(normal, p.center), -(p.rotation.T @ normal)
+    # Two half-spaces overlap without end, unless they face each other.
+    facing = select(norm(down - size) < 1e-5, height, -jnp.inf)
+    return select(kind == Geometry.PLANE, facing, height - _reach(p.second, down) - radius)
+
+
+def signed_distance(kinds: Vec, sizes: Vec, rotation: Vec, center: Vec) -> Scalar:
+    """The second shape is given in the frame of the first, and is a plane only if the first is one too."""
+    (first, own_radius), (second, radius) = map(_core, kinds, sizes)
+    p = Placement(first, second, rotation, center, 1e-5 * (total(first) + total(second)))
+    gap, apart = _largest_gap(p), jnp.concatenate([_edges_to_box(p), _edges_to_box(p.reversed())]).min()
+    cores = select((gap > 0) & (apart > p.tolerance), apart, gap)
+    from_plane = _from_plane(sizes[0], p, kinds[1], sizes[1], radius)
+    return select(kinds[0] == Geometry.PLANE, from_plane, cores - own_radius - radius)
