@@ -1,13 +1,18 @@
 """Rigid-body physics in pure JAX, in which resting things cost nothing."""
 
+from jaxsleep import stages
 from jaxsleep._batch import replicate, where
+from jaxsleep._check_grad import check_grad
 from jaxsleep._config import Capacity, Sleep
 from jaxsleep._contacts import contact_force, contacts
+from jaxsleep._devices import distribute
 from jaxsleep._diagnostics import check
 from jaxsleep._edits.bodies import apply_force, apply_impulse, get_body, put_to_sleep, set_body, wake_up
 from jaxsleep._edits.handles import Body
 from jaxsleep._edits.lifetime import is_valid, remove, spawn
 from jaxsleep._geometry.shapes import Box, Capsule, Plane, Sphere
+from jaxsleep._profile import profile
+from jaxsleep._queries import distance
 from jaxsleep._resize import resize
 from jaxsleep._rollout import advance, rollout
 from jaxsleep._scene import Scene
@@ -34,19 +39,24 @@ __all__ = [
     "apply_force",
     "apply_impulse",
     "check",
+    "check_grad",
     "contact_force",
     "contacts",
+    "distance",
+    "distribute",
     "get_body",
     "is_valid",
     "load",
     "save",
     "put_to_sleep",
+    "profile",
     "remove",
     "replicate",
     "resize",
     "rollout",
     "set_body",
     "spawn",
+    "stages",
     "step",
     "wake_up",
     "where",

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsleep._devices import gathered
 from jaxsleep._edits.arguments import is_traced
 from jaxsleep._frames import Frames, default_frame
 from jaxsleep._state import State
@@ -49,9 +50,10 @@ def check(state: Any) -> None:
     if is_traced(state.status):
         raise TypeError("check needs concrete values, so call it outside jit and vmap. Inside, read state.status.")
     frames = default_frame(state) if isinstance(state, State) else state
-    status = np.asarray(frames.status)
+    status = np.asarray(gathered(frames.status))
     if not status.any():
         return
+    frames = frames.replace(faults=gathered(frames.faults), pairs_lost=gathered(frames.pairs_lost))
     timed = isinstance(state, Frames) and status.ndim > 0
     faulty = np.argwhere(status.any(-1) if timed else status != 0)
     world = tuple(faulty[0].tolist())

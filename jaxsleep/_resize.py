@@ -11,6 +11,7 @@ from jaxsleep._assemble import blank_pairs, blank_tree, default_pairs, tables_of
 from jaxsleep._batch import each_world
 from jaxsleep._collision.tree import FAN, Levels
 from jaxsleep._config import Capacity
+from jaxsleep._devices import gathered
 from jaxsleep._edits.arguments import is_traced
 from jaxsleep._edits.rows import blank_rows
 from jaxsleep._pool.lists import arange
@@ -80,6 +81,6 @@ def resize(state: State, capacity: Capacity) -> State:
         raise ValueError(
             f"Capacity.contacts must be at least the present {pairs}, got {capacity.contacts}: resize only adds room"
         )
-    in_use = alive.shape[-1] if is_traced(alive) else int(np.asarray(alive).sum(-1).max())
+    in_use = alive.shape[-1] if is_traced(alive) else int(np.asarray(gathered(alive)).sum(-1).max())
     slots = max(alive.shape[-1], in_use + capacity.spare_bodies)
     return _resize(state, slots, capacity.contacts or max(pairs, default_pairs(slots)))

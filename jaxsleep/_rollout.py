@@ -14,26 +14,36 @@ from jaxsleep._config import whole_number
 from jaxsleep._frames import default_frame
 from jaxsleep._pool.lists import count_up
 from jaxsleep._pool.primitives import overwrite_worlds
+from jaxsleep._progress import report_progress
 from jaxsleep._state import State, batch_shape, check_state, with_ledger, with_user
 from jaxsleep._step import step
 
-_UNBLOCKED_MOST = 16  # steps whose states are cheaper to keep than to compute again
+# A gradient that keeps every state compiles and runs faster. It does so for a few steps, or for a world so small that
+# even a batch of a thousand can afford it.
+_KEPT_STEPS = 16
+_KEPT_BYTES = 2**21
 
 
-def _blocked_scan(body: Callable[[Any, Any], Any], carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
-    """`lax.scan` whose gradient keeps about 2 √length carries, and computes the others again."""
-    if length <= _UNBLOCKED_MOST:
-        return lax.scan(body, carry, inputs, length)
+_Body = Callable[[Any, Any], tuple[Any, Any]]
+
+
+def _blocked_scan(
+    body: _Body, carry: Any, inputs: Any, length: int, watched: Callable[[_Body], _Body] = lambda body: body
+) -> tuple[Any, Any]:
+    """`lax.scan` whose gradient keeps about 2 √length carries, and computes the others again.
+
+    `watched` wraps the outermost bodies, whose effects a gradient does not repeat.
+    """
     root = math.isqrt(length)
     # A remainder compiles the body once more, so a divisor near the root is preferred.
     size = next((n for n in range(root, max(root // 4, 1), -1) if length % n == 0), root if length > 128 else 1)
     blocks = length // size
     head = jax.tree.map(lambda x: x[: blocks * size].reshape(blocks, size, *x.shape[1:]), inputs)
     block = jax.checkpoint(lambda carry, x: lax.scan(body, carry, x, size), prevent_cse=False)
-    carry, outputs = lax.scan(block, carry, head, blocks)
+    carry, outputs = lax.scan(watched(block), carry, head, blocks)
     outputs = jax.tree.map(lambda y: y.reshape(blocks * size, *y.shape[2:]), outputs)
     if rest := length - blocks * size:
-        carry, tail = lax.scan(body, carry, jax.tree.map(lambda x: x[-rest:], inputs), rest)
+        carry, tail = lax.scan(watched(body), carry, jax.tree.map(lambda x: x[-rest:], inputs), rest)
         outputs = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), outputs, tail)
     return carry, outputs
 
@@ -44,6 +54,7 @@ class _Program(NamedTuple):
     until: Callable[[State], Any] | None = None
     observe: Callable[[State], Any] | None = None
     every: int = 1
+    progress: bool = False
 
 
 def _edited(program: _Program, state: State, x: Any) -> State:
@@ -66,9 +77,31 @@ def _has_finished(until: Callable[[State], Any], state: State) -> Array:
     return done
 
 
+def _watched(steps: int, body: _Body) -> _Body:
+    """The body of a loop whose carry ends with the step's index, with a bar for so many steps, if any."""
+
+    def reporting(carry: Any, x: Any) -> tuple[Any, Any]:
+        after, output = body(carry, x)
+        report_progress(steps, carry[-1], after[-1])
+        return after, output
+
+    return reporting if steps else body
+
+
 def _run_world(program: _Program, state: State, inputs: Any) -> tuple[State, Any]:
     # `before_step` goes on editing a world that has stopped, so such a world is set aside as it was.
     sets_aside = program.until is not None and program.before_step is not None
+
+    small = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) * program.steps <= _KEPT_BYTES
+
+    def scan(body: _Body, carry: Any, inputs: Any, length: int, outermost: bool) -> tuple[Any, Any]:
+        watched = functools.partial(_watched, program.steps if program.progress and outermost else 0)
+        if small or length <= _KEPT_STEPS:
+            return lax.scan(watched(body), carry, inputs, length)
+        return _blocked_scan(body, carry, inputs, length, watched)
+
+    count = program.steps // program.every
+    few_frames = count <= _KEPT_STEPS
 
     def one_step(carry: tuple[State, Any, Array], x: Any) -> tuple[Any, None]:
         state, aside, t = carry
@@ -83,7 +116,7 @@ def _run_world(program: _Program, state: State, inputs: Any) -> tuple[State, Any
 
     def one_frame(carry: tuple[State, Any, Array], x: Any) -> tuple[Any, Any]:
         assert program.observe is not None
-        carry, _ = _blocked_scan(one_step, carry, x, program.every)
+        carry, _ = scan(one_step, carry, x, program.every, few_frames)
         state, aside, _ = carry
         frame = program.observe(state)
         if sets_aside:
@@ -92,11 +125,10 @@ def _run_world(program: _Program, state: State, inputs: Any) -> tuple[State, Any
 
     carry = state, state if sets_aside else None, jnp.int32(0)
     if program.observe is None:
-        (state, aside, _), frames = _blocked_scan(one_step, carry, inputs, program.steps)
+        (state, aside, _), frames = scan(one_step, carry, inputs, program.steps, True)
     else:
-        count = program.steps // program.every
         grouped = jax.tree.map(lambda x: x.reshape(count, program.every, *x.shape[1:]), inputs)
-        (state, aside, _), frames = _blocked_scan(one_frame, carry, grouped, count)
+        (state, aside, _), frames = scan(one_frame, carry, grouped, count, not few_frames)
     if sets_aside:
         state = overwrite_worlds(aside.ledger.paused, aside, state)
     return state if program.until is None else with_ledger(state, paused=False), frames
@@ -131,6 +163,8 @@ def _checked(state: State, program: _Program, inputs: Any) -> tuple[_Program, An
     for name in ("before_step", "until", "observe"):
         if not (getattr(program, name) is None or callable(getattr(program, name))):
             raise TypeError(f"{name} must be a function of the state, got {getattr(program, name)!r}")
+    if not isinstance(program.progress, bool):
+        raise TypeError(f"progress must be True or False, got {program.progress!r}")
     if program.steps % program.every:
         raise ValueError(f"every must divide steps, but {program.every} does not divide {program.steps}")
     if inputs is not None and program.before_step is None:
@@ -157,6 +191,7 @@ def advance(
     before_step: Callable[[State, Any], State] | None = None,
     inputs: Any = None,
     until: Callable[[State], Any] | None = None,
+    progress: bool = False,
 ) -> State:
     """Takes `steps` steps.
 
@@ -165,9 +200,10 @@ def advance(
             index of the step within this call. On a batch it sees one world.
         inputs: A pytree of arrays with one row per step, shared by all worlds.
         until: A world stops, its clock included, once `until(state)` is true.
+        progress: Shows a progress bar, also under `jit` and `vmap`.
     """
-    program, inputs = _checked(state, _Program(steps, before_step, until), inputs)
-    if before_step is None and until is None:
+    program, inputs = _checked(state, _Program(steps, before_step, until, progress=progress), inputs)
+    if before_step is None and until is None and not progress:
         return with_user(_just_step(with_user(state, None), program.steps), state.user)
     return _run(program, state, inputs)[0]
 
@@ -178,6 +214,7 @@ def rollout(
     *,
     observe: Callable[[State], Any] | None = None,
     every: int = 1,
+    progress: bool = False,
     before_step: Callable[[State, Any], State] | None = None,
     inputs: Any = None,
     until: Callable[[State], Any] | None = None,
@@ -188,5 +225,5 @@ def rollout(
     comes before the frame axis.
     """
     observe = default_frame if observe is None else observe
-    program, inputs = _checked(state, _Program(steps, before_step, until, observe, every), inputs)
+    program, inputs = _checked(state, _Program(steps, before_step, until, observe, every, progress), inputs)
     return _run(program, state, inputs)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxsleep._assemble import assemble, default_pairs
 from jaxsleep._config import Capacity, Sleep, check_sleep, whole_number
 from jaxsleep._constants import SUBSTEPS
+from jaxsleep._describe import SHOWN, and_more, counted, is_readable, numbers, shape_text
 from jaxsleep._edits.arguments import POSITIVE, VECTOR, Reader, Rule, Values, is_traced, namespace
 from jaxsleep._edits.bodies import require_solid
 from jaxsleep._edits.handles import Body
@@ -16,6 +17,7 @@ from jaxsleep._geometry.shapes import Plane, Shape
 from jaxsleep._math import wide_floats
 from jaxsleep._solver.contacts import MIXES
 from jaxsleep._state import Kind, Shapes, State, Static
+from jaxsleep._table import Table
 
 # Arguments are checked in double precision, and rounded when the scene is built.
 _EXACT = np.float64
@@ -80,6 +82,23 @@ class Scene:
         self._shapes: list[Values] = []
         self._names: dict[str, int] = {}
         self._count = 0
+
+    def __repr__(self) -> str:
+        settings = [f"{name}={numbers(x) if is_readable(x) else 'traced'}" for name, x in self._world.items()]
+        return f"Scene({counted(self._count, 'body', 'bodies')}, {', '.join(settings)})"
+
+    def _repr_html_(self) -> str:
+        """A row for each call of `add_body`, which shows its first body."""
+        rows, first, names = [], 0, {slot: name for name, slot in self._names.items()}
+        for group in filter(lambda group: len(group["kind"]), self._groups[:SHOWN]):
+            last, cells = first + len(group["kind"]) - 1, ["traced"] * 3
+            shape, size, kind, position = values = [group[n] for n in ("shape_kind", "shape_size", "kind", "position")]
+            if is_readable(values):
+                cells = [shape_text(int(shape[0]), size[0]), Kind.NAMES[kind[0]], numbers(position[0])]
+            rows.append([str(first) if last == first else f"{first} to {last}", names.get(first, ""), *cells])
+            first = last + 1
+        header = "slots", "name", "shape", "kind", "position, m"
+        return Table(repr(self), header, rows, and_more(len(self._groups), "groups")).html()
 
     def add_ground(self, *, friction: Any = 0.5, restitution: Any = 0) -> Body:
         """Adds a static `Plane()` through the origin, named "ground"."""

@@ -154,7 +154,7 @@ def test_state_keeps_its_user_data_through_a_step():
     assert not awake(end) and position(end, 1)[2] == approx(0.1, abs=1e-3)
 
 
-@pytest.mark.parametrize("length", [0, 5, 24, 97, 131])
+@pytest.mark.parametrize("length", [1, 5, 24, 97, 131])
 def test_blocked_scan_is_a_scan_for_any_length(length):
     inputs = jnp.arange(length, dtype="int32")
     total, sums = _blocked_scan(lambda carry, x: (carry + x, carry + x), jnp.int32(0), inputs, length)

@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from jaxsleep._batch import per_world
+from jaxsleep._devices import spans_hosts
 from jaxsleep._edits.arguments import VECTOR, Reader, Values, is_traced
 from jaxsleep._edits.handles import Body, look_up, select_bodies
 from jaxsleep._edits.rows import per_row
@@ -125,6 +126,7 @@ def set_body(state: State, body: Any, *, wake: Any = True, **keywords: Any) -> S
         given.keys() & {"kind", "shape_kind"}
         and "shape_index" not in given
         and not is_traced((handle, tables, given.get("kind")))
+        and not spans_hosts(tables)
     ):
         kind, geometry = (np.asarray(table).reshape(-1, table.shape[-1])[0, handle.index] for table in tables)
         require_solid(

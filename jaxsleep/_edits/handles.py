@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsleep._describe import SHOWN, and_more, counted, is_readable
+from jaxsleep._devices import spans_hosts
 from jaxsleep._edits.arguments import Reader, is_traced, namespace, suggestion
 from jaxsleep._pool.access import take
 from jaxsleep._state import State
 from jaxsleep._status import InvalidHandle
+from jaxsleep._table import Table
 
 ANY_GENERATION = -1  # an index stands for whichever body has the slot
 IF_ALIVE = -2  # and a mask may cover free slots
@@ -56,7 +59,16 @@ class Body:
         return hash((int(self.index), int(self.generation)))
 
     def __repr__(self) -> str:
-        return f"Body(index={self.index}, generation={self.generation})"
+        with np.printoptions(threshold=SHOWN):
+            return f"Body(index={self.index}, generation={self.generation})"
+
+    def _repr_html_(self) -> str:
+        if not is_readable(self):
+            return Table(repr(self)).html()
+        slots, generations = (x.ravel() for x in np.broadcast_arrays(self.index, self.generation))
+        rows = [[str(a), str(b)] for a, b in zip(slots[:SHOWN], generations, strict=False)]
+        title = f"Body({counted(len(slots), 'handle', 'handles')})"
+        return Table(title, ("index", "generation"), rows, and_more(len(slots), "handles")).html()
 
 
 def name_of(state: State, slot: int) -> str:
@@ -103,7 +115,7 @@ def _skipped_rows(state: State, index: np.ndarray, generation: np.ndarray) -> np
     slots, tables = state.bodies.alive.shape[-1], (state.bodies.alive, state.bodies.generation)
     if (outside := (index < -1) | (index >= slots)).any():
         raise InvalidHandle(f"body {index[outside][0]} does not exist: this state has slots 0 to {slots - 1}")
-    if is_traced(tables):
+    if is_traced(tables) or spans_hosts(tables):
         return index < 0
     alive, current = (np.asarray(table).reshape(-1, slots)[:, index] for table in tables)
     absent = (index < 0) | ~(alive & ((generation < 0) | (current == generation))).any(0)

@@ -20,6 +20,7 @@ import numpy as np
 
 from jaxsleep._assemble import assemble
 from jaxsleep._config import Sleep
+from jaxsleep._devices import gathered
 from jaxsleep._edits.arguments import is_traced
 from jaxsleep._edits.rows import blank_rows
 from jaxsleep._geometry.kinds import Geometry
@@ -83,7 +84,7 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
     check_state(state)
     if is_traced(state):
         raise TypeError("save needs concrete values, so call it outside jit, vmap and grad")
-    arrays: dict[str, np.ndarray] = {}
+    state, arrays = gathered(state), dict[str, np.ndarray]()
     header = {
         "format": FORMAT,
         "version": VERSION,

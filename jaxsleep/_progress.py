@@ -1,0 +1,39 @@
+"""A progress bar that a compiled loop moves."""
+
+import functools
+import importlib.util
+from typing import Any
+
+import jax
+import tqdm
+from jax import Array, lax
+
+_UPDATES = 100  # at most, in one run; each one stops the loop for a call into Python
+
+_bars: dict[int, Any] = {}  # the open ones, by their length
+
+
+def _move_bar(steps: int, done: Any) -> None:
+    """Sets the bar rather than adding to it, so that it is right however often `vmap` repeats the call."""
+    bar, done = _bars.pop(steps, None), int(done)
+    if bar is not None and done < bar.n:  # its run was interrupted
+        bar.close()
+        bar = None
+    if bar is None:
+        # Without ipywidgets `tqdm.auto` would warn in a notebook.
+        module = importlib.import_module("tqdm.auto") if importlib.util.find_spec("ipywidgets") else tqdm
+        bar = module.tqdm(total=steps, initial=done, unit="step")
+    bar.update(done - bar.n)
+    if done == steps:
+        bar.close()
+    else:
+        _bars[steps] = bar
+
+
+def report_progress(steps: int, before: Array, done: Array) -> None:
+    """Called in a loop that has gone from step `before` to step `done`."""
+    stride = -(-steps // _UPDATES)
+    due = (done // stride > before // stride) | (done == steps)
+    for axis in jax.sharding.get_abstract_mesh().manual_axes:  # under `distribute`, the first device speaks for all
+        due &= lax.axis_index(axis) == 0
+    lax.cond(due, lambda: jax.debug.callback(functools.partial(_move_bar, steps), done), lambda: None)

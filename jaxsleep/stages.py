@@ -1,0 +1,94 @@
+"""The four stages of a step, each from state to state. In the order of `__all__` they do what `step` does.
+
+Anything may be read between them. An edit before `solve` acts on velocities and forces in the same step, and on
+contacts from the next.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxsleep import _step
+from jaxsleep._active import Active
+from jaxsleep._collision.collide import collide as _collide
+from jaxsleep._collision.snapshots import take_snapshots
+from jaxsleep._pool.pool import Mode, Pool
+from jaxsleep._pool.primitives import pooled
+from jaxsleep._sleep.dense import moving_bodies
+from jaxsleep._sleep.islands import label_islands, list_active, wake_left_behind, wake_touched
+from jaxsleep._sleep.notice import is_running, notice_writes
+from jaxsleep._sleep.quarantine import quarantine
+from jaxsleep._sleep.rest import sleep_quiet_islands
+from jaxsleep._solver.solve import solve as _solve
+from jaxsleep._state import Pending, State, check_state, flattened, has, pool_of, shaped_like, with_bodies, with_user
+
+__all__ = ["collide", "update_islands", "solve", "update_sleep"]
+
+_Stage = Callable[[State, Pool], State]
+
+
+@functools.cache
+def _compiled(stage: _Stage) -> Callable[[State], State]:
+    def on_pool(state: State, notes: None, mode: Mode) -> tuple[State, None]:
+        return shaped_like(stage(flattened(state), pool_of(state, mode)), state), notes
+
+    return jax.jit(functools.partial(pooled, on_pool))
+
+
+def _run(stage: _Stage, state: State) -> State:
+    check_state(state)
+    return with_user(_compiled(stage)(with_user(state, None)), state.user)
+
+
+def _paid(worlds: State, active: Active, bit: int, unless: int = 0) -> State:
+    """Clears a `Pending` bit that this stage has dealt with, so that one set by a later edit can be told apart."""
+    pending = worlds.bodies.pending
+    return with_bodies(worlds, pending=jnp.where(active.mask & ~has(pending, unless), pending & (255 - bit), pending))
+
+
+def _collide_stage(worlds: State, pool: Pool) -> State:
+    worlds = notice_writes(worlds, pool)
+    active = list_active(worlds, pool)
+    worlds, active, _ = _collide(wake_left_behind(worlds, pool, active), pool, active)
+    return _paid(quarantine(worlds, pool, active), active, Pending.REFRESH)
+
+
+def _islands_stage(worlds: State, pool: Pool) -> State:
+    worlds, active = wake_touched(worlds, pool, list_active(worlds, pool))
+    return _paid(label_islands(worlds, pool, active), active, Pending.DISTURB, unless=Pending.REFRESH)
+
+
+def _solve_stage(worlds: State, pool: Pool) -> State:
+    active = list_active(worlds, pool)
+    worlds = take_snapshots(worlds, pool, active.bodies)  # again, for what was edited since `collide`
+    worlds = _solve(worlds, pool, active, moving_bodies(worlds, pool, active))
+    return quarantine(_step.count(worlds, pool), pool, active)
+
+
+def _sleep_stage(worlds: State, pool: Pool) -> State:
+    edited = has(worlds.bodies.pending, Pending.REFRESH | Pending.DISTURB) & pool.spread(is_running(worlds))
+    owed = jnp.where(edited, worlds.bodies.pending, 0)
+    worlds = sleep_quiet_islands(worlds, pool, list_active(worlds, pool))
+    return _step.tick(with_bodies(worlds, pending=worlds.bodies.pending | owed))
+
+
+def collide(state: State) -> State:
+    """Notices writes, and finds the contacts of the awake bodies. It moves nothing."""
+    return _run(_collide_stage, state)
+
+
+def update_islands(state: State) -> State:
+    """Labels the islands, and wakes those that are touched."""
+    return _run(_islands_stage, state)
+
+
+def solve(state: State) -> State:
+    """Moves the awake bodies by `state.dt` seconds."""
+    return _run(_solve_stage, state)
+
+
+def update_sleep(state: State) -> State:
+    """Puts quiet islands to sleep, and advances the clock."""
+    return _run(_sleep_stage, state)
