@@ -20,6 +20,8 @@ from jaxsleep._state import State
 from jaxsleep._status import FormatError, InvalidHandle, SimulationError, Status
 from jaxsleep._step import step
 from jaxsleep._storage.files import load, save
+from jaxsleep._viewer.plot import plot_sleep
+from jaxsleep._viewer.replay import show
 
 __all__ = [
     "Body",
@@ -47,14 +49,16 @@ __all__ = [
     "get_body",
     "is_valid",
     "load",
-    "save",
+    "plot_sleep",
     "put_to_sleep",
     "profile",
     "remove",
     "replicate",
     "resize",
     "rollout",
+    "save",
     "set_body",
+    "show",
     "spawn",
     "stages",
     "step",

@@ -19,6 +19,16 @@ class Frames(struct.PyTreeNode):
     alive: Array  # (body,)
     status: Array
 
+    # For `show`. Any of these can be edited during a run, so the state at one end of it would not do.
+    kind: Array  # (body,), a Kind
+    shape_kind: Array  # (body,), a Geometry
+    size: Array  # (body, 3), see `Geometry`
+    color: Array  # (body, 4)
+    can_sleep: Array  # (body,)
+    generation: Array  # (body,); a name belongs to generation 0
+    sleep_enabled: Array
+    gravity: Array  # (3,), m/s²
+
     # For `check`.
     faults: Faults
     pairs_lost: Array
@@ -36,7 +46,11 @@ class Frames(struct.PyTreeNode):
 def default_frame(state: State) -> Frames:
     return Frames(
         **state.bodies.pick("position", "orientation", "awake", "island", "alive"),
-        **state.pick("time", "status"),
+        **state.bodies.pick("kind", "color", "can_sleep", "generation"),
+        **state.pick("time", "status", "gravity"),
+        shape_kind=state.colliders.kind,
+        size=state.colliders.size,
+        sleep_enabled=state.sleep.enabled,
         faults=state.faults,
         pairs_lost=state.ledger.pairs_lost,
         pair_capacity=pair_capacity(state),

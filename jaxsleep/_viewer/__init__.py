@@ -1,0 +1,1 @@
+"""Pictures of a run. Their dependencies are optional, and are imported on use."""

@@ -1,0 +1,66 @@
+"""A 3D replay that needs no server to watch."""
+
+import html
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxsleep._frames import Frames
+from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._state import State
+from jaxsleep._viewer.caption import with_caption
+from jaxsleep._viewer.recording import playback_times, recording_of
+from jaxsleep._viewer.stage import viser_page
+from jaxsleep._viewer.tints import TINTS, colors
+
+_MOST_LABELS = 12  # more would hide the bodies
+
+
+class Replay:
+    """What `show` returns. It displays as the last value of a notebook cell."""
+
+    def __init__(self, page: str, summary: str) -> None:
+        self._page, self._summary = page, summary
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML file that plays in a browser with no network."""
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f'path must be a file name, such as "run.html", got {path!r}')
+        Path(path).expanduser().write_bytes(self._page.encode())
+
+    def __repr__(self) -> str:
+        return f'<Replay of {self._summary}. Display it in a notebook, or call .save("run.html").>'
+
+    def _repr_html_(self) -> str:
+        return (
+            f'<iframe title="jaxsleep replay" srcdoc="{html.escape(self._page)}" '
+            'style="box-sizing: border-box; width: 100%; height: 480px; border: 1px solid #ddd"></iframe>'
+        )
+
+
+def show(
+    state: State, frames: Frames | None = None, *, world: Any = 0, tint: str = "sleep", labels: bool | None = None
+) -> Replay:
+    """A 3D replay that displays in a notebook, and whose `.save("run.html")` writes one file that works offline.
+
+    It needs the `viewer` extra, and concrete values, so call it outside `jit`.
+
+    Args:
+        state: The state before or after the rollout. The one before becomes the first frame.
+        frames: The default frames of `rollout`. Without them, `state` is shown as a still.
+        world: Which world of a batch to show; a tuple if the batch has several axes.
+        tint: "sleep" colours bodies as awake, asleep or never sleeping, "island" by their island, and "color" by the
+            `color` that they were added with.
+        labels: Whether named bodies carry their names. By default they do if there are at most 12.
+    """
+    if not isinstance(tint, str) or tint not in TINTS:
+        raise ValueError(f'tint must be "sleep", "island" or "color", got {tint!r}')
+    if not (labels is None or isinstance(labels, bool)):
+        raise TypeError(f"labels must be True, False or None, got {labels!r}")
+    recording = recording_of(state, frames, world)
+    names = [(name, slot) for name, slot in recording.names if recording.shape_kind[0, slot] != Geometry.PLANE]
+    labelled = len(names) <= _MOST_LABELS if labels is None else labels
+    times = playback_times(recording.time)
+    page = viser_page(recording, times, colors(recording, tint), names if labelled else [])
+    length = f"{len(times):,} frames over {times[-1]:.3g} s" if len(times) > 1 else "one frame"
+    return Replay(with_caption(page, recording, times, tint), length)

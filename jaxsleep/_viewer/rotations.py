@@ -1,0 +1,19 @@
+"""Quaternions (w, x, y, z) in NumPy, so that drawing compiles nothing."""
+
+import numpy as np
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    length = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return vectors / np.where(length > 0, length, 1)
+
+
+def rotate(quaternion: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    twice = 2 * np.cross(quaternion[..., 1:], vector)
+    return vector + quaternion[..., :1] * twice + np.cross(quaternion[..., 1:], twice)
+
+
+def from_z_to(direction: np.ndarray) -> np.ndarray:
+    """The shortest rotation that takes the z axis to a unit vector."""
+    x, y, z = direction.astype(float)
+    return np.array([0.0, 1, 0, 0]) if z < -1 + 1e-9 else unit(np.array([1 + z, -y, x, 0]))
