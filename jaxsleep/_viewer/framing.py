@@ -1,4 +1,4 @@
-"""Chooses what the opening camera looks at, and from where."""
+"""Chooses what the opening camera looks at, from where, and through what."""
 
 import itertools
 from typing import NamedTuple
@@ -17,6 +17,7 @@ _DISTANCE = 7.0  # viser's shadows end 20 units from the camera, so every scene 
 CAMERA = _DISTANCE * unit(np.array([0.55, -0.83, 0.42]))  # once the scene is turned so that z is up
 _STRAY = 30  # a body this many times further out than is typical does not widen the view
 _SAMPLES = 32  # frames that are enough to find where the action is
+_MOST_HIDDEN = 0.15  # the share of the bodies that opaque scenery may hide
 _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 
 
@@ -99,6 +100,30 @@ def opening_view(recording: Recording, visible: np.ndarray) -> View:
     axes = np.stack([right, np.cross(back, right), back])
     centre = _middle(points @ axes.T) @ axes
     across, above, nearer = axes @ (points - centre).T
-    # The margin leaves room for the caption.
-    needed = nearer + 1.2 * np.maximum(np.abs(across) / _ASPECT, np.abs(above)) / np.tan(FIELD_OF_VIEW / 2)
+    # The margin at the top leaves room for the caption.
+    spread = np.max([1.15 * np.abs(across) / _ASPECT, 1.35 * above, -1.15 * above], 0)
+    needed = nearer + spread / np.tan(FIELD_OF_VIEW / 2)
     return View(centre, _DISTANCE / (needed.max() or 1), up)
+
+
+def in_the_way(recording: Recording, visible: np.ndarray, view: View) -> np.ndarray:
+    """(body,): the scenery that hides the action from the opening camera, such as the near walls of a bin."""
+    eye = view.centre + rotate(from_z_to(view.up), CAMERA) / view.scale
+    result = np.zeros(visible.shape[1], bool)
+    is_plane, is_dynamic = recording.shape_kind == Geometry.PLANE, recording.kind == Kind.DYNAMIC
+    planes = np.flatnonzero(visible[0] & is_plane[0])
+    result[planes] = ((eye - recording.position[0, planes]) * plane_normals(recording, 0, planes)).sum(-1) < 0
+
+    targets = recording.position[-1, visible[-1] & is_dynamic[-1]]
+    if len(targets):
+        targets = targets[:: len(targets) // 64 + 1]
+        at = 0, np.flatnonzero(visible[0] & ~is_plane[0] & ~is_dynamic[0])
+        inverse = unit(recording.orientation[at])[:, None] * (1, -1, -1, -1)
+        start, end = (rotate(inverse, x - recording.position[at][:, None]) for x in (eye, targets))
+        half = half_extents(recording.shape_kind[at], recording.size[at])[:, None]
+        # Where along each line of sight it crosses the two faces of each slab of the box.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            crossings = np.stack([-half - start, half - start]) / (end - start)
+        hidden = np.maximum(crossings.min(0).max(-1), 0) < np.minimum(crossings.max(0).min(-1), 1)
+        result[at[1]] = hidden.mean(-1) > _MOST_HIDDEN
+    return result

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._state import Kind
 from jaxsleep._viewer.extra import require
-from jaxsleep._viewer.framing import CAMERA, FIELD_OF_VIEW, opening_view, plane_normals
+from jaxsleep._viewer.framing import CAMERA, FIELD_OF_VIEW, in_the_way, opening_view, plane_normals
 from jaxsleep._viewer.holds import changes, rewrites
 from jaxsleep._viewer.meshes import MESHES, half_extents, parts
 from jaxsleep._viewer.recording import Recording, drawable
@@ -46,6 +47,11 @@ def _linear(colors: np.ndarray) -> np.ndarray:
     return np.round(255 * (colors / 255) ** 2.2).astype("uint8")
 
 
+class _Style(NamedTuple):
+    mesh: str
+    glass: bool
+
+
 class _Stage:
     """The nodes of the scene. viser records an assignment to one only if it changes the value."""
 
@@ -53,6 +59,7 @@ class _Stage:
         self.scene, self.recording, self.colors = server.scene, recording, colors
         self.visible = drawable(recording)
         self.view = opening_view(recording, self.visible)
+        self.glass = in_the_way(recording, self.visible, self.view)
         self.scene.add_frame("/world", show_axes=False, wxyz=from_z_to(self.view.up) * (1, -1, -1, -1))
         # viser's own light shines from its "up", and its player puts that light back at every rewind. So instead of
         # adding another, we call the sun's direction up, and give the camera the true one.
@@ -62,16 +69,16 @@ class _Stage:
 
         # Nodes are named by slot, because viser gives meaning to a slash in a node's name.
         planes = np.flatnonzero((self.visible & (recording.shape_kind == Geometry.PLANE)).any(0))
-        self.grids = {int(slot): self._add_grid(f"/world/planes/{slot}") for slot in planes}
+        self.grids = {slot: self._add_grid(slot) for slot in planes.tolist()}
         self.labels = {
             slot: self.scene.add_label(f"/world/names/{slot}", name, anchor="bottom-center") for name, slot in labels
         }
-        self.meshes: dict[tuple[str, int], Any] = {}
+        self.layers: dict[int, dict[_Style, Any]] = {}
 
-    def _add_grid(self, name: str) -> Any:
+    def _add_grid(self, slot: int) -> Any:
         metres = 10 ** np.round(np.log10(0.3 / self.view.scale))
         return self.scene.add_grid(
-            name,
+            f"/world/planes/{slot}",
             infinite_grid=True,
             fade_from="origin",
             fade_distance=16,
@@ -81,7 +88,7 @@ class _Stage:
             section_size=10 * metres * self.view.scale,
             section_color=(175, 182, 196),
             plane_color=_GROUND,
-            plane_opacity=0.7,
+            plane_opacity=0 if self.glass[slot] else 0.7,
             shadow_opacity=0.25,
         )
 
@@ -89,40 +96,48 @@ class _Stage:
         # The bound keeps a body that has flown off within float32.
         return np.clip((positions - self.view.centre) * self.view.scale, -1e9, 1e9)
 
-    def _instances(self, frame: int, bodies: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
-        """For each mesh that these bodies use, the arrays of its instances."""
+    def _instances(self, frame: int, bodies: np.ndarray) -> dict[_Style, dict[str, np.ndarray]]:
+        """For each style that these bodies use, the arrays of its instances."""
         at = frame, np.flatnonzero(bodies & self.visible[frame])
         position, orientation = self._placed(self.recording.position[at]), unit(self.recording.orientation[at])
         axis = rotate(orientation, np.array([0.0, 0, 1]))
-        colors = self.colors[at]
-        found: dict[str, list[tuple[np.ndarray, ...]]] = {}
+        colors, glass = self.colors[at], self.glass[at[1]] & (self.recording.kind[at] != Kind.DYNAMIC)
+        found: dict[_Style, list[list[np.ndarray]]] = {}
         for part in parts(self.recording.shape_kind[at], self.recording.size[at] * self.view.scale):
-            if part.chosen.any():
-                lifted = position + np.reshape(part.lift, (-1, 1)) * axis
-                columns = lifted, orientation, part.scale, _linear(part.shade * colors)
-                found.setdefault(part.mesh, []).append(tuple(column[part.chosen] for column in columns))
+            for is_glass in False, True:
+                if (chosen := part.chosen & (glass == is_glass)).any():
+                    lifted = position + np.reshape(part.lift, (-1, 1)) * axis
+                    columns = lifted, orientation, part.scale, _linear(part.shade * colors)
+                    found.setdefault(_Style(part.mesh, is_glass), []).append([column[chosen] for column in columns])
         return {
-            mesh: {
+            style: {
                 name: np.concatenate(column).astype(blank.dtype)
                 for (name, blank), column in zip(_NOTHING.items(), zip(*rows, strict=True), strict=True)
             }
-            for mesh, rows in found.items()
+            for style, rows in found.items()
         }
 
     def add_meshes(self, frame: int, layer: int, bodies: np.ndarray) -> None:
-        for mesh in self._instances(frame, bodies):
-            if (mesh, layer) not in self.meshes:
-                vertices, faces, flat = MESHES[mesh]
-                self.meshes[mesh, layer] = self.scene.add_batched_meshes_simple(
-                    f"/world/bodies/{mesh} {layer}", vertices, faces, **_NOTHING, flat_shading=flat, lod="off"
+        nodes = self.layers.setdefault(layer, {})
+        for style in self._instances(frame, bodies):
+            if style not in nodes:
+                vertices, faces, flat = MESHES[style.mesh]
+                nodes[style] = self.scene.add_batched_meshes_simple(
+                    f"/world/bodies/{'glass ' * style.glass}{style.mesh} {layer}",
+                    vertices,
+                    faces,
+                    **_NOTHING,
+                    flat_shading=flat,
+                    lod="off",
+                    opacity=0.25 if style.glass else None,
+                    cast_shadow=not style.glass,
                 )
 
     def draw_layer(self, frame: int, layer: int, bodies: np.ndarray) -> None:
         instances = self._instances(frame, bodies)
-        for mesh in MESHES:
-            if (mesh, layer) in self.meshes:
-                for name, array in instances.get(mesh, _NOTHING).items():
-                    setattr(self.meshes[mesh, layer], name, array)
+        for style, node in self.layers[layer].items():
+            for name, array in instances.get(style, _NOTHING).items():
+                setattr(node, name, array)
 
     def draw_plane(self, frame: int, slot: int) -> None:
         grid, at = self.grids[slot], (frame, slot)
@@ -145,7 +160,7 @@ class _Stage:
 
 def viser_page(recording: Recording, times: np.ndarray, colors: np.ndarray, labels: list[tuple[str, int]]) -> str:
     """viser's player with the whole recording inside, as one HTML document."""
-    looks = ("position", "orientation", "alive", "shape_kind", "size", "generation")
+    looks = ("position", "orientation", "alive", "kind", "shape_kind", "size", "generation")
     changed = changes(colors, *(recording[name] for name in looks))
     with _silent_server() as server:
         stage = _Stage(server, recording, colors, labels)

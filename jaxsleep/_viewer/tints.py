@@ -23,7 +23,7 @@ def _rgb(color: str) -> np.ndarray:
 
 _BY_ACTIVITY = np.array([_rgb(color) for color in Activity.COLORS])
 _UNCOLORED = _rgb("#d9b382")
-# Steps of the golden ratio keep nearby labels far apart in hue. A prime count spreads evenly spaced labels too.
+# Steps of the golden ratio keep successive hues far apart.
 _BY_ISLAND = (255 * np.array([colorsys.hsv_to_rgb(0.618034 * i % 1, 0.72, 0.9) for i in range(89)])).astype("uint8")
 
 
@@ -52,7 +52,8 @@ def colors(recording: Recording, tint: str) -> np.ndarray:
     own, colored = recording.color[..., :3], recording.color[..., 3] > 0
     result = _BY_ACTIVITY[doing]
     if tint == "island":
-        hue = _BY_ISLAND[recording.island % len(_BY_ISLAND)]
+        rank = np.searchsorted(np.unique(recording.island), recording.island)
+        hue = _BY_ISLAND[rank % len(_BY_ISLAND)]
         hue = np.where(recording.awake[..., None], hue, hue // 2 + 104)
         result = np.where((recording.island >= 0)[..., None], hue, result)
     if tint == "color":
