@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._state import Kind
+from jaxsleep._viewer.holds import changes
 from jaxsleep._viewer.meshes import half_extents
 from jaxsleep._viewer.recording import Recording
 from jaxsleep._viewer.rotations import from_z_to, rotate, unit
@@ -53,7 +54,8 @@ def _subject(recording: Recording, chosen: np.ndarray) -> np.ndarray:
     near = distance <= _STRAY * (np.median(distance) + np.median(_radius(start)))
     bodies, first, start = bodies[near], first[near], start[near]
 
-    samples = np.unique(np.linspace(0, len(chosen) - 1, _SAMPLES).astype(int))
+    eventful = np.flatnonzero(changes(recording.position).any(-1))
+    samples = np.unique(eventful[np.linspace(0, len(eventful) - 1, _SAMPLES).astype(int)])
     path = np.stack([_corners(recording, np.where(chosen[i, bodies], i, first), bodies) for i in samples])
     # The tenth that goes furthest each way may leave the picture, or one ball that rolls off would shrink the rest.
     low = np.minimum(np.quantile(path.min((0, 2)), 0.1, 0, method="nearest"), start.min((0, 1)))
