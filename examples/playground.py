@@ -128,6 +128,8 @@ def tour() -> None:
             later = tick(later if label in ("Put all to sleep", "Reset") else asleep, 10)
             js.check(later)
             print(f"wake={waking}  {news.content} {np.count_nonzero(later.bodies.awake)} after ten steps.")
+    press(later, "Move")
+    print(news.content)
 
 
 def play() -> None:

@@ -52,7 +52,7 @@ def test_command_alone_names_its_subcommands(capsys):
 
 def test_each_button_of_the_playground_wakes_what_it_should():
     output = python("examples/playground.py", "--tour", "--port", "0")
-    assert "http://127.0.0.1:" in output
+    assert "http://127.0.0.1:" in output and "Move: the pillar is gone" in output
     lines = re.findall(r"wake=(\w+)  (.+): (\d+) awake at once. (\d+) after", output)
     assert [(wake == "True", label, int(at_once), int(later)) for wake, label, at_once, later in lines] == [
         (True, "Resize", 1, 1),
