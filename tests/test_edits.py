@@ -25,6 +25,7 @@ from worlds import (
     one_cube,
     poses,
     position,
+    replaced,
     run,
     same_bits,
     velocity,
@@ -42,10 +43,6 @@ def sleeping_cube(*arguments, **keywords):
     state = run(one_cube(*arguments, **keywords), 1)
     assert not awake(state)
     return state
-
-
-def replaced(state, name, body, value):
-    return state.replace(bodies=state.bodies.replace(**{name: getattr(state.bodies, name).at[body].set(value)}))
 
 
 PILLAR_EDITS = {

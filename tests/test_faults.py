@@ -16,6 +16,7 @@ from worlds import (
     one_cube,
     poses,
     position,
+    replaced,
     run,
     same_bits,
     towers,
@@ -23,15 +24,11 @@ from worlds import (
 )
 
 
-def poisoned(state, name, index, value):
-    return state.replace(bodies=state.bodies.replace(**{name: getattr(state.bodies, name).at[index].set(value)}))
-
-
 @pytest.mark.parametrize("name", ["position", "orientation", "velocity", "angular_velocity", "mass"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_non_finite_body_freezes_only_its_island_in_its_world(name, value):
     start = js.replicate(js.advance(towers(), 10), 3)
-    clean, end = js.advance(start, 20), js.advance(poisoned(start, name, (1, 8), value), 20)
+    clean, end = js.advance(start, 20), js.advance(replaced(start, name, (1, 8), value), 20)
     assert end.status.tolist() == [0, js.Status.NON_FINITE, 0]
     assert same_bits(world_at(end, [0, 2]), world_at(clean, [0, 2]))
     others, mates = np.setdiff1d(TOWER_BOXES, STRUCK), np.setdiff1d(STRUCK, 8)
@@ -116,7 +113,7 @@ def test_traced_value_out_of_range_sets_a_bit_and_changes_nothing(name, value):
 
 
 def test_impossible_values_written_with_replace_are_reported():
-    for state in (one_cube().replace(dt=0), poisoned(one_cube(), "mass", 1, 0)):
+    for state in (one_cube().replace(dt=0), replaced(one_cube(), "mass", 1, 0)):
         end = js.advance(state, 2)
         assert end.status == js.Status.INVALID_VALUE
         assert same_bits(poses(end), poses(state))

@@ -96,6 +96,10 @@ def crates(**settings):
     return world.build()
 
 
+def replaced(state, name, index, value):
+    return state.replace(bodies=state.bodies.replace(**{name: getattr(state.bodies, name).at[index].set(value)}))
+
+
 def run(state, seconds):
     return js.advance(state, round(seconds / float(state.dt)))
 
