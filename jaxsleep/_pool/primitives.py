@@ -69,13 +69,13 @@ class _Form(enum.Enum):
     DENSE = "f(x), skipping nothing"
     FORWARD = "f'(x) v"
     BACKWARD = "f'(x)ᵀ c"
-    FORWARD_TWICE = "f''(x)[v, w]"
-    BACKWARD_FORWARD = "f''(x)[w]ᵀ c"
+    FORWARD_TWICE = "f''(x)[v, w] + f'(x) u"
+    BACKWARD_FORWARD = "f''(x)[w]ᵀ c + f'(x)ᵀ u"
 
 
 @dataclasses.dataclass(frozen=True)
 class _Operation:
-    """Its arguments are the leaves of x, and then the float leaves of each vector. It is linear in the last vector."""
+    """Its arguments are the leaves of x, and the float leaves of each vector. It is linear in the last one or two."""
 
     function: Callable[[Any, Any, Mode], Any]
     structure: Any  # of x, which is the worlds and then the notes
@@ -111,17 +111,17 @@ def _run(cpu: bool, operation: _Operation, *arguments: Array) -> list[Array]:
     def moved(taped: bool, x: list[Array]) -> list[Array]:
         return operation.floats(call(Mode(cpu, dense=True, derivative=True, taped=taped), x))
 
-    def forward(x: list[Array]) -> list[Array]:
-        return jax.jvp(functools.partial(moved, False), (x,), (vectors[0],))[1]
+    def forward(x: list[Array], vector: list[Array]) -> list[Array]:
+        return jax.jvp(functools.partial(moved, False), (x,), (vector,))[1]
 
-    def backward(x: list[Array]) -> list[Array]:
-        return jax.vjp(functools.partial(moved, True), x)[1](vectors[0])[0]
+    def backward(x: list[Array], vector: list[Array]) -> list[Array]:
+        return jax.vjp(functools.partial(moved, True), x)[1](vector)[0]
 
     x = operation.floats(leaves)
     if not vectors:
         return call(Mode(cpu, dense=operation.form is _Form.DENSE), x)
     derivative = forward if operation.form in (_Form.FORWARD, _Form.FORWARD_TWICE) else backward
-    return derivative(x) if len(vectors) == 1 else jax.jvp(derivative, (x,), (vectors[1],))[1]
+    return derivative(x, *vectors) if len(vectors) == 1 else jax.jvp(derivative, (x, vectors[0]), (*vectors[1:],))[1]
 
 
 def _outputs(operation: _Operation, avals: Sequence[Any]) -> Sequence[Any]:
@@ -139,28 +139,22 @@ def _differentiate(arguments: Sequence[Array], tangents: Sequence[Any], operatio
         return results, operation.with_floats([_no_tangent(x) for x in results], pushed)
     if len(vectors) > 1:
         raise NotImplementedError("jaxsleep has first and second derivatives, up to jax.hessian, but no third ones.")
+    results = operation.bind(operation.form, leaves, *vectors)
+    if all(isinstance(x, ad.Zero) for x in moved):
+        return results, operation.bind(operation.form, leaves, *moved_vectors)
     second = _Form.FORWARD_TWICE if operation.form is _Form.FORWARD else _Form.BACKWARD_FORWARD
-    terms = []
-    if not all(isinstance(x, ad.Zero) for x in moved):
-        terms.append(operation.bind(second, leaves, vectors[0], moved))
-    if not terms or not all(isinstance(x, ad.Zero) for x in moved_vectors[0]):
-        terms.append(operation.bind(operation.form, leaves, moved_vectors[0]))
-    sums = [functools.reduce(lax.add, parts) for parts in zip(*terms, strict=True)]
-    return operation.bind(operation.form, leaves, vectors[0]), sums
+    return results, operation.bind(second, leaves, *vectors, moved, *moved_vectors)
 
 
 def _transpose(cotangents: Sequence[Any], *arguments: Any, operation: _Operation) -> list[Any]:
     leaves, vectors = operation.split(arguments)
-    if operation.form is _Form.FORWARD:
-        pulled = operation.bind(_Form.BACKWARD, leaves, cotangents)
-    elif operation.form is _Form.BACKWARD:
-        pulled = operation.bind(_Form.FORWARD, leaves, cotangents)
-    elif operation.form is _Form.FORWARD_TWICE:
-        pulled = operation.bind(_Form.BACKWARD_FORWARD, leaves, cotangents, vectors[0])
-    else:  # a Hessian is symmetric
-        pulled = operation.bind(_Form.BACKWARD_FORWARD, leaves, vectors[0], cotangents)
-    linear = [x if ad.is_undefined_primal(old) else None for x, old in zip(pulled, vectors[-1], strict=True)]
-    return [None] * (len(arguments) - len(linear)) + linear
+    forward = operation.form in (_Form.FORWARD, _Form.FORWARD_TWICE)
+    pulled = operation.bind(_Form.BACKWARD if forward else _Form.FORWARD, leaves, cotangents)
+    if len(vectors) > 1:  # a Hessian is symmetric
+        pair = (cotangents, vectors[0]) if forward else (vectors[0], cotangents)
+        pulled = operation.bind(_Form.BACKWARD_FORWARD, leaves, *pair, list(map(jnp.zeros_like, vectors[0]))) + pulled
+    pulled = [None] * (len(arguments) - len(pulled)) + pulled
+    return [x if ad.is_undefined_primal(old) else None for x, old in zip(pulled, arguments, strict=True)]
 
 
 _pooled = _primitive("pooled", _run, _outputs)
