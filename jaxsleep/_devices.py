@@ -50,6 +50,19 @@ def _resized(tree: T, worlds: int) -> T:
     return jax.tree.map(lambda x: x[:worlds] if worlds <= len(x) else x[np.arange(worlds).clip(max=len(x) - 1)], tree)
 
 
+def _same(tree: T) -> T:
+    return tree
+
+
+def _placed(tree: T, sharding: NamedSharding) -> T:
+    # Across hosts `device_put` refuses random keys, and sends every array to every process to compare them.
+    return (
+        jax.device_put(tree, sharding)
+        if sharding.is_fully_addressable
+        else jax.jit(_same, out_shardings=sharding)(tree)
+    )
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _sharded(function: Callable[..., Any], mesh: Mesh, arguments: Any) -> Any:
     each = jax.vmap(lambda arguments: function(*arguments["args"], **arguments["kwargs"]))
@@ -77,7 +90,7 @@ def distribute(function: Callable[..., T], mesh: Mesh | None = None) -> Callable
         if spare := -worlds % len(devices):
             arguments = _resized(arguments, worlds + spare)
         # Placed first, so that a fresh batch and the result of an earlier call share a compilation.
-        results = _sharded(static, line, jax.device_put(arguments, NamedSharding(line, PartitionSpec(_AXIS))))
+        results = _sharded(static, line, _placed(arguments, NamedSharding(line, PartitionSpec(_AXIS))))
         return _resized(results, worlds) if spare else results
 
     return distributed

@@ -1,5 +1,7 @@
 """Batches, rollouts and compilation."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -83,7 +85,7 @@ def small_fall(height=10.0):
 
 
 @pytest.mark.xdist_group("other")
-def test_rollout_feeds_inputs_and_stops_each_world_with_its_clock():
+def test_rollout_feeds_inputs_and_stops_each_world_with_its_clock_under_one_bar(capsys):
     def push(state, force):
         key, _ = jax.random.split(state.user["key"])
         return js.apply_force(state.replace(user={"key": key, "calls": state.user["calls"] + 1}), 1, force)
@@ -92,7 +94,13 @@ def test_rollout_feeds_inputs_and_stops_each_world_with_its_clock():
     batch = batch.replace(user={"key": jax.random.split(jax.random.key(0), 3), "calls": jnp.zeros(3, "int32")})
     forces = np.tile(np.float32([2, 0, 0]), (240, 1))
     end, frames = js.rollout(
-        batch, 240, every=8, before_step=push, inputs=forces, until=lambda s: s.bodies.position[1, 2] < 0.5
+        batch,
+        240,
+        every=8,
+        progress=True,
+        before_step=push,
+        inputs=forces,
+        until=lambda s: s.bodies.position[1, 2] < 0.5,
     )
     stops = np.array([(2 * 0.5 / G) ** 0.5, (2 * 1.5 / G) ** 0.5, 1])
     assert end.time == approx(stops, abs=1 / 240)
@@ -101,6 +109,8 @@ def test_rollout_feeds_inputs_and_stops_each_world_with_its_clock():
     assert frames.position.shape == (3, 30, 2, 3)
     assert frames.time == approx(np.minimum(np.arange(1, 31)[None] / 30, np.asarray(end.time)[:, None]), abs=1e-6)
     assert same_bits(frames.position[:, -1], end.bodies.position)
+    jax.effects_barrier()
+    assert re.fullmatch(r"[^\n]*240/240[^\n]*\n", capsys.readouterr().err)
     js.check(frames)
     with pytest.raises(js.SimulationError, match="world 2 ran out"):
         js.check(frames.replace(status=frames.status.at[2, 5:].set(1)))

@@ -37,16 +37,17 @@ def _edges_to_box(p: Placement) -> Scalar:
     middle, axis, half = p.to_first(places * p.second), p.rotation @ along, dot(along, p.second)
     share = lax.stop_gradient(ratio(closest_to_box(p.first, middle, axis, half), half))
     # The closest point slides as the boxes move. One Newton step of length zero gives it that derivative.
-    outside = beyond_box(middle + axis * (share * half), p.first)
-    slope, curvature = dot(outside, axis), total(select(x != 0, a * a, 0.0) for x, a in zip(outside, axis, strict=True))
-    slide = select(abs(share) < 1 - 1e-5, ratio(lax.stop_gradient(slope) - slope, curvature, 1e-4), 0.0)
-    return norm(beyond_box(middle + axis * (share * half + slide), p.first))
+    point = middle + axis * (share * half)
+    slope = dot(beyond_box(point, p.first), axis)
+    curvature = total(select(abs(x) >= h, a * a, 0.0) for x, h, a in zip(point, p.first, axis, strict=True))
+    slide = select(abs(share * half) < (1 - 1e-5) * half, ratio(lax.stop_gradient(slope) - slope, curvature, 1e-4), 0.0)
+    return norm(beyond_box(point + axis * slide, p.first))
 
 
 def _largest_gap(p: Placement) -> Scalar:
     """Along the fifteen separating axes. If the boxes overlap, this is their signed distance."""
     one = 1 + 0 * p.tolerance
-    own = [Vec(one * (i == k) for k in range(3)) for i in range(3)]
+    own = [Vec(one * float(i == k) for k in range(3)) for i in range(3)]
     axes = [*own, *p.rotation.T, *(cross(a, b) for a in own for b in p.rotation.T)]
     axis = Vec(jnp.stack(parts) for parts in zip(*axes, strict=True))
     usable, axis = norm(axis) > 1e-4, unit(axis)

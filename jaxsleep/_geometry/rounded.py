@@ -13,7 +13,7 @@ def _on_axis(height: Scalar) -> Vec:
 
 def beyond_box(point: Vec, half: Vec) -> Vec:
     """From the closest point of a box to a point."""
-    return Vec(x - clip(x, -h, h) for x, h in zip(point, half, strict=True))
+    return Vec(select(x >= h, x - h, select(x <= -h, x + h, 0.0)) for x, h in zip(point, half, strict=True))
 
 
 def _lying(
