@@ -136,7 +136,7 @@ def check_grad(function: Callable[..., Any], *args: Any, rtol: float = 0.02, ent
         raise TypeError("check_grad needs a float argument to differentiate in. Write 1.0 instead of 1.")
 
     def scalar(moved: dict[int, Any]) -> jax.Array:
-        result = function(*structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        result = function(*jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]))
         if not isinstance(result, jax.Array | np.ndarray | np.number | float) or np.shape(result):
             got = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
             raise TypeError(f"function must return one number, got {got}. Sum the result, or pick an entry.")
@@ -149,7 +149,7 @@ def check_grad(function: Callable[..., Any], *args: Any, rtol: float = 0.02, ent
         both = jax.value_and_grad(scalar)
         value, gradients = both(point)
 
-    def value_with(i: int, at: tuple[int, ...], x: Any) -> float:
+    def value_with(i: int, at: Any, x: Any) -> float:
         moved = point[i].copy()
         moved[at] = x
         return float(both(point | {i: moved})[0])

@@ -91,8 +91,8 @@ def _worlds(state: Any) -> tuple[Sequence[str], list[list[str]], str]:
 
 
 def describe_state(state: Any, kinds: Sequence[str], details: bool) -> Table:
-    batch, slots = getattr(state.steps, "shape", None), getattr(state.bodies.alive, "shape", ())
-    if batch is None or len(slots) != len(batch) + 1:
+    batch, slots = (getattr(x, "shape", None) for x in (state.steps, state.bodies.alive))
+    if batch is None or slots is None or len(slots) != len(batch) + 1:
         return Table("State(a tree of other values than a world's)")
     worlds = f"{' x '.join(f'{n:,}' for n in batch)} worlds, " if batch else ""
     if not is_readable((state.bodies, state.colliders, state.time, state.status)) or not math.prod(batch):

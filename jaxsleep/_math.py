@@ -21,6 +21,7 @@ Scalar = Any  # one number per lane: an array, or a Python number shared by all 
 T = TypeVar("T")
 
 TINY = 1e-15  # its square and the inverse of its square both fit in float32
+UPPER = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))  # the stored entries of a symmetric matrix
 
 
 @jax.tree_util.register_pytree_node_class
@@ -262,7 +263,7 @@ def symmetric(upper: Vec) -> Vec:
 def rotated_tensor(rotation: Vec, tensor: Vec) -> Vec:
     """R T Rᵀ of a symmetric T, in the form that `symmetric` takes."""
     half = Vec(tensor @ row for row in rotation)
-    return Vec(dot(half[i], rotation[j]) for i, j in ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2)))
+    return Vec(dot(half[i], rotation[j]) for i, j in UPPER)
 
 
 def inverse(matrix: Vec) -> Vec:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._geometry.shapes import Box, Capsule, Plane, Sphere
+from jaxsleep._math import UPPER
 from jaxsleep._state import Kind
 
 Values = dict[str, Any]
@@ -122,8 +123,7 @@ class Reader(NamedTuple):
                 rows = self.rows("inertia", array, (3, 3))
                 skew = abs(rows - rows.swapaxes(1, 2)).max((1, 2), initial=0)
                 self.require("inertia", rows, ~(skew > 1e-4 * abs(rows).max((1, 2), initial=0)), "symmetric")
-            places = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))
-            return xp.stack([(array[..., i, j] + array[..., j, i]) / 2 for i, j in places], -1)
+            return xp.stack([(array[..., i, j] + array[..., j, i]) / 2 for i, j in UPPER], -1)
         if array.shape[-1:] != (3,):
             raise ValueError(f"inertia of {self.describe(0)} must have shape (3,) or (3, 3), got shape {array.shape}")
         return xp.concatenate([array, xp.zeros_like(array)], -1)

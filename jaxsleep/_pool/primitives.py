@@ -77,7 +77,7 @@ class _Form(enum.Enum):
 class _Operation:
     """Its arguments are the leaves of x, and the float leaves of each vector. It is linear in the last one or two."""
 
-    function: Callable[[Any, Any, Mode], Any]
+    function: Callable[..., Any]
     structure: Any  # of x, which is the worlds and then the notes
     is_float: tuple[bool, ...]
     form: _Form
@@ -153,8 +153,8 @@ def _transpose(cotangents: Sequence[Any], *arguments: Any, operation: _Operation
     if len(vectors) > 1:  # a Hessian is symmetric
         pair = (cotangents, vectors[0]) if forward else (vectors[0], cotangents)
         pulled = operation.bind(_Form.BACKWARD_FORWARD, leaves, *pair, list(map(jnp.zeros_like, vectors[0]))) + pulled
-    pulled = [None] * (len(arguments) - len(pulled)) + pulled
-    return [x if ad.is_undefined_primal(old) else None for x, old in zip(pulled, arguments, strict=True)]
+    padded = [*[None] * (len(arguments) - len(pulled)), *pulled]
+    return [x if ad.is_undefined_primal(old) else None for x, old in zip(padded, arguments, strict=True)]
 
 
 _pooled = _primitive("pooled", _run, _outputs)

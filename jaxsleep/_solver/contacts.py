@@ -11,6 +11,7 @@ from typing import Any
 from jaxsleep._collision.measure import measure, swing
 from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
 from jaxsleep._math import (
+    UPPER,
     Record,
     Scalar,
     Vec,
@@ -37,7 +38,6 @@ from jaxsleep._records import POINTS, Load, Manifold, Snapshot
 from jaxsleep._state import Contact, has
 
 _LEAST_ARM = 1e-6  # m; keeps the twist row of a single point finite
-_UPPER = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))
 
 MIXES = {"geometric": lambda a, b: root(a * b), "max": maximum, "min": minimum}
 
@@ -81,7 +81,7 @@ class Link(Record):
                     entry = entry + mass * share if i == j and order[i] < 3 else entry
                     entries[i, j] = entries[i, j] + entry if (i, j) in entries else entry
         coupling = Vec(Vec(entries[j, 3 + i] for j in range(3)) for i in range(3))
-        return Vec(entries[at] for at in _UPPER), coupling, Vec(entries[3 + i, 3 + j] for i, j in _UPPER)
+        return Vec(entries[at] for at in UPPER), coupling, Vec(entries[3 + i, 3 + j] for i, j in UPPER)
 
 
 class Pressing(Record):
