@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import functools
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -120,31 +121,22 @@ def scaling() -> Figures:
     return figures | interleaved(cases, steps)
 
 
-def gradient() -> Figures:
-    batch, steps = build(workloads.towers(64, 1)), 240
-
-    def height(velocity: jax.Array, batch: js.State) -> jax.Array:
-        return (
-            js.advance(batch.replace(bodies=batch.bodies.replace(velocity=velocity)), steps)
-            .bodies.position[..., 2]
-            .sum()
-        )
-
-    def derivative(batch: js.State) -> js.State:
-        jax.block_until_ready(compiled(batch.bodies.velocity, batch))
-        return batch
-
-    start = time.perf_counter()
-    compiled = jax.jit(jax.grad(height)).lower(batch.bodies.velocity, batch).compile()
-    figures = {"first call, s": time.perf_counter() - start}
-    return figures | interleaved({"forward": (stepper(steps), batch), "gradient": (derivative, batch)}, steps)
+def on_cores(cores: int) -> Figures:
+    """Towers, all awake, with one device for each of so many cores. It must run before JAX has started."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", cores)
+    steps, batch = 24, build(workloads.towers(1024, 1))
+    runner = stepper(steps) if cores == 1 else js.distribute(lambda world: js.advance(world, steps))
+    return interleaved({"100%": (runner, repeat(runner, batch, 10)[0])}, steps)
 
 
 MEASUREMENTS = {
     "towers": lambda: by_share(lambda every: workloads.towers(1024, every), edits=True),
     "warehouse": lambda: by_share(lambda every: workloads.warehouse(10_000, every)),
     "scaling": scaling,
-    "gradient": gradient,
+    "one_core": lambda: on_cores(1),
+    "two_devices": lambda: on_cores(2),
 }
 
 if __name__ == "__main__":

@@ -65,12 +65,21 @@ def scaling(_: int) -> Iterator[Row]:
 
 
 def gradient(_: int) -> Iterator[Row]:
-    ours = run("measure.py", "gradient")
-    yield "towers in 64 worlds / forward run", ours["gradient"] / ours["forward"], 20
+    box, theirs, ours, memory = (run("gradients.py", name) for name in ("sliding", "sliding_mjx", "towers", "memory"))
+    yield "sliding box, worst error", box["worst error"], 0.02
+    yield "sliding box / MJX's jacfwd", box["ms"] / theirs["ms"], 0.25
+    yield "towers in 64 worlds / forward run", ours["gradient"] / ours["forward"], 10
+    yield "its first call / MJX's sliding box", ours["first call, s"] / theirs["first call, s"], 3
+    yield "memory, 10,000 steps / 100", memory["10000"] / memory["100"], 12
+
+
+def devices(_: int) -> Iterator[Row]:
+    one, two = (run("measure.py", name)["100%"] for name in ("one_core", "two_devices"))
+    yield "step on two devices / on one core", two / one, 1 / 1.6
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (towers, warehouse, scaling, gradient)}
+    sections = {section.__name__: section for section in (towers, warehouse, scaling, gradient, devices)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="section", help=", ".join(sections))
     parser.add_argument("--mjx-worlds", type=int, default=1024, help="MJX needs about seven minutes for 1,024")
@@ -80,7 +89,7 @@ def main() -> None:
     print(*(f"{package} {version(package)}" for package in ("jax", "rapier3d", "mujoco-core")), sep=", ")
     rows = [(name, *row) for name in options.sections or sections for row in sections[name](options.mjx_worlds)]
     for name, what, figure, limit in rows:
-        print(f"{name:10} {what:36} {figure:8.3f}   limit {limit:<5} {'' if figure <= limit else 'MISSED'}")
+        print(f"{name:10} {what:36} {figure:8.3f}   limit {limit:<5.3g} {'' if figure <= limit else 'MISSED'}")
 
 
 if __name__ == "__main__":
