@@ -19,5 +19,5 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Tests that share compilations share a process. Those of the standard world are the default group."""
     for item in items:
-        if not item.get_closest_marker("xdist_group"):
+        if not (item.get_closest_marker("xdist_group") or item.get_closest_marker("story")):
             item.add_marker(pytest.mark.xdist_group("standard"))

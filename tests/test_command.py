@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from jaxsleep.__main__ import main
-from test_documents import python
+from programs import python
 
 pytestmark = pytest.mark.xdist_group("other")
 
@@ -22,6 +22,7 @@ main(["demo", "--html", "towers.html"])
 """
 
 
+@pytest.mark.story
 def test_demo_tells_its_story_with_no_extra_and_saves_a_replay_with_one(tmp_path):
     bare, saving = python("-c", DEMO_TWICE, cwd=tmp_path).split("---")
     counts = [int(count) for count in re.findall(r"(\d+) awake", bare)]
@@ -50,6 +51,7 @@ def test_command_alone_names_its_subcommands(capsys):
     assert "demo" in capsys.readouterr().err
 
 
+@pytest.mark.story
 def test_each_button_of_the_playground_wakes_what_it_should():
     output = python("examples/playground.py", "--tour", "--port", "0")
     assert "http://127.0.0.1:" in output and "Move: the pillar is gone" in output

@@ -1,36 +1,14 @@
-"""The examples and the code in the manual run, and the manual names everything public."""
+"""What can be checked of the manual, the notebooks and the examples without simulating."""
 
-import os
+import importlib.util
+import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxsleep as js
-
-pytestmark = pytest.mark.xdist_group("other")
-
-ROOT = Path(__file__).parents[1]
-
-
-def python(*arguments, cwd=ROOT):
-    result = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def test_code_in_the_manual_runs(tmp_path):
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)]
-    assert python("-c", "\n".join([*blocks, "print('done')"]), cwd=tmp_path) == "done\n"
+from programs import ROOT
 
 
 def test_reference_names_everything_public():
@@ -38,11 +16,37 @@ def test_reference_names_everything_public():
     assert [name for name in js.__all__ if f"`{name}" not in reference] == []
 
 
-def test_towers_example_sleeps_and_wakes_six_bodies_in_every_tenth_world():
-    shares = [float(share) for share in re.findall(r"([\d.]+)% awake", python("examples/towers.py"))]
-    assert shares[:5] == pytest.approx([100, 0, 0, 10 / 21, 60 / 21], abs=0.06)
+@pytest.mark.parametrize("name", ["1_tour", "2_batches", "3_gradients", "4_learning"])
+def test_notebook_is_stored_small_with_its_plots_and_no_errors(name):
+    text = (ROOT / "notebooks" / f"{name}.ipynb").read_bytes()
+    outputs = [output for cell in json.loads(text)["cells"] for output in cell.get("outputs", [])]
+    assert len(text) < 500_000 and any("image/png" in output.get("data", {}) for output in outputs)
+    assert not [output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"]
 
 
-def test_crates_example_drops_only_what_was_woken():
-    heights = re.findall(r"-> ([\d.]+) m", python("examples/sleeping_crates.py"))
-    assert list(map(float, heights)) == pytest.approx([4.5, 3, 0.5, 4.5, 0.5, 7, 3.5, 1.5], abs=0.02)
+def test_every_example_and_notebook_is_run_by_a_test():
+    tests = "".join((ROOT / "tests" / name).read_text("utf-8") for name in ("test_stories.py", "test_command.py"))
+    stories = [*ROOT.glob("examples/*.py"), *ROOT.glob("notebooks/*.ipynb")]
+    assert [path.name for path in stories if not re.search(rf'["/]{path.stem}(\.py)?"', tests)] == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"velocity": None}, "no array 'velocity'"),
+        ({"orientation": np.ones((2, 5, 3))}, r"orientation must have shape \(2, 5, 4\)"),
+        ({"position": np.full((2, 5, 3), np.nan)}, "position is not finite in toss 0"),
+        ({"length": np.array([5, 6])}, "2 to 5 frames"),
+        (None, "does not open"),
+    ],
+)
+def test_fit_example_names_what_is_wrong_with_a_file(change, message, tmp_path):
+    spec = importlib.util.spec_from_file_location("fit_friction", ROOT / "examples" / "fit_friction.py")
+    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
+    arrays = {name: np.ones((2, 5, 3 + (name == "orientation"))) for name in example.Tosses._fields}
+    arrays |= {"length": np.array([5, 4])} | (change or {})
+    np.savez(path := tmp_path / "tosses.npz", **{name: x for name, x in arrays.items() if x is not None})
+    if change is None:
+        path.write_text("toss,frame\n")
+    with pytest.raises(ValueError, match=message):
+        example.read_tosses(str(path))
