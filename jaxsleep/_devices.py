@@ -24,7 +24,15 @@ def spans_hosts(tree: Any) -> bool:
 
 def gathered(tree: T) -> T:
     """The tree, with all its values in this process. If it spans hosts, every process must make this call."""
-    return jax.tree.map(lambda x: multihost_utils.process_allgather(x, tiled=True) if spans_hosts(x) else x, tree)
+
+    def whole(x: Any) -> Any:
+        if not spans_hosts(x):
+            return x
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(whole(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+        return multihost_utils.process_allgather(x, tiled=True)
+
+    return jax.tree.map(whole, tree)
 
 
 def _count_worlds(arguments: dict[str, Any]) -> int:
@@ -55,12 +63,10 @@ def _same(tree: T) -> T:
 
 
 def _placed(tree: T, sharding: NamedSharding) -> T:
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
     # Across hosts `device_put` refuses random keys, and sends every array to every process to compare them.
-    return (
-        jax.device_put(tree, sharding)
-        if sharding.is_fully_addressable
-        else jax.jit(_same, out_shardings=sharding)(tree)
-    )
+    return jax.jit(_same, out_shardings=sharding)(tree)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -47,7 +47,9 @@ def main(folder, address=None, process=0):
     assert js.get_body(even, "ball").mass.shape == (6,) and "6 worlds" in repr(even)
     with pytest.raises(js.SimulationError, match="world 5 met NaN"):
         js.check(even)
-    js.save(odd, path := Path(folder) / f"{process}.jaxsleep")
+    js.save(even, path := Path(folder) / f"{process}.jaxsleep")
+    assert js.load(path).user.shape == (6,)
+    js.save(odd, path)
     print(json.dumps(outcome(js.load(path))))
 
 
