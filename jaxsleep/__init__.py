@@ -3,14 +3,27 @@
 from jaxsleep import stages
 from jaxsleep._batch import replicate, where
 from jaxsleep._check_grad import check_grad
-from jaxsleep._config import Capacity, Sleep
+from jaxsleep._config import Capacity, Hooks, Sleep
 from jaxsleep._contacts import contact_force, contacts
 from jaxsleep._devices import distribute
 from jaxsleep._diagnostics import check
 from jaxsleep._edits.bodies import apply_force, apply_impulse, get_body, put_to_sleep, set_body, wake_up
+from jaxsleep._edits.colliders import add_collider, remove_collider, set_collider
 from jaxsleep._edits.handles import Body
 from jaxsleep._edits.lifetime import is_valid, remove, spawn
-from jaxsleep._geometry.shapes import Box, Capsule, Plane, Sphere
+from jaxsleep._geometry.shapes import (
+    Box,
+    Capsule,
+    Collider,
+    Cone,
+    ConvexHull,
+    Cylinder,
+    Ellipsoid,
+    HeightField,
+    Mesh,
+    Plane,
+    Sphere,
+)
 from jaxsleep._profile import profile
 from jaxsleep._queries import distance
 from jaxsleep._resize import resize
@@ -28,8 +41,16 @@ __all__ = [
     "Box",
     "Capacity",
     "Capsule",
+    "Collider",
+    "Cone",
+    "ConvexHull",
+    "Cylinder",
+    "Ellipsoid",
     "FormatError",
+    "HeightField",
+    "Hooks",
     "InvalidHandle",
+    "Mesh",
     "Plane",
     "Scene",
     "SimulationError",
@@ -37,6 +58,7 @@ __all__ = [
     "Sphere",
     "State",
     "Status",
+    "add_collider",
     "advance",
     "apply_force",
     "apply_impulse",
@@ -50,14 +72,16 @@ __all__ = [
     "is_valid",
     "load",
     "plot_sleep",
-    "put_to_sleep",
     "profile",
+    "put_to_sleep",
     "remove",
+    "remove_collider",
     "replicate",
     "resize",
     "rollout",
     "save",
     "set_body",
+    "set_collider",
     "show",
     "spawn",
     "stages",

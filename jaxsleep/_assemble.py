@@ -6,24 +6,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsleep._collision.tree import EMPTY, Levels
-from jaxsleep._constants import PAIRS_PER_BODY
+from jaxsleep._collision.tree import Levels
+from jaxsleep._constants import PAIRS_PER_BODY, TRIANGLES
 from jaxsleep._edits.arguments import Values, namespace
-from jaxsleep._edits.rows import COLLIDER
-from jaxsleep._records import Anchor, Load, Manifold
+from jaxsleep._geometry.hierarchy import EMPTY
+from jaxsleep._geometry.kinds import has_meshes
+from jaxsleep._records import Anchor, Load, Manifold, Material
 from jaxsleep._sleep.notice import fingerprint, settings
-from jaxsleep._state import Bodies, Colliders, Faults, Ledger, Pairs, State, Tree
+from jaxsleep._state import Bodies, Colliders, Faults, Ledger, Pairs, State, Static, Tree
 from jaxsleep._status import Status
 
 
-def default_pairs(slots: int) -> int:
-    return max(1, min(slots * (slots - 1) // 2, PAIRS_PER_BODY * slots))
+def default_pairs(colliders: int, meshes: int) -> int:
+    """`meshes` is the number of colliders that are one. A shape may lie on the seam of two."""
+    convex = max(1, min(colliders * (colliders - 1) // 2, PAIRS_PER_BODY * colliders))
+    return convex + (TRIANGLES - 1) * colliders * min(meshes, 2)
 
 
-def blank_pairs(count: int, dtype: Any) -> Pairs:
+def blank_pairs(count: int, dtype: Any, static: Static, parts: bool) -> Pairs:
     def zeros(*shape: int, dtype: Any = dtype) -> Any:
         return np.zeros((count, *shape), dtype)
 
+    meshes = has_meshes(static.geometries)
     return Pairs(
         bodies=zeros(2, dtype="int32"),
         flags=zeros(dtype="uint8"),
@@ -35,43 +39,47 @@ def blank_pairs(count: int, dtype: Any) -> Pairs:
         warm=zeros(Load.size()),
         load=zeros(Load.size()),
         free=zeros(dtype="int32") + np.arange(count, dtype="int32"),
+        past=zeros(dtype="uint8"),
+        past_bodies=zeros(2, dtype="int32"),
+        colliders=zeros(2, dtype="int32") if parts else None,
+        material=zeros(Material.size()) if parts or static.hooks.names else None,
+        triangle=zeros(dtype="int32") if meshes else None,
+        siblings=zeros(TRIANGLES, dtype="int32") - 1 if meshes else None,
     )
 
 
-def blank_tree(slots: int, dtype: Any) -> Tree:
-    arrays: Values = {name: np.arange(slots, dtype="int32") for name in ("order", "place")}
+def blank_tree(colliders: int, dtype: Any) -> Tree:
+    arrays: Values = {name: np.arange(colliders, dtype="int32") for name in ("order", "place")}
     arrays |= {
-        "nodes": np.full((Levels.of(slots).nodes, 6), EMPTY, dtype),
-        "paired_box": np.full((slots, 6), EMPTY, dtype),
+        "nodes": np.full((Levels.of(colliders).nodes, 6), EMPTY, dtype),
+        "paired_box": np.full((colliders, 6), EMPTY, dtype),
     }
-    return Tree(**arrays, paired_dynamic=np.zeros(slots, bool))  # type: ignore[arg-type]
+    return Tree(**arrays, paired_filter=np.zeros((colliders, 3), "uint32"))  # type: ignore[arg-type]
 
 
-def tables_of(rows: Values) -> tuple[Bodies, Colliders]:
+def bodies_of(rows: Values) -> Bodies:
     rows = {"generation": np.zeros(len(rows["mass"]), "int32")} | rows
-    rows["seen"] = fingerprint(jax.lax.stop_gradient(rows) if namespace(rows) is not np else rows, namespace(rows))
-    colliders = Colliders(**{field: rows[name] for name, field in COLLIDER.items()})
-    return Bodies(**{name: x for name, x in rows.items() if name not in COLLIDER}), colliders
+    seen = fingerprint(jax.lax.stop_gradient(rows) if namespace(rows) is not np else rows, namespace(rows))
+    return Bodies(**rows, seen=seen)
 
 
-def assemble(rows: Values, pairs: int, **world: Any) -> State:
+def assemble(rows: Values, colliders: Values, pairs: int, **world: Any) -> State:
     """`world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`."""
-    slots, dtype = len(rows["mass"]), rows["mass"].dtype
-    bodies, colliders = tables_of(rows)
+    count, dtype = len(colliders["kind"]), rows["mass"].dtype
     zero: Any = np.int32(0)
-    ledger: Values = {"seen": None, "time_residual": np.zeros((), dtype), "paused": np.False_}
+    ledger: Values = {"seen": None, "time_residual": np.zeros((), dtype), "paused": np.False_, "eventful": np.False_}
     state = State(
-        bodies=bodies,
-        colliders=colliders,
-        tree=blank_tree(slots, dtype),
-        pairs=blank_pairs(pairs, dtype),
+        bodies=bodies_of(rows),
+        colliders=Colliders(**colliders),
+        tree=blank_tree(count, dtype),
+        pairs=blank_pairs(pairs, dtype, world["static"], "body" in colliders),
         ledger=Ledger(
             pairs=zero,
             pair_reach=zero,
             pairs_lost=zero,
             awake_bodies=zero,
             islands=zero,
-            tree_moves=zero + slots,
+            tree_moves=zero + count,
             **ledger,
         ),
         faults=Faults(*(zero + np.full(len(Status), x, "int32") for x in (0, -1))),

@@ -67,7 +67,9 @@ def where(condition: Any, a: State, b: State) -> State:
         shapes = f"{condition.shape}, {batch_shape(a)} and {batch_shape(b)}"
         raise ValueError(f"condition, a and b must have the same worlds, or none, but have {shapes}")
     if a.static != b.static:
-        raise ValueError("a and b must have the same names, kinds of shape, solver_substeps and friction_mix")
+        raise ValueError(
+            "a and b must have the same names, kinds of shape, hulls, meshes, hooks, solver_substeps and friction_mix"
+        )
     first, second = _world_shapes(a), _world_shapes(b)
     if unlike := sorted(key for key in first | second if first.get(key) != second.get(key)):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,6 +38,33 @@ def check_sleep(sleep: Sleep) -> None:
             raise ValueError(f"Sleep.{name} must be zero or more, got {value!r}")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hooks:
+    """Pure JAX functions that see each nearby pair with an awake body, in every step. See docs/contacts.md.
+
+    `filter_pair(pair, user)` returns whether the two may meet. `modify_contact(contact, user)` returns the contact,
+    changed with `replace`. `user` is `state.user`, from which they must take any traced numbers.
+    """
+
+    filter_pair: Callable[[Any, Any], Any] | None = None
+    modify_contact: Callable[[Any, Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name, function in vars(self).items():
+            if not (function is None or callable(function)):
+                raise TypeError(f"Hooks.{name} must be a function, got {function!r}")
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, function in vars(self).items() if function is not None]
+
+
+def read_hooks(hooks: Hooks | None) -> Hooks:
+    if not isinstance(hooks, Hooks | None):
+        raise TypeError(f"hooks must be a Hooks, such as Hooks(filter_pair=...), got {hooks!r}")
+    return hooks or Hooks()
+
+
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     """A static count, or an error that names it."""
     if isinstance(value, jax.core.Tracer):
@@ -54,9 +82,9 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 class Capacity:
     """Room to grow, in each world.
 
-    `spare_bodies` are free slots for `spawn`, each with its collider. `contacts` counts pairs of bodies whose bounding
-    boxes overlap; `None` picks a size that ordinary scenes never exceed. `spare_colliders` and `spare_particles` are
-    for compound and soft bodies, which this version lacks, so they take no memory.
+    `spare_bodies` are free slots for `spawn`, each with colliders for the largest compound shape that can move.
+    `spare_colliders` are further ones. `contacts` counts pairs of colliders whose bounding boxes overlap; `None` picks
+    a size that ordinary scenes never exceed. `spare_particles` is for soft bodies, which this version lacks.
     """
 
     spare_bodies: int = 0

@@ -3,6 +3,7 @@
 FAR = 1e9  # m; beyond any scene, and finite so that arithmetic on it stays finite
 
 # Collision
+POINTS = 4  # per manifold
 FAT_MARGIN = 0.1  # widths added around a bounding box, so that a jittering body does not search again
 FAT_STEPS = 6  # steps of travel that an enlarged bounding box allows for
 NEAR_MARGIN = 0.05  # widths; a pair this close is solved, so that a push within the step cannot drive it through
@@ -12,6 +13,9 @@ TOUCH_MOST = 1e-3  # m
 RECYCLE_MOTION = 0.02  # widths of relative motion after which a manifold is computed anew
 FEATURE_MARGIN = 0.005  # widths by which one separating axis must beat another, so that rounding cannot flip them
 PAIRS_PER_BODY = 14  # default capacity; in a solid block of cubes each has 26 neighbours, so 13 pairs, and a floor
+TRIANGLES = 6  # of a mesh that one shape can touch at once; a box in a corner needs three
+ADVANCES = 8  # times that a manifold may be made in one step, each nearer to the moment of an impact
+SWIFT = 0.2  # widths of travel in a step, beyond which a body's centre might pass a surface
 
 # Solver
 SUBSTEPS = 4

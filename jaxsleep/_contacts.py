@@ -9,11 +9,12 @@ from jax import Array
 
 from jaxsleep._batch import per_world
 from jaxsleep._collision.measure import touch_margin
-from jaxsleep._collision.tree import EMPTY
+from jaxsleep._constants import POINTS
 from jaxsleep._edits.handles import Body, look_up, select_bodies
+from jaxsleep._geometry.hierarchy import EMPTY
 from jaxsleep._math import Vec, columns, cross, dot, minimum, ratio, reciprocal, rotate, stacked, total, unit
 from jaxsleep._pool.access import add, only, put, take
-from jaxsleep._records import POINTS, Load, Manifold, Snapshot
+from jaxsleep._records import Load, Manifold, Snapshot
 from jaxsleep._state import Contact, State, check_state, has
 
 
@@ -32,7 +33,8 @@ class Contacts(struct.PyTreeNode):
 def _sides(state: State) -> tuple[Array, Array, Array]:
     """Whether each pair counts, and the slots of its reference and incident bodies."""
     pairs = state.pairs
-    counts = has(pairs.flags, Contact.NEAR) & (take(state.tree.paired_box[:, 0], pairs.bodies) != EMPTY).all(1)
+    colliders = pairs.bodies if pairs.colliders is None else pairs.colliders
+    counts = has(pairs.flags, Contact.NEAR) & (take(state.tree.paired_box[:, 0], colliders) != EMPTY).all(1)
     reference, incident = jnp.where(pairs.flipped[:, None], pairs.bodies[:, ::-1], pairs.bodies).T
     return counts, reference, incident
 

@@ -38,9 +38,13 @@ def is_readable(tree: Any) -> bool:
     return all(map(readable, jax.tree.leaves(tree, is_leaf=lambda x: x is None)))
 
 
-def shape_text(kind: int, size: Any) -> str:
-    sizes = {Geometry.SPHERE: size[:1], Geometry.CAPSULE: size[:2]}.get(kind, size)
-    return Geometry.NAMES[kind] + numbers(sizes)
+def shape_text(kinds: np.ndarray, sizes: np.ndarray) -> str:
+    """Of a body with these parts."""
+    if len(kinds) != 1:
+        return f"{len(kinds):,} parts"
+    shown = {Geometry.SPHERE: [0], Geometry.CAPSULE: [0, 1], Geometry.CYLINDER: [0, 2], Geometry.CONE: [0, 2]}
+    kind = int(kinds[0])
+    return Geometry.NAMES[kind] + (numbers(sizes[0][shown.get(kind, [0, 1, 2])]) if kind < Geometry.HULL else "")
 
 
 def _faults(status: int) -> str:
@@ -58,11 +62,15 @@ def _bodies(state: Any, kinds: Sequence[str]) -> tuple[Sequence[str], list[list[
     slots = np.flatnonzero(bodies.alive).tolist()
     # Of a long list, the named and the awake bodies say most.
     shown = sorted(sorted(slots, key=lambda slot: (slot not in names, not bodies.awake[slot]))[:SHOWN])
+
+    def parts(slot: int) -> Any:
+        return [slot] if colliders.body is None else colliders.used & (colliders.body == slot)
+
     rows = [
         [
             str(slot),
             names.get(slot, ""),
-            shape_text(int(colliders.kind[slot]), colliders.size[slot]),
+            shape_text(colliders.kind[parts(slot)], colliders.size[parts(slot)]),
             ("awake" if bodies.awake[slot] else "asleep") if bodies.dynamic[slot] else kinds[bodies.kind[slot]],
             str(bodies.island[slot]) if bodies.dynamic[slot] else "",
             numbers(bodies.position[slot].round(4)),

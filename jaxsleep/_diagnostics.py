@@ -21,8 +21,8 @@ def _explain(frames: Frames, at: tuple[int, ...], bit: Status) -> str:
             f"Build with Capacity(contacts={needed}) or more, or call resize() on a state from before that step.",
         ),
         Status.BODY_OVERFLOW: (
-            f"had no free slot for a spawned body at step {step}.",
-            "Build with more Capacity(spare_bodies=...), call resize(), or remove() a body first.",
+            f"had no free slot for a spawned body, or no spare collider for a part, at step {step}.",
+            "Build with more Capacity(spare_bodies=..., spare_colliders=...), call resize(), or remove() a body first.",
         ),
         Status.NON_FINITE: (
             f"met NaN or infinity in {body} at step {step}, and froze its island.",

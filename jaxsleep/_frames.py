@@ -5,7 +5,8 @@ from typing import Any
 from flax import struct
 from jax import Array
 
-from jaxsleep._state import Faults, State, pair_capacity
+from jaxsleep._geometry.assets import Assets
+from jaxsleep._state import Faults, State, has_parts, pair_capacity
 
 
 class Frames(struct.PyTreeNode):
@@ -21,8 +22,10 @@ class Frames(struct.PyTreeNode):
 
     # For `show`. Any of these can be edited during a run, so the state at one end of it would not do.
     kind: Array  # (body,), a Kind
-    shape_kind: Array  # (body,), a Geometry
-    size: Array  # (body, 3), see `Geometry`
+    shape_kind: Array  # (collider,), a Geometry
+    size: Array  # (collider, 3), see `Geometry`
+    sensor: Array  # (collider,)
+    parts: dict[str, Array] | None  # the columns `used`, `body`, `asset`, `position` and `orientation` of `Colliders`
     color: Array  # (body, 4)
     can_sleep: Array  # (body,)
     generation: Array  # (body,); a name belongs to generation 0
@@ -33,6 +36,7 @@ class Frames(struct.PyTreeNode):
     faults: Faults
     pairs_lost: Array
     pair_capacity: int = struct.field(pytree_node=False)
+    assets: Assets = struct.field(pytree_node=False)
     names: tuple[tuple[str, int], ...] = struct.field(pytree_node=False)
 
     def __getitem__(self, name: str) -> Any:
@@ -50,6 +54,9 @@ def default_frame(state: State) -> Frames:
         **state.pick("time", "status", "gravity"),
         shape_kind=state.colliders.kind,
         size=state.colliders.size,
+        sensor=state.colliders.sensor,
+        parts=state.colliders.pick("used", "body", "asset", "position", "orientation") if has_parts(state) else None,
+        assets=state.static.assets,
         sleep_enabled=state.sleep.enabled,
         faults=state.faults,
         pairs_lost=state.ledger.pairs_lost,

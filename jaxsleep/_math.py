@@ -89,9 +89,14 @@ def columns(array: Any) -> Vec:
     return Vec(array[..., i] for i in range(array.shape[-1]))
 
 
-def stacked(vector: Vec) -> jax.Array:
+def unstacked(array: Any) -> Any:
+    """An array with its lanes on the first axis, as nested `Vec`s of the other axes."""
+    return array if array.ndim == 1 else Vec(unstacked(array[:, i]) for i in range(array.shape[1]))
+
+
+def stacked(vector: Vec, xp: Any = jnp) -> jax.Array:
     """The inverse of `columns`."""
-    return jnp.stack(jnp.broadcast_arrays(*vector), -1)
+    return xp.stack(xp.broadcast_arrays(*vector), -1)
 
 
 def field(*shape: int) -> Any:

@@ -52,7 +52,9 @@ def profile(state: State, *, repeats: int = 9) -> Profile:
         raise TypeError("profile needs concrete values, so call it outside jit, vmap and grad")
     seconds: dict[str, list[float]] = {name: [] for name in stages.__all__}
     for _ in range(1 + whole_number("repeats", repeats, 1)):
-        copy = jax.block_until_ready(jax.tree.map(jnp.copy, with_user(state, None)))
+        copy = jax.block_until_ready(
+            jax.tree.map(jnp.copy, state if state.static.hooks.names else with_user(state, None))
+        )
         for name, runs in seconds.items():
             start = time.perf_counter()
             copy = jax.block_until_ready(_in_place(name)(copy))

@@ -1,8 +1,7 @@
 """The packed rows that the stages hand to each other through the state."""
 
+from jaxsleep._constants import POINTS
 from jaxsleep._math import Record, Scalar, Vec, field, turned
-
-POINTS = 4  # per manifold
 
 
 class Snapshot(Record):
@@ -38,7 +37,7 @@ class Manifold(Record):
     offset: Scalar  # m, of the plane from that body's centre of mass
     points: Vec = field(POINTS, 3)  # m, from the incident body's centre of mass, in its frame
     radius: Scalar  # m; the incident surface lies this far from each point
-    valid: Vec = field(POINTS)  # 1 or 0
+    valid: Vec = field(POINTS)  # 1 or 0; or -1 for a probe, which is never solved
 
 
 class Anchor(Record):
@@ -46,6 +45,15 @@ class Anchor(Record):
 
     position: Vec = field(3)
     orientation: Vec = field(4)
+
+
+class Material(Record):
+    """The surfaces of a pair, mixed, and as the hooks left them."""
+
+    friction: Scalar
+    restitution: Scalar
+    velocity: Vec = field(3)  # m/s, at which friction drags the incident body over the other
+    muted: Scalar  # 1 or 0
 
 
 class Load(Record):

@@ -7,37 +7,85 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsleep._assemble import blank_pairs, blank_tree, default_pairs, tables_of
+from jaxsleep._assemble import blank_pairs, blank_tree, bodies_of, default_pairs
 from jaxsleep._batch import each_world
 from jaxsleep._collision.tree import FAN, Levels
 from jaxsleep._config import Capacity
 from jaxsleep._devices import gathered
 from jaxsleep._edits.arguments import is_traced
-from jaxsleep._edits.rows import blank_rows
+from jaxsleep._edits.rows import blank_colliders, blank_rows, form_of
+from jaxsleep._edits.shapes import completed
+from jaxsleep._geometry.kinds import is_mesh
 from jaxsleep._pool.lists import arange
-from jaxsleep._state import Pending, State, check_state, has, pair_capacity, with_bodies, with_ledger, with_pairs
+from jaxsleep._state import (
+    Colliders,
+    Pending,
+    State,
+    Tree,
+    check_state,
+    has,
+    has_parts,
+    pair_capacity,
+    with_bodies,
+    with_ledger,
+    with_pairs,
+)
 from jaxsleep._status import Status
 
 
-def _grow(state: State, slots: int, pairs: int) -> State:
-    dtype, old_slots, old_pairs = state.dt.dtype, len(state.bodies.alive), pair_capacity(state)
+def _with_parts(state: State) -> State:
+    """A state without parts, with the columns for them."""
+    slots, dtype, bodies, pairs = len(state.bodies.alive), state.dt.dtype, state.bodies, state.pairs
+    columns = (
+        blank_colliders(slots, dtype, True) | state.colliders.tables() | {"used": bodies.alive, "body": arange(slots)}
+    )
+    form = form_of(jnp, state.static.assets, {name: x[:, None] for name, x in columns.items()})
+    blank = blank_pairs(len(pairs.flags), dtype, state.static, True)
+    return dataclasses.replace(
+        state,
+        bodies=dataclasses.replace(bodies, bounds=form.bounds, parts_made=form.parts),
+        colliders=Colliders(**columns),
+        shapes=completed(state.shapes),
+        pairs=dataclasses.replace(pairs, colliders=pairs.bodies, material=blank.material),
+    )
+
+
+def _grow(state: State, slots: int, colliders: int, pairs: int) -> State:
+    state = _with_parts(state) if colliders > slots and not has_parts(state) else state
+    dtype, parts, old_pairs = state.dt.dtype, has_parts(state), pair_capacity(state)
+    old_slots, old_colliders = len(state.bodies.alive), len(state.colliders.kind)
+    # The first parts of the new slots come before all further parts.
+    moved = np.r_[:old_slots, slots : slots + old_colliders - old_slots].astype("int32")
+    added = np.setdiff1d(np.arange(colliders, dtype="int32"), moved)
 
     def append(old: Any, more: Any) -> Any:
         return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), old, more)
 
-    def overlay(blank: np.ndarray, old: jax.Array) -> jax.Array:
-        return jnp.asarray(blank).at[: len(old)].set(old)
+    def overlay(blank: Any, old: jax.Array) -> jax.Array:
+        return jnp.asarray(blank).at[moved].set(old)
 
-    bodies, colliders = append((state.bodies, state.colliders), tables_of(blank_rows(slots - old_slots, dtype)))
-    tree, blank = state.tree, blank_tree(slots, dtype)
-    if slots > old_slots:
-        start, leaves = Levels.of(slots).starts[-1], tree.nodes[Levels.of(old_slots).starts[-1] :][:old_slots]
-        nodes = jnp.asarray(blank.nodes).at[start : start + old_slots].set(leaves)
-        parts = {name: overlay(getattr(blank, name), x) for name, x in vars(tree).items() if name != "nodes"}
-        tree = dataclasses.replace(tree, nodes=_enclosing(nodes, Levels.of(slots)), **parts)
-    more = blank_pairs(pairs - old_pairs, dtype)
-    table = append(state.pairs, dataclasses.replace(more, free=more.free + old_pairs))
-    state = dataclasses.replace(state, bodies=bodies, colliders=colliders, tree=tree, pairs=table)
+    bodies = append(state.bodies, bodies_of(blank_rows(slots - old_slots, dtype, parts)))
+    columns = jax.tree.map(overlay, Colliders(**blank_colliders(colliders, dtype, parts)), state.colliders)
+    tree, blank = state.tree, blank_tree(colliders, dtype)
+    if colliders > old_colliders:
+        start, leaves = (
+            Levels.of(colliders).starts[-1],
+            tree.nodes[Levels.of(old_colliders).starts[-1] :][:old_colliders],
+        )
+        order = jnp.concatenate([jnp.asarray(moved)[tree.order], added])
+        tree = Tree(
+            nodes=_enclosing(
+                jnp.asarray(blank.nodes).at[start : start + old_colliders].set(leaves), Levels.of(colliders)
+            ),
+            order=order,
+            place=jnp.zeros_like(order).at[order].set(arange(colliders)),
+            paired_box=overlay(blank.paired_box, tree.paired_box),
+            paired_filter=overlay(blank.paired_filter, tree.paired_filter),
+        )
+    more = blank_pairs(pairs - old_pairs, dtype, state.static, parts)
+    table = state.pairs.replace(colliders=jnp.asarray(moved)[state.pairs.colliders]) if parts else state.pairs
+    table = append(table, dataclasses.replace(more, free=more.free + old_pairs))
+    state = dataclasses.replace(state, bodies=bodies, colliders=columns, tree=tree, pairs=table)
 
     # Pairs that found no room are not searched for again, so after an overflow all pairs are found anew.
     lost = has(state.status, int(Status.CONTACT_OVERFLOW))
@@ -64,14 +112,15 @@ def _enclosing(nodes: jax.Array, levels: Levels) -> jax.Array:
     return nodes
 
 
-_resize = jax.jit(lambda state, *sizes: each_world(lambda world: _grow(world, *sizes), state), static_argnums=(1, 2))
+_resize = jax.jit(lambda state, *sizes: each_world(lambda world: _grow(world, *sizes), state), static_argnums=(1, 2, 3))
 
 
 def resize(state: State, capacity: Capacity) -> State:
     """The same simulation with at least this much room in every world, and its overflow bits cleared.
 
-    `spare_bodies` counts the slots that are free afterwards. Nothing shrinks, and handles stay valid. Under `jit`,
-    where it is not known which slots are free, that many slots are added.
+    `spare_bodies` and `spare_colliders` count those that are free afterwards; each new slot also brings colliders for
+    the largest registered shape. Nothing shrinks, and handles stay valid. Under `jit`, where it is not known which are
+    free, that many are added.
     """
     check_state(state)
     if not isinstance(capacity, Capacity):
@@ -81,6 +130,14 @@ def resize(state: State, capacity: Capacity) -> State:
         raise ValueError(
             f"Capacity.contacts must be at least the present {pairs}, got {capacity.contacts}: resize only adds room"
         )
-    in_use = alive.shape[-1] if is_traced(alive) else int(np.asarray(gathered(alive)).sum(-1).max())
-    slots = max(alive.shape[-1], in_use + capacity.spare_bodies)
-    return _resize(state, slots, capacity.contacts or max(pairs, default_pairs(slots)))
+    old_slots, old_colliders = alive.shape[-1], state.colliders.kind.shape[-1]
+    slots = max(old_slots, _most_in_use(alive) + capacity.spare_bodies)
+    further = _most_in_use(state.colliders.used[..., old_slots:]) if has_parts(state) else 0
+    further = max(old_colliders - old_slots, further + capacity.spare_colliders)
+    colliders = slots + further + (slots - old_slots) * (state.shapes["kind"].shape[-1] - 1)
+    default = default_pairs(colliders, sum(map(is_mesh, (asset.kind for asset in state.static.assets.items))))
+    return _resize(state, slots, colliders, capacity.contacts or max(pairs, default))
+
+
+def _most_in_use(mask: jax.Array) -> int:
+    return mask.shape[-1] if is_traced(mask) else int(np.asarray(gathered(mask)).sum(-1).max())

@@ -15,7 +15,7 @@ from jaxsleep._frames import default_frame
 from jaxsleep._pool.lists import count_up
 from jaxsleep._pool.primitives import overwrite_worlds
 from jaxsleep._progress import report_progress
-from jaxsleep._state import State, batch_shape, check_state, with_ledger, with_user
+from jaxsleep._state import State, batch_shape, check_state, on_stepped_part, with_ledger
 from jaxsleep._step import step
 
 # A gradient that keeps every state compiles and runs faster. It does so for a few steps, or for a world so small that
@@ -204,7 +204,7 @@ def advance(
     """
     program, inputs = _checked(state, _Program(steps, before_step, until, progress=progress), inputs)
     if before_step is None and until is None and not progress:
-        return with_user(_just_step(with_user(state, None), program.steps), state.user)
+        return on_stepped_part(lambda state: _just_step(state, program.steps), state)
     return _run(program, state, inputs)[0]
 
 

@@ -13,18 +13,30 @@ import jax.numpy as jnp
 from jaxsleep import _step
 from jaxsleep._active import Active
 from jaxsleep._collision.collide import collide as _collide
+from jaxsleep._collision.collide import remember_contacts
 from jaxsleep._collision.snapshots import take_snapshots
+from jaxsleep._collision.tunnels import stop_tunnelling
 from jaxsleep._pool.pool import Mode, Pool
 from jaxsleep._pool.primitives import pooled
 from jaxsleep._sleep.dense import moving_bodies
 from jaxsleep._sleep.islands import label_islands, list_active, wake_left_behind, wake_touched
-from jaxsleep._sleep.notice import is_running, notice_writes
+from jaxsleep._sleep.notice import is_running
 from jaxsleep._sleep.quarantine import quarantine
 from jaxsleep._sleep.rest import sleep_quiet_islands
 from jaxsleep._solver.solve import solve as _solve
-from jaxsleep._state import Pending, State, check_state, flattened, has, pool_of, shaped_like, with_bodies, with_user
+from jaxsleep._state import (
+    Pending,
+    State,
+    check_state,
+    flattened,
+    has,
+    on_stepped_part,
+    pool_of,
+    shaped_like,
+    with_bodies,
+)
 
-__all__ = ["collide", "update_islands", "solve", "update_sleep"]
+__all__ = ["collide", "solve", "update_islands", "update_sleep"]
 
 _Stage = Callable[[State, Pool], State]
 
@@ -39,7 +51,7 @@ def _compiled(stage: _Stage) -> Callable[[State], State]:
 
 def _run(stage: _Stage, state: State) -> State:
     check_state(state)
-    return with_user(_compiled(stage)(with_user(state, None)), state.user)
+    return on_stepped_part(_compiled(stage), state)
 
 
 def _paid(worlds: State, active: Active, bit: int, unless: int = 0) -> State:
@@ -49,7 +61,7 @@ def _paid(worlds: State, active: Active, bit: int, unless: int = 0) -> State:
 
 
 def _collide_stage(worlds: State, pool: Pool) -> State:
-    worlds = notice_writes(worlds, pool)
+    worlds = remember_contacts(_step.begin(worlds, pool), pool, is_running(worlds))
     active = list_active(worlds, pool)
     worlds, active, _ = _collide(wake_left_behind(worlds, pool, active), pool, active)
     return _paid(quarantine(worlds, pool, active), active, Pending.REFRESH)
@@ -64,14 +76,14 @@ def _solve_stage(worlds: State, pool: Pool) -> State:
     active = list_active(worlds, pool)
     worlds = take_snapshots(worlds, pool, active.bodies)  # again, for what was edited since `collide`
     worlds = _solve(worlds, pool, active, moving_bodies(worlds, pool, active))
-    return quarantine(_step.count(worlds, pool), pool, active)
+    return quarantine(_step.count(stop_tunnelling(worlds, pool, active), pool), pool, active)
 
 
 def _sleep_stage(worlds: State, pool: Pool) -> State:
     edited = has(worlds.bodies.pending, Pending.REFRESH | Pending.DISTURB) & pool.spread(is_running(worlds))
     owed = jnp.where(edited, worlds.bodies.pending, 0)
     worlds = sleep_quiet_islands(worlds, pool, list_active(worlds, pool))
-    return _step.tick(with_bodies(worlds, pending=worlds.bodies.pending | owed))
+    return _step.tick(with_bodies(worlds, pending=worlds.bodies.pending | owed), pool)
 
 
 def collide(state: State) -> State:

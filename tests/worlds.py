@@ -34,15 +34,24 @@ class World:
     def cube(self, position=(0, 0, 0.1), **keywords):
         return self.add(CUBE, position, **{"mass": 1} | keywords)
 
+    def character(self, shape, position, **keywords):
+        return self.add(shape, position, character=True, **keywords)
+
+    def spare_colliders(self):
+        return 0
+
     def build(self):
-        scene = js.Scene(
-            **self.settings, capacity=js.Capacity(spare_bodies=self.slots - self.count, contacts=self.contacts)
-        )
+        return self.scene(self.spare_colliders()).build()
+
+    def scene(self, spare_colliders):
+        spares = {"spare_bodies": self.slots - self.count, "spare_colliders": spare_colliders}
+        scene = js.Scene(**self.settings, capacity=js.Capacity(**spares, contacts=self.contacts))
         for shape in self.shapes:
             scene.add_shape(shape)
         for shape, position, keywords in self.bodies:
-            scene.add_body(shape, position, **keywords)
-        return scene.build()
+            keywords = dict(keywords)
+            (scene.add_character if keywords.pop("character", False) else scene.add_body)(shape, position, **keywords)
+        return scene
 
 
 def one_cube(ground=0.5, position=(0, 0, 0.1), settings=None, **keywords):

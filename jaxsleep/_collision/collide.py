@@ -1,25 +1,62 @@
 """The collision stage."""
 
-from jax import Array
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxsleep._active import Active
 from jaxsleep._collision.broad import update_pairs
-from jaxsleep._collision.narrow import generate_manifolds, recycle_manifolds
+from jaxsleep._collision.materials import mix_materials
+from jaxsleep._collision.narrow import generate_again, generate_manifolds
+from jaxsleep._collision.recycle import recycle_manifolds
 from jaxsleep._collision.snapshots import take_snapshots
+from jaxsleep._collision.triangles import choose_triangles
 from jaxsleep._pool.access import take
 from jaxsleep._pool.pool import Pool
-from jaxsleep._state import Contact, State, has
+from jaxsleep._state import Contact, Past, State, bits_of, has, with_ledger, with_pairs
 
 
-def collide(worlds: State, pool: Pool, active: Active) -> tuple[State, Active, Array]:
-    """Brings the pairs of the listed bodies up to date, and moves nothing. Also returns what `collide_again` needs."""
+class Found(NamedTuple):
+    """The choices of a collision stage, from which its derivative starts."""
+
+    bodies: Array
+    colliders: Any
+    triangle: Any
+    flags: Array  # before any manifold was made
+    moments: Array  # the bits of `Pairs.impact_time`
+
+    @classmethod
+    def of(cls, worlds: State, flags: Array) -> "Found":
+        pairs, times = worlds.pairs, lax.stop_gradient(worlds.pairs.impact_time)
+        return cls(pairs.bodies, pairs.colliders, pairs.triangle, flags, times.view(f"uint{8 * times.dtype.itemsize}"))
+
+    def written_into(self, worlds: State) -> State:
+        columns = self._asdict()
+        return with_pairs(worlds, impact_time=columns.pop("moments").view(worlds.dt.dtype), **columns)
+
+
+def remember_contacts(worlds: State, pool: Pool, running: Array) -> State:
+    """Events are what differs from this."""
+    flags, past = pool.by_world(worlds.pairs.flags), pool.by_world(worlds.pairs.past)
+    now = bits_of((has(flags, Contact.TOUCHING | Contact.INSIDE), Past.MET), (has(flags, Contact.SENSOR), Past.SENSOR))
+    worlds = with_pairs(worlds, past=jnp.where(running[:, None], now, past).ravel())
+    return with_ledger(worlds, eventful=worlds.ledger.eventful | running)
+
+
+def collide(worlds: State, pool: Pool, active: Active) -> tuple[State, Active, Found]:
+    """Brings the pairs of the listed bodies up to date, and moves nothing."""
     worlds = take_snapshots(worlds, pool, active.bodies)
     worlds, active = update_pairs(worlds, pool, active)
     worlds, stale = recycle_manifolds(worlds, pool, active.pairs)
-    return generate_manifolds(worlds, pool, stale), active, worlds.pairs.flags
+    if worlds.pairs.triangle is not None:
+        worlds, stale = choose_triangles(worlds, pool, active.pairs, stale)
+    flags, worlds = worlds.pairs.flags, generate_manifolds(worlds, pool, stale)
+    return mix_materials(worlds, pool, active.pairs), active, Found.of(worlds, flags)
 
 
 def collide_again(worlds: State, pool: Pool, active: Active) -> State:
-    """The part of `collide` that has derivatives. The pairs, and their flags before any manifold is made, are given."""
+    """The part of `collide` that has derivatives, for worlds into which its `Found` was written."""
     stale = active.pairs.filter(lambda rows: has(take(worlds.pairs.flags, rows), Contact.STALE))
-    return generate_manifolds(take_snapshots(worlds, pool, active.bodies), pool, stale)
+    worlds = generate_again(take_snapshots(worlds, pool, active.bodies), pool, stale)
+    return mix_materials(worlds, pool, active.pairs)

@@ -31,7 +31,7 @@ from jaxsleep._math import (
     select,
 )
 from jaxsleep._records import Manifold, Snapshot
-from jaxsleep._state import Contact, bits_of
+from jaxsleep._state import Contact, bits_of, has
 
 
 class Measure(NamedTuple):
@@ -74,7 +74,7 @@ def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: S
     base_gap, tilt = dot(normal, between) - manifold.offset, cross(normal, b.spin - a.spin)
     base_speed = dot(normal, b.velocity - a.velocity) - dot(between, cross(normal, a.spin))
     gaps = Vec(
-        select(valid > 0, base_gap + dot(normal, r), FAR) for valid, r in zip(manifold.valid, levers, strict=True)
+        select(valid != 0, base_gap + dot(normal, r), FAR) for valid, r in zip(manifold.valid, levers, strict=True)
     )
     speeds = Vec(base_speed + dot(tilt, lever) for lever in levers)
     acceleration = dot(normal, b.acceleration - a.acceleration)
@@ -104,16 +104,20 @@ def touch_margin(width: Scalar) -> Scalar:
     return minimum(TOUCH_MARGIN * width, TOUCH_MOST)
 
 
-def classify(measured: Measure, a: Snapshot, b: Snapshot, world: Any) -> Scalar:
-    """The Contact bits of a live pair."""
+def classify(measured: Measure, a: Snapshot, b: Snapshot, world: Any, probe: Scalar, old: Scalar) -> Scalar:
+    """The Contact bits of a live pair that had the `old` ones. Even a probe or a sensor may be a HIT here."""
     width, now = minimum(a.width, b.width), least(measured.gaps)
     closest = minimum(now, least(measured.gaps_at(world.dt)))
     # Either body may be stopped dead within the step, so their own speeds count, not only the relative one.
     margin = near_margin(width, world.gravity, world.dt) + (norm(a.velocity) + norm(b.velocity)) * world.dt
     driven = any_of((side.inverse_mass == 0) & nonzero((side.velocity, side.spin)) for side in (a, b))
+    sensor, hit = has(old, Contact.SENSOR), any_of(measured.hits(world))
+    solid = ~probe & ~sensor
     return Contact.LIVE | bits_of(
-        (closest < margin, Contact.NEAR),
-        (closest < touch_margin(width), Contact.TOUCHING),
-        (any_of(measured.hits(world)), Contact.HIT),
+        (solid & (closest < margin), Contact.NEAR),
+        (solid & (closest < touch_margin(width)), Contact.TOUCHING),
+        (hit, Contact.HIT),
         ((now < -DEEP_OVERLAP * width) | driven, Contact.RESTLESS),
+        (sensor, Contact.SENSOR),
+        (sensor & ((now < 0) | (hit & ~probe)), Contact.INSIDE),
     )

@@ -24,24 +24,31 @@ from jaxsleep._pool.lists import Rows
 from jaxsleep._pool.loop import Pass, Visit
 from jaxsleep._pool.pool import Pool
 from jaxsleep._records import Snapshot
-from jaxsleep._state import WRITABLE, Health, Kind, State, with_bodies
+from jaxsleep._state import WRITABLE, Health, Kind, State, has_parts, with_bodies
 
 
 @kernel(
     reads={
-        "body": " ".join(WRITABLE) + " residual center_of_mass inertia gravity_scale force push kind health",
+        "body": " ".join(WRITABLE) + " residual center_of_mass inertia gravity_scale force push kind health bounds",
         "collider": "kind size friction restitution",
         "world": "gravity",
     },
     writes={"body": "health snapshot"},
 )
-def _snapshot(body: Any, collider: Any, world: Any) -> Groups:
+def _snapshot(body: Any, world: Any, collider: Any = None) -> Groups:
     sound = body.health == Health.SOUND
     dynamic = sound & (body.kind == Kind.DYNAMIC)
     orientation = unit(body.orientation)
     rotation = rotation_matrix(orientation)
     inverse_mass = select(dynamic, reciprocal(body.mass, 0.0), 0.0)
     acceleration = world.gravity * body.gravity_scale + (body.force + body.push[:3]) * inverse_mass
+    if hasattr(body, "bounds"):
+        radius, least_width = body.bounds[3] + norm(body.center_of_mass - body.bounds[:3]), body.bounds[4]
+        size, surface, solid = body.bounds, (0 * radius, 0 * radius), True  # each pair has a `Material`
+    else:
+        radius = bounding_radius(collider.kind, collider.size) + norm(body.center_of_mass)
+        size, least_width = collider.size, width(collider.kind, collider.size)
+        surface, solid = (collider.friction, collider.restitution), collider.kind != Geometry.PLANE
     snapshot = Snapshot(
         position=body.position,
         offset=body.residual + rotation @ body.center_of_mass,
@@ -51,14 +58,14 @@ def _snapshot(body: Any, collider: Any, world: Any) -> Groups:
         acceleration=select(dynamic, acceleration, 0.0),
         inverse_inertia=rotated_tensor(rotation, inverse(symmetric(body.inertia))) * inverse_mass,
         inverse_mass=inverse_mass,
-        radius=bounding_radius(collider.kind, collider.size) + norm(body.center_of_mass),
-        width=width(collider.kind, collider.size),
-        friction=collider.friction,
-        restitution=collider.restitution,
+        radius=radius,
+        width=least_width,
+        friction=surface[0],
+        restitution=surface[1],
     )
     # Comparisons swallow NaN, so the inputs are tested as well as the results.
-    inputs = body.orientation, body.mass, body.inertia, body.push, collider.size
-    valid = nonzero(orientation), body.mass > 0, ~dynamic | (collider.kind != Geometry.PLANE)
+    inputs = body.orientation, body.mass, body.inertia, body.push, size
+    valid = nonzero(orientation), body.mass > 0, ~dynamic | solid
     usable = finite((snapshot, inputs)) & all_of(valid)
     return {"body": {"health": select(usable, body.health, Health.BROKEN), "snapshot": snapshot.pack()}}
 
@@ -69,5 +76,6 @@ def take_snapshots(worlds: State, pool: Pool, bodies: Rows) -> State:
         return Visit({"body": rows, "collider": rows, "world": world_of(rows, pool.slots)})
 
     step = Pass(_snapshot, locate, bodies, bodies.chunks, bodies.limit)
-    changed = pool.for_each(step, body=vars(worlds.bodies), collider=vars(worlds.colliders), world=vars(worlds))
+    collider = {} if has_parts(worlds) else worlds.colliders.tables()
+    changed = pool.for_each(step, body=worlds.bodies.tables(), collider=collider, world=vars(worlds))
     return with_bodies(worlds, **changed["body"])

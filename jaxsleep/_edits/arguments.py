@@ -9,8 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsleep._geometry.kinds import Geometry
-from jaxsleep._geometry.shapes import Box, Capsule, Plane, Sphere
 from jaxsleep._math import UPPER
 from jaxsleep._state import Kind
 
@@ -49,7 +47,8 @@ RULES = {
     "friction": NOT_NEGATIVE,
     "restitution": Rule((), "between 0 and 1", lambda x: (x >= 0) & (x <= 1)),
 }
-KEYWORDS = (*RULES, "shape", "kind", "can_sleep", "awake", "user_data")
+SURFACE = ("friction", "restitution", "sensor", "collision_layer", "collision_mask")  # the keywords that colliders hold
+KEYWORDS = (*RULES, "shape", "kind", "can_sleep", "awake", "user_data", "ccd", *SURFACE[2:])
 
 
 def is_traced(tree: Any) -> bool:
@@ -152,39 +151,26 @@ class Reader(NamedTuple):
         self.require("user_data", rows[:, None], [0 <= int(x) < 2**128 for x in rows], wants)
         return np.array([[int(x) >> 32 * i & 0xFFFFFFFF for i in range(4)] for x in rows], "uint32").reshape(-1, 4)
 
-    def shape(self, shape: Any) -> Values:
-        """`shape_kind` and `shape_size`, or `shape_index` for a registered shape."""
-        if isinstance(shape, Plane):
-            normal = self.numbers("normal", shape.normal, Rule((3,), "finite and not zero", lambda n: (n != 0).any(-1)))
-            kind, size = Geometry.PLANE, normal / (normal * normal).sum(-1, keepdims=True) ** 0.5
-        elif isinstance(shape, Box):
-            rule = Rule((3,), POSITIVE.wants, lambda x: (x > 0).all(-1))
-            kind, size = Geometry.BOX, self.numbers("half_extents", shape.half_extents, rule)
-        elif isinstance(shape, Sphere | Capsule):
-            radius = self.numbers("radius", shape.radius, POSITIVE)
-            half = self.numbers("half_height", getattr(shape, "half_height", 0), NOT_NEGATIVE)
-            xp = namespace(radius, half)
-            kind = Geometry.CAPSULE if isinstance(shape, Capsule) else Geometry.SPHERE
-            size = xp.stack(xp.broadcast_arrays(radius, half, xp.zeros_like(half)), -1)
-        else:
-            wants = "a Plane, Sphere, Box or Capsule, or an integer from add_shape"
-            return {"shape_index": self.rows("shape", self.array("shape", shape, "iu", wants)).astype("int32")}
-        return {"shape_kind": np.full(len(size), kind, "int8"), "shape_size": size}
+    def bits(self, name: str, value: Any) -> Any:
+        rows = self.rows(name, self.array(name, value, "iu", "an integer of 32 bits"))
+        if not is_traced(rows):
+            self.require(name, rows, (rows >= -(2**31)) & (rows < 2**32), "an integer of 32 bits")
+        return rows.astype("uint32")
 
     def keywords(self, keywords: Values, also: tuple[str, ...] = ()) -> Values:
-        """`also` are the caller's own keywords, for suggestions."""
+        """All but the shape. `also` are the caller's own keywords, for suggestions."""
         values: Values = {}
         for name, value in keywords.items():
             if name not in KEYWORDS:
                 raise TypeError(f"unknown keyword {name!r} for {self.describe(0)}.{suggestion(name, KEYWORDS + also)}")
-            if value is None:
+            if value is None or name == "shape":
                 continue
-            if name == "shape":
-                values |= self.shape(value)
+            if name.startswith("collision_"):
+                values[name] = self.bits(name, value)
             elif name in RULES:
                 values[name] = self.numbers(name, self.inertia(value) if name == "inertia" else value, RULES[name])
             else:
-                values[name] = self.flags(name, value) if name in ("can_sleep", "awake") else getattr(self, name)(value)
+                values[name] = getattr(self, name)(value) if name in ("kind", "user_data") else self.flags(name, value)
         if "mass" in values and "density" in values:
             raise ValueError(f"give {self.describe(0)} a mass or a density, not both")
         return values
@@ -198,8 +184,4 @@ def out_of_range(values: Values, count: int) -> Any:
             bad |= ~holds(rows) & jnp.isfinite(rows).all(tuple(range(1, rows.ndim)))
     if "kind" in values:
         bad |= (values["kind"] < 0) | (values["kind"] >= len(Kind.NAMES))
-    if "shape_size" in values:
-        kind, size = values["shape_kind"], values["shape_size"]
-        solid = jnp.where(kind == Geometry.BOX, (size <= 0).any(1), (size[:, 0] <= 0) | (size[:, 1] < 0))
-        bad |= (kind != Geometry.PLANE) & solid
     return bad

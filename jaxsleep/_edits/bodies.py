@@ -13,13 +13,15 @@ from jaxsleep._devices import spans_hosts
 from jaxsleep._edits.arguments import VECTOR, Reader, Values, is_traced
 from jaxsleep._edits.handles import Body, look_up, select_bodies
 from jaxsleep._edits.rows import per_row
+from jaxsleep._edits.shapes import is_simple, read_body
 from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
 from jaxsleep._edits.write import edit, park, read_rows, resolve
-from jaxsleep._geometry.kinds import Geometry, mass_properties
+from jaxsleep._geometry.assets import Asset
+from jaxsleep._geometry.kinds import Geometry, is_scenery
 from jaxsleep._math import columns, cross, inverse, rotate, stacked, symmetric, unit, unrotate
 from jaxsleep._pool.access import add, only, put, take
 from jaxsleep._sleep.notice import fingerprint
-from jaxsleep._state import WRITABLE, Kind, State, check_state, with_bodies
+from jaxsleep._state import WRITABLE, Kind, State, check_state, has_parts, with_bodies
 
 
 class BodyView(struct.PyTreeNode):
@@ -39,11 +41,15 @@ class BodyView(struct.PyTreeNode):
     density: Array
     center_of_mass: Array
     inertia: Array  # (3, 3), kg m², in the body frame
-    friction: Array
+    friction: Array  # this and the other values of a collider are those of part 0
     restitution: Array
+    ccd: Array
+    sensor: Array
+    collision_layer: Array
+    collision_mask: Array
     can_sleep: Array
     user_data: Array  # (4,), uint32, the lowest word first
-    size: Array  # (3,): half extents, (radius, half height, 0), (radius, 0, 0), or a plane's normal
+    size: Array  # (3,): half extents, (radius, half height, 0), (radius, 0, 0), or a plane's normal; see `Geometry`
     awake: Array
     island: Array
     alive: Array
@@ -54,12 +60,7 @@ def _view(state: State, handle: Body) -> BodyView:
     exists, _ = look_up(state, jax.tree.map(jnp.ravel, handle))
     rows = read_rows(state, jnp.ravel(handle.index))
     tensor = symmetric(columns(rows["inertia"] * rows["mass"][:, None]))
-    volume, _ = mass_properties(jnp, rows["shape_kind"], rows["shape_size"])
-    rows |= {
-        "inertia": jnp.stack(list(map(stacked, tensor)), 1),
-        "density": rows["mass"] / volume,
-        "size": rows["shape_size"],
-    }
+    rows |= {"inertia": jnp.stack(list(map(stacked, tensor)), 1), "density": rows["mass"] / rows["volume"]}
 
     def shaped(x: Array) -> Array:
         return jnp.where(per_row(exists, x), x, jnp.zeros_like(x)).reshape(jnp.shape(handle.index) + x.shape[1:])
@@ -82,27 +83,65 @@ def read_keywords(state: State, reader: Reader, keywords: Values) -> Values:
     for name in ("name", "color"):
         if name in keywords:
             raise TypeError(f"{name} of {reader.describe(0)} can only be given when the scene is built, to add_body")
-    given = reader.keywords(keywords, ("wake",))
-    registered = state.shapes.kind.shape[-1]
+
+    def find(asset: Asset) -> int:
+        if asset not in state.static.assets.items:
+            raise ValueError(
+                f"shape of {reader.describe(0)} is a {asset!r}, which the scene was built without. "
+                "Such geometry is static: register it with Scene.add_shape."
+            )
+        return state.static.assets.items.index(asset)
+
+    given = read_body(reader, keywords, ("wake",), find)
     if "shape_index" in given:
-        if not registered:
+        if not (count := state.shapes["kind"].shape[-2]):
             raise ValueError(f"shape of {reader.describe(0)} is an integer, but Scene.add_shape registered no shapes")
         index = given["shape_index"]
-        reader.require(
-            "shape", index, (index >= 0) & (index < registered), f"one of the {registered} integers from add_shape"
-        )
-    if lacking := set(np.unique(given.get("shape_kind", [])).tolist()) - set(state.static.geometries):
+        reader.require("shape", index, (index >= 0) & (index < count), f"one of the {count} integers from add_shape")
+    if "parts" not in given:
+        return given
+    if lacking := set(np.unique(given["parts"]["kind"]).tolist()) - set(state.static.geometries):
         kind = Geometry.NAMES[lacking.pop()]
         raise ValueError(
             f"shape of {reader.describe(0)} is a {kind}, but the scene was built without one. "
             f"Register any {kind} with Scene.add_shape."
         )
+    if not is_simple(given["parts"]) and not has_parts(state):
+        raise ValueError(
+            f"shape of {reader.describe(0)} is compound, but the scene was built without parts. "
+            "Register it with Scene.add_shape, or build with Capacity(spare_colliders=...)."
+        )
     return given
 
 
 def require_solid(reader: Reader, kind: Any, geometry: Any) -> None:
-    solid = (kind != Kind.DYNAMIC) | (geometry != Geometry.PLANE)
-    reader.require("kind", np.full(solid.shape, "dynamic"), solid, '"static" or "kinematic", since it is a Plane')
+    """`geometry` holds the kinds of shape as (body, part)."""
+    if is_traced((kind, geometry)):
+        return
+    for shape, remedy in (
+        (Geometry.PLANE, ""),
+        (Geometry.HEIGHT_FIELD, ""),
+        (Geometry.MESH, ", which may be concave (for a dynamic body, use a ConvexHull, or a list of convex Colliders)"),
+    ):
+        solid = (kind != Kind.DYNAMIC) | (geometry != shape).all(1)
+        wants = f'"static" or "kinematic", since it is a {Geometry.NAMES[shape]}{remedy}'
+        reader.require("kind", np.full(solid.shape, "dynamic"), solid, wants)
+
+
+def require_solid_body(state: State, handle: Body, reader: Reader, given: Values) -> None:
+    """The same for an edit, as far as the first world shows."""
+    tables = state.bodies.kind, *state.colliders.pick("kind", "body", "used").values()
+    if not given.keys() & {"kind", "parts"} or "shape_index" in given:
+        return
+    if is_traced((handle, tables)) or spans_hosts(tables) or is_traced(given.get("kind")):
+        return
+    kinds, geometry, body, used = (x if x is None else np.asarray(x).reshape(-1, x.shape[-1])[0] for x in tables)
+    worst = geometry
+    if body is not None:
+        worst, scenery = np.full(len(kinds), Geometry.BOX), used & is_scenery(geometry)
+        worst[body[scenery]] = geometry[scenery]
+    geometry = given["parts"]["kind"] if "parts" in given else worst[handle.index][:, None]
+    require_solid(reader, np.where(handle.index < 0, Kind.STATIC, given.get("kind", kinds[handle.index])), geometry)
 
 
 _edit = per_world(edit)
@@ -116,22 +155,13 @@ def set_body(state: State, body: Any, *, wake: Any = True, **keywords: Any) -> S
     Keywords, in SI units and the world frame:
         shape, position, orientation (w, x, y, z), velocity, angular_velocity, force, torque, kind ("dynamic", "static"
         or "kinematic"), gravity_scale, linear_damping and angular_damping (1/s), mass or density, center_of_mass and
-        inertia (both in the body frame), friction, restitution, can_sleep, awake, user_data.
+        inertia (both in the body frame), friction, restitution, ccd, sensor, collision_layer, collision_mask,
+        can_sleep, awake, user_data.
     """
     check_state(state)
     handle, _, reader = select_bodies(state, body)
     given = read_keywords(state, reader, keywords)
-    tables = state.bodies.kind, state.colliders.kind
-    if (
-        given.keys() & {"kind", "shape_kind"}
-        and "shape_index" not in given
-        and not is_traced((handle, tables, given.get("kind")))
-        and not spans_hosts(tables)
-    ):
-        kind, geometry = (np.asarray(table).reshape(-1, table.shape[-1])[0, handle.index] for table in tables)
-        require_solid(
-            reader, np.where(handle.index < 0, Kind.STATIC, given.get("kind", kind)), given.get("shape_kind", geometry)
-        )
+    require_solid_body(state, handle, reader, given)
     awake = given.pop("awake", None)
     state = wake_neighbours(_edit(state, handle, given, reader.flags("wake", wake)))
     if awake is None:

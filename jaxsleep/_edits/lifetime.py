@@ -7,30 +7,33 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._batch import per_world
-from jaxsleep._collision.tree import EMPTY
-from jaxsleep._edits.arguments import Reader, Values, is_traced
+from jaxsleep._edits.arguments import Reader, Values
 from jaxsleep._edits.bodies import read_keywords, require_solid
 from jaxsleep._edits.handles import Body, look_up, select_bodies
-from jaxsleep._edits.rows import blank_rows, new_rows, shape_of_group, with_defaults
+from jaxsleep._edits.parts import belonging, has_room, lowest_free, release, write_colliders, write_columns
+from jaxsleep._edits.rows import blank_body, blank_colliders, blank_rows, new_rows, shape_of_group, with_defaults
 from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, wake_neighbours, with_woken
 from jaxsleep._edits.write import checked, non_finite, relabelled, resolve, write_rows
-from jaxsleep._pool.access import NOWHERE, only, put, take, used
-from jaxsleep._pool.lists import arange, ranks
+from jaxsleep._pool.access import only, take, used
+from jaxsleep._pool.lists import arange
 from jaxsleep._sleep.notice import fingerprint
-from jaxsleep._state import Health, Kind, Pending, State, check_state, with_bodies, with_fault
+from jaxsleep._state import Health, Kind, Pending, State, check_state, has_parts, with_bodies, with_fault
 from jaxsleep._status import Status
 
 
 @per_world
 def _spawn(state: State, given: Values, wanted: Array) -> tuple[Disturbance, Body]:
     count, free = len(given["position"]), ~state.bodies.alive
-    given, bad = checked(state, given, blank_rows(count, state.dt.dtype))
-    lowest_free = put(jnp.full(count, NOWHERE, "int32"), only(free, ranks(free)[0]), arange(len(free)))
-    rows = only(wanted.reshape(-1) & ~bad, take(lowest_free, ranks(wanted.reshape(-1) & ~bad)[0]))
-    state = with_fault(state, Status.BODY_OVERFLOW, (wanted.reshape(-1) & ~bad & ~used(rows)).any())
-    state = with_fault(state, Status.INVALID_VALUE, (wanted.reshape(-1) & bad).any())
+    blank, asked = blank_body(count, state.dt.dtype, has_parts(state)), wanted.reshape(-1)
+    given, bad = checked(state, arange(count), given, blank)
+    rows = lowest_free(free, asked & ~bad)
+    rows = only(has_room(state, rows, given), rows)
+    state = with_fault(state, Status.BODY_OVERFLOW, (asked & ~bad & ~used(rows)).any())
+    state = with_fault(state, Status.INVALID_VALUE, (asked & bad).any())
 
-    values, broken = new_rows(jnp, given), non_finite(given, count)
+    state, _, form = write_colliders(state, rows, blank, given)
+    assert form is not None
+    values, broken = new_rows(jnp, given, form), non_finite(given, count)
     values |= {
         "island": jnp.where(values["kind"] == Kind.DYNAMIC, rows, -1),
         "seen": fingerprint(values),
@@ -50,8 +53,8 @@ def spawn(
     """Adds a body in the lowest free slot, or n of them if `position` has shape (n, 3). Returns `(state, Body)`.
 
     The keywords are those of `set_body`. With `awake=False` it is parked, and wakes nothing. A body is spawned only
-    where `where` is true; otherwise its handle has index -1. So has one that finds no free slot, which also sets
-    `Status.BODY_OVERFLOW`.
+    where `where` is true; otherwise its handle has index -1. So has one that finds no free slot or too few
+    colliders, which also sets `Status.BODY_OVERFLOW`.
     """
     check_state(state)
     lead, keywords = shape_of_group(
@@ -60,8 +63,8 @@ def spawn(
     reader = Reader(state.dt.dtype, lead, lambda row: f"spawned body {row}" if lead else "the spawned body")
     given = read_keywords(state, reader, keywords)
     given = with_defaults(given, len(given["position"]), state.dt.dtype)
-    if "shape_kind" in given and not is_traced(given["kind"]):
-        require_solid(reader, given["kind"], given["shape_kind"])
+    if "parts" in given:
+        require_solid(reader, given["kind"], given["parts"]["kind"])
     edit, handle = _spawn(state, given, reader.flags("where", where).reshape(lead))
     return wake_neighbours(edit), handle
 
@@ -71,11 +74,11 @@ def _remove(state: State, handle: Body, wake: Array) -> State:
     state, rows = resolve(state, handle)
     mates, woken = islands_of(state.bodies, rows), islands_of(state.bodies, only(wake, rows))
     state = wake_neighbours(disturbance(state, only(wake, rows), None))
-    blank = blank_rows(len(rows), state.dt.dtype)
+    blank = blank_rows(len(rows), state.dt.dtype, has_parts(state))
     blank |= {"seen": fingerprint(blank), "generation": take(state.bodies.generation, rows) + 1}
+    colliders = only(used(belonging(state, rows)), arange(len(state.colliders.kind))) if has_parts(state) else rows
     state = write_rows(state, rows, blank | {"pending": blank["pending"] | Pending.VISIT | Pending.REFRESH})
-    # An empty box disowns the slot's pairs at once. The next step frees them.
-    state = state.replace(tree=state.tree.replace(paired_box=put(state.tree.paired_box, rows, EMPTY)))
+    state = write_columns(release(state, colliders), rows, blank_colliders(len(rows), state.dt.dtype, False))
     return with_woken(with_bodies(state, **relabelled(state.bodies, mates)), woken)
 
 

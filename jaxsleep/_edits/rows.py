@@ -1,51 +1,93 @@
 """A body as one row of named values, and how new values combine with old ones. `xp` is NumPy or `jax.numpy`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxsleep._edits.arguments import Reader, Values
-from jaxsleep._geometry.kinds import Geometry, mass_properties
-from jaxsleep._geometry.shapes import Plane
+from jaxsleep._constants import FAR
+from jaxsleep._edits.arguments import SURFACE, Reader, Values
+from jaxsleep._edits.shapes import WANTED, is_simple
+from jaxsleep._geometry.assets import Assets
+from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.mass import body_mass, shape_mass
+from jaxsleep._geometry.shapes import HeightField, Plane
 from jaxsleep._records import Snapshot
 from jaxsleep._sleep.notice import moves
 from jaxsleep._state import Kind, Pending
 
-# The names under which a row holds the fields of its collider.
-COLLIDER = {"shape_kind": "kind", "shape_size": "size", "friction": "friction", "restitution": "restitution"}
 DENSITY = 1000.0  # kg/m³
 
 
-def blank_rows(count: int, dtype: Any) -> Values:
+def _repeated(count: int, dtype: Any, **values: Any) -> Values:
+    return {name: np.repeat(np.asarray(value, dtype)[None], count, 0) for name, value in values.items()}
+
+
+def blank_colliders(count: int, dtype: Any, parts: bool) -> Values:
+    rows = _repeated(count, dtype, size=(1, 1, 1), friction=0.5, restitution=0) | _repeated(count, bool, sensor=False)
+    rows |= _repeated(count, "int8", kind=Geometry.BOX)
+    rows |= _repeated(count, "uint32", collision_layer=1, collision_mask=2**32 - 1)
+    if parts:
+        rows |= _repeated(count, dtype, position=(0, 0, 0), orientation=(1, 0, 0, 0), weight=1)
+        rows |= _repeated(count, "int32", body=-1, number=0, asset=-1) | _repeated(count, bool, used=False)
+    return rows
+
+
+def blank_rows(count: int, dtype: Any, parts: bool) -> Values:
     """Free slots. All their numbers are safe to compute with."""
-
-    def rows(value: Any, dtype: Any = dtype) -> np.ndarray:
-        return np.repeat(np.asarray(value, dtype)[None], count, 0)
-
     zeros = {"position": 3, "velocity": 3, "angular_velocity": 3, "center_of_mass": 3, "force": 3, "torque": 3}
     zeros |= {"push": 6, "residual": 3, "quiet_velocity": 6, "snapshot": Snapshot.size()}
-    return (
-        {name: rows(np.zeros(size)) for name, size in zeros.items()}
-        | {name: rows(0) for name in ("linear_damping", "angular_damping", "quiet_time", "restitution")}
-        | {name: rows(False, bool) for name in ("awake", "alive", "mass_given")}
-        | {
-            "orientation": rows((1, 0, 0, 0)),
-            "mass": rows(1),
-            "inertia": rows((1, 1, 1, 0, 0, 0)),
-            "gravity_scale": rows(1),
-            "friction": rows(0.5),
-            "shape_kind": rows(Geometry.BOX, "int8"),
-            "shape_size": rows((1, 1, 1)),
-            "kind": rows(Kind.STATIC, "int8"),
-            "island": rows(-1, "int32"),
-            "can_sleep": rows(True, bool),
-            "user_data": rows(np.zeros(4), "uint32"),
-            "color": rows(np.zeros(4), "uint8"),
-            "health": rows(0, "int8"),
-            "pending": rows(0, "uint8"),
-        }
-    )
+    rows = _repeated(count, dtype, **{name: np.zeros(size) for name, size in zeros.items()})
+    rows |= _repeated(count, dtype, linear_damping=0, angular_damping=0, quiet_time=0, gravity_scale=1)
+    rows |= _repeated(count, dtype, orientation=(1, 0, 0, 0), mass=1, volume=8, inertia=(1, 1, 1, 0, 0, 0))
+    rows |= _repeated(count, dtype, character=(-1, -1)) | _repeated(count, "uint32", user_data=np.zeros(4))
+    rows |= _repeated(count, bool, awake=False, alive=False, mass_given=False, can_sleep=True, ccd=False)
+    rows |= _repeated(count, "int8", kind=Kind.STATIC, health=0) | _repeated(count, "int32", island=-1)
+    rows |= _repeated(count, "uint8", color=np.zeros(4), pending=0, was_awake=0)
+    if parts:
+        rows |= _repeated(count, dtype, bounds=(0, 0, 0, 1, FAR)) | _repeated(count, "int32", parts_made=0)
+    return rows
+
+
+def blank_body(count: int, dtype: Any, parts: bool) -> Values:
+    """What `read_rows` gives for free slots."""
+    colliders = blank_colliders(count, dtype, False)
+    shape = {"shape_kind": colliders["kind"], "size": colliders["size"]}
+    return blank_rows(count, dtype, parts) | {name: colliders[name] for name in SURFACE} | shape
+
+
+class Form(NamedTuple):
+    """What follows from the shape of each body."""
+
+    volume: Any
+    center: Any
+    inertia: Any
+    bounds: Any = None  # only in a scene with parts
+    parts: Any = None  # how many numbers they have used up
+
+
+def form_of(xp: Any, assets: Assets, parts: Values) -> Form:
+    """Of simple parts, or of `collider_columns`."""
+    if is_simple(parts):
+        return Form(*shape_mass(xp, parts["kind"][:, 0], parts["size"][:, 0]))
+    mass, bounds = body_mass(xp, assets, parts)
+    return Form(*mass, bounds, parts["used"].sum(1, dtype="int32"))
+
+
+def density_of(xp: Any, old: Values, given: Values) -> Any:
+    """That of the parts which have none of their own. Where a mass was given, only its ratio to theirs matters."""
+    if "density" in given:
+        return given["density"]
+    return xp.where(old["mass_given"] | ("mass" in given), DENSITY, old["mass"] / old["volume"])
+
+
+def collider_columns(xp: Any, parts: Values, old: Values, given: Values) -> Values:
+    """Completed parts as (body, part) columns of the collider table, but for their body."""
+    body, shape = old | given, parts["kind"].shape
+    new = {name: parts[name] for name in ("kind", "size", "asset", "used", "position", "orientation")}
+    new |= {name: xp.where(parts[f"own_{name}"], parts[name], body[name][:, None]) for name in SURFACE}
+    weight = xp.where(parts["own_density"], parts["density"] / density_of(xp, old, given)[:, None], 1)
+    return new | {"weight": weight, "number": np.broadcast_to(np.arange(shape[1], dtype="int32"), shape)}
 
 
 def per_row(mask: Any, like: Any) -> Any:
@@ -69,28 +111,27 @@ def _unless_rounding(xp: Any, new: Any, old: Any) -> Any:
     return _keep(xp, abs(new - old).max(axes) <= 8 * np.finfo(new.dtype).eps * abs(old).max(axes), new, old)
 
 
-def updated(xp: Any, old: Values, given: Values) -> Values:
-    """The values that an edit writes: those given, and those that follow from them."""
-    new = {name: rows for name, rows in given.items() if name not in ("density", "inertia", "awake")}
-    now = old | new
+def updated(xp: Any, old: Values, given: Values, form: Form | None, reshaped: Any) -> Values:
+    """The values that an edit writes to the body table: those given, and those that follow from them."""
+    new = {name: rows for name, rows in given.items() if name not in ("density", "inertia", "awake", "parts", *SURFACE)}
     if "orientation" in given:
         square = (given["orientation"] ** 2).sum(-1, keepdims=True)
         new["orientation"] = given["orientation"] / xp.where((abs(square - 1) < 1e-6) | (square == 0), 1, square) ** 0.5
     if "kind" in given:  # a static body with a velocity is a belt, which nobody means by making a body static
         stops = (given["kind"] == Kind.STATIC) & (old["kind"] != Kind.STATIC)
         new |= {n: xp.where(stops[:, None], 0, old[n]) for n in ("velocity", "angular_velocity") if n not in given}
-    if "shape_size" in given or "density" in given:
-        volume, inertia = mass_properties(xp, now["shape_kind"], now["shape_size"])
-    if "shape_size" in given:
-        same = ~(differs(now["shape_kind"], old["shape_kind"]) | differs(now["shape_size"], old["shape_size"]))
-        new["inertia"] = _keep(xp, same & old["alive"], inertia, old["inertia"])
+    if form is not None:
+        # A centre of mass that the user has moved keeps its offset from the centre of the shape.
+        center = old["bounds"][:, :3] if "bounds" in old else shape_mass(xp, old["shape_kind"], old["size"]).center
+        follow = {"center_of_mass": form.center + (old["center_of_mass"] - center), "inertia": form.inertia}
+        follow |= {"volume": form.volume} | ({"bounds": form.bounds} if "bounds" in old else {})
+        new = {name: _keep(xp, ~reshaped & old["alive"], x, old[name]) for name, x in follow.items()} | new
+        new |= {"parts_made": form.parts} if "bounds" in old else {}
         if "mass" not in given:
-            scale = volume / mass_properties(xp, old["shape_kind"], old["shape_size"])[0]
-            new["mass"] = xp.where(
-                old["mass_given"], old["mass"], _unless_rounding(xp, old["mass"] * scale, old["mass"])
-            )
+            scaled = _unless_rounding(xp, old["mass"] * (new["volume"] / old["volume"]), old["mass"])
+            new["mass"] = xp.where(old["mass_given"], old["mass"], scaled)
     if "density" in given:
-        new["mass"] = _unless_rounding(xp, given["density"] * volume, old["mass"])
+        new["mass"] = _unless_rounding(xp, given["density"] * (old | new)["volume"], old["mass"])
     if "mass" in given or "density" in given:
         new["mass_given"] = xp.full(len(new["mass"]), "mass" in given)
     if "inertia" in given:
@@ -104,12 +145,14 @@ def with_defaults(given: Values, count: int, dtype: Any) -> Values:
     return defaults | ({} if "mass" in given else {"density": np.full(count, DENSITY, dtype)}) | given
 
 
-def new_rows(xp: Any, given: Values) -> Values:
-    """Whole rows for new bodies, but for their island."""
-    blank = blank_rows(len(given["position"]), given["position"].dtype)
-    rows = blank | updated(xp, blank, given) | {"alive": ~blank["alive"]}
+def new_rows(xp: Any, given: Values, form: Form) -> Values:
+    """Whole rows of the body table for new bodies, but for their island."""
+    layout = len(given["position"]), given["position"].dtype, form.bounds is not None
+    blank = blank_rows(*layout)
+    rows = blank | updated(xp, blank_body(*layout), given, form, ~blank["alive"]) | {"alive": ~blank["alive"]}
     awake = xp.where(rows["kind"] == Kind.DYNAMIC, given["awake"], (rows["kind"] == Kind.KINEMATIC) & moves(rows))
-    return rows | {"awake": awake, "pending": blank["pending"] | Pending.VISIT | Pending.REFRESH}
+    pending = blank["pending"] | Pending.VISIT | Pending.REFRESH
+    return rows | {"awake": awake, "was_awake": awake.astype("uint8") * 3, "pending": pending}
 
 
 def shape_of_group(reader: Reader, shape: Any, position: Any, keywords: Values) -> tuple[tuple[int, ...], Values]:
@@ -118,8 +161,6 @@ def shape_of_group(reader: Reader, shape: Any, position: Any, keywords: Values) 
     if len(lead) > 1:
         raise ValueError(f"position of {reader.describe(0)} must have shape (3,) or (n, 3), got {len(lead) + 1} axes")
     if shape is None:
-        raise TypeError(f"shape of {reader.describe(0)} must be a Plane, Sphere, Box or Capsule, got None")
-    return lead, ({"kind": "static"} if isinstance(shape, Plane) else {}) | keywords | {
-        "shape": shape,
-        "position": position,
-    }
+        raise TypeError(f"shape of {reader.describe(0)} must be {WANTED}, got None")
+    defaults = {"kind": "static"} if isinstance(shape, Plane | HeightField) else {}
+    return lead, defaults | keywords | {"shape": shape, "position": position}

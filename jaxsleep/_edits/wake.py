@@ -6,19 +6,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import pairs_of
+from jaxsleep._active import owners, pairs_of, per_part
+from jaxsleep._collision.filters import filters, may_pair, senses
 from jaxsleep._collision.measure import touch_margin
+from jaxsleep._collision.placing import Pose
 from jaxsleep._collision.tree import search
 from jaxsleep._constants import FAR, TOUCH_MOST
-from jaxsleep._geometry.kinds import Geometry, reach, width
-from jaxsleep._math import Vec, dot, maximum, minimum, most, rotation_matrix, select, sign, unit, vec
+from jaxsleep._geometry.kinds import Geometry, is_round, reach, width
+from jaxsleep._math import Vec, columns, dot, maximum, minimum, most, rotation_matrix, select, sign, stacked, unit, vec
 from jaxsleep._pool.access import only, put, take, used
 from jaxsleep._pool.lanes import Groups
 from jaxsleep._pool.lists import Rows, when
 from jaxsleep._pool.pool import Mode, Pool
 from jaxsleep._pool.primitives import pooled_query
 from jaxsleep._sleep.islands import touched_by, whole_islands
-from jaxsleep._state import Bodies, State, flattened, pool_of, with_bodies, with_user
+from jaxsleep._state import Bodies, State, flattened, has_parts, pool_of, with_bodies, with_user
 
 _FEW = 8  # bodies; comparing each slot with so few labels beats a scatter and a gather
 
@@ -45,13 +47,15 @@ def _box(body: Any) -> Groups:
 
 
 def _may_touch(sides: Any) -> Groups:
-    """False if one of a few likely axes separates two shapes. A near miss at an edge counts as touching."""
+    """False if one of a few likely axes separates two shapes. A near miss at an edge, or within the box around a
+    cylinder or the like, counts as touching.
+    """
     rotations = [rotation_matrix(unit(q)) for q in sides.orientation]
     between = sides.position[1] - sides.position[0]
     gaps = []
     for own, other, outward in ((0, 1, between), (1, 0, -between)):
         kind, size, local = sides.kind[own], sides.size[own], rotations[own].T @ outward
-        half = select(kind == Geometry.BOX, size, vec(0 * size[0], 0 * size[0], size[1]))
+        half = select(is_round(kind), vec(0 * size[0], 0 * size[0], size[1]), size)
         beyond = Vec(x - minimum(maximum(x, -h), h) for x, h in zip(local, half, strict=True))
         faces = (Vec(sign(x) if i == k else 0 * x for k in range(3)) for i, x in enumerate(local))
         for axis in (select(kind == Geometry.PLANE, size, unit(beyond)), *faces):
@@ -61,16 +65,28 @@ def _may_touch(sides: Any) -> Groups:
 
 
 def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Array:
+    colliders = worlds.colliders
+
     def shapes(rows: Array) -> dict[str, Array]:
-        return worlds.bodies.rows(rows, "position", "orientation") | worlds.colliders.rows(rows, "kind", "size")
+        poses = worlds.bodies.rows(owners(pool, colliders, rows), "position", "orientation")
+        if has_parts(worlds):
+            body, part = (Pose(*map(columns, x.values())) for x in (poses, colliders.rows(rows, *poses)))
+            poses = dict(
+                zip(poses, map(stacked, body._replace(orientation=unit(body.orientation)).then(part)), strict=True)
+            )
+        return poses | colliders.rows(rows, "kind", "size")
 
     def test(own: Array, other: Array, found: Array) -> Array:
-        touching = pool.lanes(_may_touch, sides=shapes(jnp.stack([own, other])))["touching"]
-        return put(found, only(touching, other), True)
+        ends = jnp.stack([own, other])
+        both = filters(worlds, pool, ends)
+        touching = pool.lanes(_may_touch, sides=shapes(ends))["touching"] & may_pair(both) & ~senses(both)
+        touching &= take(colliders.used, other) if has_parts(worlds) else True
+        return put(found, only(touching, owners(pool, colliders, other)), True)
 
     def look(rows: Array, found: Array) -> Array:
         return search(pool, worlds.tree, rows, pool.lanes(_box, body=shapes(rows))["box"], test, found)
 
+    placed = per_part(pool, colliders, placed) & (colliders.used if has_parts(worlds) else True)
     return Rows.of(placed, pool.width).fold(look, found)
 
 

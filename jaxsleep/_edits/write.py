@@ -3,11 +3,13 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._edits.arguments import RULES, Values, out_of_range
+from jaxsleep._edits.arguments import RULES, SURFACE, Values, out_of_range
 from jaxsleep._edits.handles import Body, look_up
-from jaxsleep._edits.rows import COLLIDER, differs, updated
+from jaxsleep._edits.parts import Refit, has_room, holds_scenery, write_colliders
+from jaxsleep._edits.rows import differs, updated
+from jaxsleep._edits.shapes import wrong_parts
 from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, slots_mask, with_woken
-from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._math import any_of
 from jaxsleep._pool.access import NOWHERE, combine, only, put, take, used
 from jaxsleep._pool.lists import arange
@@ -15,9 +17,9 @@ from jaxsleep._sleep.notice import fingerprint, moves
 from jaxsleep._state import WRITABLE, Bodies, Health, Kind, Pending, State, with_bodies, with_fault
 from jaxsleep._status import Status
 
-_GEOMETRY = {"position", "orientation", "shape_kind", "shape_size", "center_of_mass", "kind"}
+_GEOMETRY = {"position", "orientation", "shape", "center_of_mass", "kind", *SURFACE[2:]}
 _SURFACE = {"friction", "restitution", "velocity", "angular_velocity"}  # what a static body can do to its neighbours
-_INERT = {"user_data", "mass_given", "can_sleep"}
+_INERT = {"user_data", "mass_given", "can_sleep", "ccd", "parts_made"}
 
 
 def report(state: State, bit: Status, wrong: Array, index: Array) -> State:
@@ -31,34 +33,38 @@ def resolve(state: State, handle: Body) -> tuple[State, Array]:
 
 
 def read_rows(state: State, rows: Array) -> Values:
-    values = {name: take(table, rows) for name, table in vars(state.bodies).items()}
-    return values | {name: take(getattr(state.colliders, field), rows) for name, field in COLLIDER.items()}
+    """The rows of bodies, with the shape and the surface of their first collider."""
+    values = state.bodies.rows(rows, *vars(state.bodies)) | state.colliders.rows(rows, "size", *SURFACE)
+    return values | {"shape_kind": take(state.colliders.kind, rows)}
 
 
 def write_rows(state: State, rows: Array, values: Values) -> State:
-    colliders = {
-        COLLIDER[n]: put(getattr(state.colliders, COLLIDER[n]), rows, x) for n, x in values.items() if n in COLLIDER
-    }
-    bodies = {name: put(getattr(state.bodies, name), rows, x) for name, x in values.items() if name not in COLLIDER}
-    return with_bodies(state.replace(colliders=state.colliders.replace(**colliders)), **bodies)
+    return with_bodies(state, **{name: put(getattr(state.bodies, name), rows, x) for name, x in values.items()})
 
 
-def checked(state: State, given: Values, old: Values) -> tuple[Values, Array]:
+def registered(state: State, given: Values) -> tuple[Values, Array]:
+    """Looks up a registered shape. Also returns where its index is out of range."""
+    given = dict(given)
+    if (index := given.pop("shape_index", None)) is None:
+        return given, jnp.bool_(False)
+    parts = {name: take(table, index) for name, table in state.shapes.items()}
+    return given | {"parts": parts}, (index < 0) | (index >= len(state.shapes["kind"]))
+
+
+def checked(state: State, rows: Array, given: Values, old: Values) -> tuple[Values, Array]:
     """Looks up registered shapes, and finds the rows whose traced values are wrong."""
-    count, given = len(old["kind"]), dict(given)
-    bad = jnp.zeros(count, bool)
-    if (index := given.pop("shape_index", None)) is not None:
-        given |= {"shape_kind": take(state.shapes.kind, index), "shape_size": take(state.shapes.size, index)}
-        bad = (index < 0) | (index >= len(state.shapes.kind))
-    if "kind" in given or "shape_kind" in given:
-        now = old | given
-        bad |= (now["kind"] == Kind.DYNAMIC) & (now["shape_kind"] == Geometry.PLANE)
-    return given, bad | out_of_range(given, count)
+    given, bad = registered(state, given)
+    dynamic = (old | given)["kind"] == Kind.DYNAMIC
+    if "parts" in given:
+        bad |= (dynamic & is_scenery(given["parts"]["kind"]).any(1)) | wrong_parts(jnp, given["parts"])[0]
+    elif "kind" in given:
+        bad |= dynamic & holds_scenery(state, rows)
+    return given, bad | out_of_range(given, len(rows))
 
 
 def non_finite(given: Values, count: int) -> Array:
-    numbers = (x for name, x in given.items() if name in RULES or name == "shape_size")
-    return any_of([jnp.zeros(count, bool), *(~jnp.isfinite(x).all(tuple(range(1, x.ndim))) for x in numbers)])
+    broken = wrong_parts(jnp, given["parts"])[1] if "parts" in given else jnp.zeros(count, bool)
+    return any_of([broken, *(~jnp.isfinite(x).all(tuple(range(1, x.ndim))) for n, x in given.items() if n in RULES)])
 
 
 def relabelled(bodies: Bodies, affected: Array) -> Values:
@@ -89,12 +95,21 @@ def park(state: State, rows: Array) -> State:
 def edit(state: State, handle: Body, given: Values, wake: Array) -> Disturbance:
     """`set_body` for one world."""
     state, rows = resolve(state, handle)
-    old, count = read_rows(state, rows), len(rows)
-    given, bad = checked(state, given, old)
+    old = read_rows(state, rows)
+    given, bad = checked(state, rows, given, old)
     state, rows = report(state, Status.INVALID_VALUE, used(rows) & bad, rows), only(~bad, rows)
-    new = updated(jnp, old, given)
+    if "parts" in given:
+        fits = has_room(state, rows, given)
+        state, rows = report(state, Status.BODY_OVERFLOW, ~fits, rows), only(fits, rows)
+    return write_bodies(write_colliders(state, rows, old, given), rows, old, given, wake)
+
+
+def write_bodies(refit: Refit, rows: Array, old: Values, given: Values, wake: Array) -> Disturbance:
+    """The rest of an edit, once the colliders are written."""
+    state, count = refit.state, len(rows)
+    new = updated(jnp, old, given, refit.form, refit.changes.get("shape"))
     now, nothing = old | new, jnp.zeros(count, bool)
-    change = {name: differs(x, old[name]) for name, x in new.items()}
+    change = {name: differs(x, old[name]) for name, x in new.items()} | refit.changes
     bookkeeping: Values = {}
     unnoticed = nothing
     if new.keys() & set(WRITABLE):
@@ -111,7 +126,7 @@ def edit(state: State, handle: Body, given: Values, wake: Array) -> Disturbance:
     stirred = felt | (changed({"can_sleep"}) & ~now["can_sleep"])
     disturbs = wake & (reshaped | (~dynamic & changed(_SURFACE)))
     # Even an unchanged pose or size renews the manifolds, so that its derivative reaches them.
-    refresh = reshaped | bool(new.keys() & _GEOMETRY)
+    refresh = reshaped | bool(change.keys() & _GEOMETRY)
     flags = (felt | refresh, Pending.VISIT), (refresh, Pending.REFRESH), (disturbs, Pending.DISTURB)
     bookkeeping["pending"] = old["pending"] | sum(flag.astype("uint8") * bit for flag, bit in flags)
     bookkeeping["quiet_time"] = jnp.where(wake & stirred, jnp.minimum(old["quiet_time"], 0), old["quiet_time"])
@@ -128,7 +143,9 @@ def edit(state: State, handle: Body, given: Values, wake: Array) -> Disturbance:
         woken |= slots_mask(state.bodies, only(wake, switched))
     # What touches a dynamic body is in its island already.
     outside = (
-        only(disturbs & ~(dynamic & was_dynamic), rows) if new.keys() & (_GEOMETRY | _SURFACE | set(WRITABLE)) else None
+        only(disturbs & ~(dynamic & was_dynamic), rows)
+        if change.keys() & (_GEOMETRY | _SURFACE | set(WRITABLE))
+        else None
     )
-    placed = only(wake & reshaped & ~broken, rows) if new.keys() & _GEOMETRY else None
+    placed = only(wake & reshaped & ~broken, rows) if change.keys() & _GEOMETRY else None
     return disturbance(with_woken(state, woken), outside, placed)

@@ -1,7 +1,16 @@
 """Manifolds of a box with a plane and with another box, by separating axes and clipping."""
 
 from jaxsleep._constants import FAR
-from jaxsleep._geometry.patch import Patch, Placement, clip_line, closest_on_segments, largest_axis, roll_from, roll_to
+from jaxsleep._geometry.patch import (
+    PROBE_DEPTH,
+    Patch,
+    Placement,
+    clip_line,
+    closest_on_segments,
+    largest_axis,
+    roll_from,
+    roll_to,
+)
 from jaxsleep._math import (
     Scalar,
     Vec,
@@ -138,4 +147,8 @@ def box_box(p: Placement) -> Patch:
     normal = select(on_edge, normal, face.normal)
     points = [select(on_edge, point, face.points[0]), *face.points[1:]]
     valid = [on_edge | face.valid[0], *(v & ~on_edge for v in face.valid[1:])]
-    return Patch(normal, dot(abs(normal), p.first), points, valid, flipped=flipped)
+    # Without a point, boxes that approach corner to corner would not see each other coming.
+    probe, gap = ~valid[0], most(gaps) + PROBE_DEPTH * p.tolerance
+    offset = dot(abs(normal), p.first)
+    points[0] = select(probe, p.rotation.T @ (normal * (offset + gap - dot(normal, p.center))), points[0])
+    return Patch(normal, offset, points, [True, *valid[1:]], flipped=flipped, probe=probe)

@@ -1,10 +1,9 @@
 """What follows from a shape's kind and size alone."""
 
-import math
 from typing import Any
 
 from jaxsleep._constants import FAR
-from jaxsleep._math import Scalar, Vec, dot, least, norm, select, vec
+from jaxsleep._math import Scalar, Vec, dot, least, norm, select
 
 
 class Geometry:
@@ -14,38 +13,50 @@ class Geometry:
     BOX = 1  # half extents
     CAPSULE = 2  # radius, half height, 0
     SPHERE = 3  # radius, 0, 0
-    NAMES = ("Plane", "Box", "Capsule", "Sphere")
+    # The sizes of all others are the half extents of a box around them.
+    CYLINDER = 4
+    CONE = 5
+    ELLIPSOID = 6
+    # These have an `Asset` too.
+    HULL = 7
+    MESH = 8
+    HEIGHT_FIELD = 9
+    NAMES = ("Plane", "Box", "Capsule", "Sphere", "Cylinder", "Cone", "Ellipsoid", "ConvexHull", "Mesh", "HeightField")
+
+
+def is_round(kind: Any) -> Any:
+    """A segment along z with a radius around it."""
+    return (kind == Geometry.CAPSULE) | (kind == Geometry.SPHERE)
+
+
+def is_mesh(kind: Any) -> Any:
+    return kind >= Geometry.MESH
+
+
+def is_scenery(kind: Any) -> Any:
+    """It has no mass, so it cannot be dynamic, and two such shapes never meet."""
+    return (kind == Geometry.PLANE) | is_mesh(kind)
+
+
+def has_meshes(kinds: tuple[int, ...]) -> bool:
+    return any(map(is_mesh, kinds))
+
+
+def rank(kind: Any) -> Any:
+    """Of two shapes, the one of lower rank comes first: meshes, and then the others in order."""
+    return kind - is_mesh(kind).astype(kind.dtype) * len(Geometry.NAMES)
 
 
 def bounding_radius(kind: Scalar, size: Vec) -> Scalar:
-    return select(
-        kind == Geometry.PLANE, FAR + 0 * size[0], select(kind == Geometry.BOX, norm(size), size[0] + size[1])
-    )
+    return select(kind == Geometry.PLANE, FAR + 0 * size[0], select(is_round(kind), size[0] + size[1], norm(size)))
 
 
 def width(kind: Scalar, size: Vec) -> Scalar:
-    return select(kind == Geometry.PLANE, FAR + 0 * size[0], 2 * select(kind == Geometry.BOX, least(size), size[0]))
+    return select(is_scenery(kind), FAR + 0 * size[0], 2 * select(is_round(kind), size[0], least(size)))
 
 
 def reach(kind: Scalar, size: Vec, direction: Vec) -> Scalar:
-    """How far a shape extends along a unit vector of its own frame."""
+    """How far a shape extends at most along a unit vector of its own frame."""
     along_normal = dot(abs(direction - size), (1, 1, 1)) == 0
-    bounded = select(kind == Geometry.BOX, dot(abs(direction), size), size[0] + abs(direction[2]) * size[1])
+    bounded = select(is_round(kind), size[0] + abs(direction[2]) * size[1], dot(abs(direction), size))
     return select(kind == Geometry.PLANE, select(along_normal, 0 * size[0], FAR), bounded)
-
-
-def mass_properties(xp: Any, kind: Any, size: Any) -> tuple[Any, Any]:
-    """The volume, and the inertia per unit mass in symmetric form. `xp` is NumPy or `jax.numpy`.
-
-    A plane has neither, and gets those of a unit box so that every number stays finite.
-    """
-    is_box = kind <= Geometry.BOX
-    x, y, z = (xp.where(kind == Geometry.PLANE, 0.5, size[..., i]) for i in range(3))
-    radius, half = x, y
-    tube = half / (half + 2 / 3 * radius)  # the cylinder's share of the mass
-    along = radius**2 * (tube / 2 + (1 - tube) * 2 / 5)
-    across = tube * (radius**2 / 4 + half**2 / 3) + (1 - tube) * (2 / 5 * radius**2 + half**2 + 3 / 4 * radius * half)
-    box = vec(y * y + z * z, x * x + z * z, x * x + y * y) * (1 / 3)
-    diagonal = [xp.where(is_box, a, b) for a, b in zip(box, (across, across, along), strict=True)]
-    volume = xp.where(is_box, 8 * x * y * z, math.pi * radius**2 * (2 * half + 4 / 3 * radius))
-    return volume, xp.stack(diagonal + [xp.zeros_like(volume)] * 3, -1)

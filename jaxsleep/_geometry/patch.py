@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from jaxsleep._math import Scalar, Vec, dot, maximum, minimum, ratio, reciprocal, select, vec
 
+PROBE_DEPTH = 3.0  # tolerances added to the gap of a probe, so that the shapes clearly overlap when it closes
+
 
 class Placement(NamedTuple):
     """Two shapes, with the second given in the frame of the first."""
@@ -30,6 +32,8 @@ class Patch(NamedTuple):
     valid: list[Any]
     radius: Scalar = 0.0
     flipped: Any = False  # the second shape is the reference
+    # The shapes have no point of contact along this normal. Its one point only tells when it is worth looking again.
+    probe: Any = False
 
 
 def largest_axis(scores: Vec) -> Vec:

@@ -37,6 +37,8 @@ class Pool:
     mode: Mode
     worlds: int
     slots: int  # bodies per world
+    parts: int  # colliders per world
+    crowding: int = 1  # how many times more pairs than usual each of those has
 
     @property
     def size(self) -> int:
@@ -45,9 +47,10 @@ class Pool:
     @property
     def width(self) -> int:
         """Lanes in a chunk."""
+        load = self.worlds * self.parts * self.crowding
         if self.mode.cpu:
-            return next((width for rows, width in _CPU_WIDTHS if self.size <= rows), _CPU_WIDEST)
-        return min(ceil_divide(self.size, 2 * WORD) * WORD, _ACCELERATOR_WIDEST)
+            return next((width for rows, width in _CPU_WIDTHS if load <= rows), _CPU_WIDEST)
+        return min(ceil_divide(load, 2 * WORD) * WORD, _ACCELERATOR_WIDEST)
 
     def for_each(self, *work: loop.Pass | loop.Rounds, **tables: dict[str, Array]) -> Groups:
         """See `loop.for_each`."""

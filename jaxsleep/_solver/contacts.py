@@ -8,8 +8,9 @@ of a substep, so the sweeps need no time step.
 
 from typing import Any
 
+from jaxsleep._collision.materials import MIXES
 from jaxsleep._collision.measure import measure, swing
-from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
+from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, POINTS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
 from jaxsleep._math import (
     UPPER,
     Record,
@@ -22,7 +23,6 @@ from jaxsleep._math import (
     field,
     least,
     maximum,
-    minimum,
     most,
     norm,
     ratio,
@@ -34,12 +34,10 @@ from jaxsleep._math import (
     vec,
 )
 from jaxsleep._pool.lanes import Groups, kernel
-from jaxsleep._records import POINTS, Load, Manifold, Snapshot
+from jaxsleep._records import Load, Manifold, Material, Snapshot
 from jaxsleep._state import Contact, has
 
 _LEAST_ARM = 1e-6  # m; keeps the twist row of a single point finite
-
-MIXES = {"geometric": lambda a, b: root(a * b), "max": maximum, "min": minimum}
 
 
 class Link(Record):
@@ -121,7 +119,7 @@ class Impulses(Record):
 
 @kernel(
     reads={
-        "pair": "manifold flags impact_time warm",
+        "pair": "manifold flags impact_time warm material",
         "sides": "snapshot",
         "moment": "impact_time",
         "world": "gravity dt",
@@ -158,7 +156,11 @@ def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, wo
     exempt = Vec(
         select(fast & ~hit, FAR + 0 * rate, 0.0) for fast, hit in zip(measured.closing_fast(world), hits, strict=True)
     )
-    sliding = Sliding(compliance[2], compliance[1], drift[1], MIXES[mix](a.friction, b.friction), exempt)
+    slip, friction, restitution = drift[1], MIXES[mix](a.friction, b.friction), maximum(a.restitution, b.restitution)
+    if hasattr(pair, "material"):
+        own = Material.unpack(pair.material)
+        slip, friction, restitution = slip - vec(*axes[1:] @ own.velocity, 0.0), own.friction, own.restitution
+    sliding = Sliding(compliance[2], compliance[1], slip, friction, exempt)
 
     warm = Load.unpack(pair.warm * substep)
     _, center_x, center_y = pressing.center(warm.normal)
@@ -167,7 +169,7 @@ def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, wo
     warm_start = link.respond(pressing.resultant(impulses.normal), impulses.sliding)
 
     # The least speeds that the points may have after an impact at this moment, carried back to the start of the step.
-    time, restitution = select(lane.struck, moment.impact_time, 0.0), maximum(a.restitution, b.restitution)
+    time = select(lane.struck, moment.impact_time, 0.0)
     gained, hurry = measured.acceleration * time, reciprocal(maximum(world.dt - time, substep))
     arrive = Vec(-maximum(gap, 0.0) * hurry for gap in measured.gaps_at(time))
     bounce = (measured.speeds + gained) * -restitution

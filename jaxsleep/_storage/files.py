@@ -1,6 +1,5 @@
 """Saves and loads states. docs/files.md describes the format."""
 
-import dataclasses
 import functools
 import io
 import json
@@ -19,19 +18,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsleep._assemble import assemble
-from jaxsleep._config import Sleep
+from jaxsleep._collision.materials import MIXES
+from jaxsleep._config import Hooks, Sleep, read_hooks
 from jaxsleep._devices import gathered
 from jaxsleep._edits.arguments import is_traced
-from jaxsleep._edits.rows import blank_rows
+from jaxsleep._edits.rows import blank_colliders, blank_rows
+from jaxsleep._edits.shapes import completed
+from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.shapes import checked_asset
 from jaxsleep._math import wide_floats
-from jaxsleep._solver.contacts import MIXES
-from jaxsleep._state import Shapes, State, Static, batch_shape, check_state, pair_capacity, with_user
+from jaxsleep._state import State, Static, batch_shape, check_state, has_parts, pair_capacity, with_user
 from jaxsleep._status import FormatError
+from jaxsleep._storage.migrations import migrated
 from jaxsleep._storage.user import NeedsExample, describe_user, restore_user
 
 FORMAT = "jaxsleep state"
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 2**32  # of all arrays together, unpacked
 _MOST_HEADER_BYTES = 2**26
 _HEADER = "header.json"
@@ -62,10 +65,18 @@ _CACHES = (
 )
 
 
+class _NeedsHooks(Exception):
+    pass
+
+
 def _member(path: Any) -> str:
     name = jax.tree_util.keystr(path, simple=True, separator=".")
     is_cache = any(name == cache or (cache.endswith(".") and name.startswith(cache)) for cache in _CACHES)
     return f"{'cache' if is_cache else 'data'}/{name}.npy"
+
+
+def _asset_members(number: int) -> list[str]:
+    return [f"assets/{number}.{name}.npy" for name in ("vertices", "faces")]
 
 
 # Writing
@@ -84,7 +95,9 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
     check_state(state)
     if is_traced(state):
         raise TypeError("save needs concrete values, so call it outside jit, vmap and grad")
-    state, arrays = gathered(state), dict[str, np.ndarray]()
+    state, static, arrays = gathered(state), state.static, dict[str, np.ndarray]()
+    for i, asset in enumerate(static.assets.items):
+        arrays |= dict(zip(_asset_members(i), asset.source, strict=True))
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -92,8 +105,11 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         "worlds": batch_shape(state),
         "slots": state.bodies.alive.shape[-1],
         "pairs": pair_capacity(state),
-        "shapes": state.shapes.kind.shape[-1],
-        "static": dataclasses.asdict(state.static),
+        "colliders": state.colliders.kind.shape[-1],
+        "parts": has_parts(state),
+        "shapes": state.shapes["kind"].shape[-2],
+        "shape_parts": state.shapes["kind"].shape[-1],
+        "static": vars(static) | {"assets": [asset.kind for asset in static.assets.items], "hooks": static.hooks.names},
         "user": describe_user(state.user, arrays),
     }
     arrays |= {_member(key): np.asarray(leaf) for key, leaf in jax.tree.leaves_with_path(with_user(state, None))}
@@ -155,66 +171,73 @@ def _read_header(archive: zipfile.ZipFile) -> dict[str, Any]:
     return header
 
 
-def _template(header: dict[str, Any]) -> State:
+def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
     """One world with the shapes and types that the file must have."""
     dtype, settings = {"float32": np.float32, "float64": np.float64}[header["dtype"]], header["static"]
-    names = tuple((str(name), int(slot)) for name, slot in settings["names"])
-    static = Static(names, tuple(settings["geometries"]), int(settings["substeps"]), settings["friction_mix"])
-    known = static.friction_mix in MIXES and set(static.geometries) <= set(range(len(Geometry.NAMES)))
+    names, parts = tuple((str(name), int(slot)) for name, slot in settings["names"]), bool(header["parts"])
+    geometries = tuple(settings["geometries"])
+    static = Static(names, geometries, int(settings["substeps"]), settings["friction_mix"], assets, hooks)
+    known = static.friction_mix in MIXES and set(geometries) <= set(range(len(Geometry.NAMES)))
     if (
         not known
         or static.substeps < 1
         or header["version"] < 1
         or not all(0 <= slot < header["slots"] for _, slot in names)
+        or {kind for kind in geometries if kind >= Geometry.HULL} != {asset.kind for asset in assets.items}
+        or not (header["colliders"] >= header["slots"] if parts else header["colliders"] == header["slots"])
     ):
         raise FormatError("it is damaged: its settings are out of range")
-    zero, shapes = np.zeros((), dtype), blank_rows(header["shapes"], dtype)
-    world = {
-        "gravity": np.zeros(3, dtype),
-        "dt": zero,
-        "sleep": Sleep(enabled=np.True_, linear=zero, angular=zero, time=zero),
-    }
+    zero, table = np.zeros((), dtype), (header["shapes"], header["shape_parts"])
+    shapes = {"kind": np.zeros(table, "int8"), "size": np.zeros((*table, 3), dtype)}
     return assemble(
-        blank_rows(header["slots"], dtype),
+        blank_rows(header["slots"], dtype, parts),
+        blank_colliders(header["colliders"], dtype, parts),
         header["pairs"],
-        **world,
-        shapes=Shapes(shapes["shape_kind"], shapes["shape_size"]),
+        gravity=np.zeros(3, dtype),
+        dt=zero,
+        sleep=Sleep(enabled=np.True_, linear=zero, angular=zero, time=zero),
+        shapes=completed(shapes) if parts else shapes,
         static=static,
     )
 
 
-def _read(archive: zipfile.ZipFile, user_like: Any) -> State:
-    header = _read_header(archive)
-    for count, member in (
-        ("slots", "data/bodies.alive.npy"),
-        ("pairs", "cache/pairs.flags.npy"),
-        ("shapes", "data/shapes.kind.npy"),
+def _read(archive: zipfile.ZipFile, hooks: Hooks | None, user_like: Any) -> State:
+    header, member = migrated(_read_header(archive), functools.partial(_read_array, archive))
+    for counts, name in (
+        (["slots"], "data/bodies.alive.npy"),
+        (["colliders"], "data/colliders.kind.npy"),
+        (["pairs"], "cache/pairs.flags.npy"),
+        (["shapes", "shape_parts"], "data/shapes.kind.npy"),
     ):
-        if not 0 <= header[count] <= min(archive.getinfo(member).file_size, MOST_BYTES // 128) or _read_array(
-            archive, member
-        ).shape[-1:] != (header[count],):
-            raise FormatError(f"it is damaged: {member} does not match its header")
+        shape = tuple(header[count] for count in counts)
+        if member(name).shape[-len(shape) :] != shape or math.prod(shape) > min(member(name).size, MOST_BYTES // 128):
+            raise FormatError(f"it is damaged: {name} does not match its header")
+    if hooks is None and (lacking := header["static"]["hooks"]):
+        raise _NeedsHooks(" and ".join(map(str, lacking)))
+    kinds = enumerate(header["static"]["assets"])
+    assets = Assets(tuple(checked_asset(kind, *map(member, _asset_members(i))) for i, kind in kinds))
 
     def read(path: Any, like: Any) -> Any:
-        array = _read_array(archive, _member(path))
-        if array.shape != (*header["worlds"], *like.shape) or array.dtype != like.dtype:
-            raise FormatError(f"it is damaged: {_member(path)} has shape {array.shape} and type {array.dtype}")
+        name, shape = _member(path), (*header["worlds"], *like.shape)
+        if name == "cache/pairs.material.npy" and name not in archive.namelist():  # it gains hooks
+            return jnp.zeros(shape, like.dtype)
+        array = member(name)
+        if array.shape != shape or array.dtype != like.dtype:
+            raise FormatError(f"it is damaged: {name} has shape {array.shape} and type {array.dtype}")
         return jnp.asarray(array)
 
-    return with_user(
-        jax.tree.map_with_path(read, _template(header)),
-        restore_user(header["user"], functools.partial(_read_array, archive), user_like),
-    )
+    state = jax.tree.map_with_path(read, _template(header, assets, read_hooks(hooks)))
+    return with_user(state, restore_user(header["user"], member, user_like))
 
 
-def load(path: str | os.PathLike[str], *, hooks: None = None, user_like: Any = None) -> State:
+def load(path: str | os.PathLike[str], *, hooks: Hooks | None = None, user_like: Any = None) -> State:
     """Reads a file written by `save`. It needs no scene, and runs no code from the file.
 
-    Dicts, lists, tuples, arrays and random keys in `state.user` come back by themselves. If it holds instances of other
-    pytree classes, pass a value of the same structure as `user_like`. `hooks` must be None: this version has none.
+    So a state that had `hooks` must be given them again, or `Hooks()` to go on without. Dicts, lists, tuples, arrays
+    and random keys in `state.user` come back by themselves. If it holds instances of other pytree classes, pass a value
+    of the same structure as `user_like`.
     """
-    if hooks is not None:
-        raise TypeError("hooks must be None: this version has no contact hooks")
+    read_hooks(hooks)
     prefix = f"cannot load {os.fspath(path)!r}:"
     with open(path, "rb") as file:
         try:
@@ -223,7 +246,12 @@ def load(path: str | os.PathLike[str], *, hooks: None = None, user_like: Any = N
             if file.read(2) != b"PK":
                 raise FormatError("it is not a jaxsleep state" if size else "it is empty")
             with zipfile.ZipFile(file) as archive:
-                return _read(archive, user_like)
+                return _read(archive, hooks, user_like)
+        except _NeedsHooks as error:
+            raise TypeError(
+                f"{prefix} it had the hooks {error}, and a file holds no code. "
+                "Pass hooks=Hooks(...) with them, or hooks=Hooks() to go on without."
+            ) from None
         except NeedsExample as error:
             raise TypeError(f"{prefix} {error}. Pass a value of the same structure as user_like.") from None
         except FormatError as error:

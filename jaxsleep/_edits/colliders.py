@@ -1,0 +1,197 @@
+"""The public functions that add, change and remove one part of a body."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsleep._batch import per_world
+from jaxsleep._devices import spans_hosts
+from jaxsleep._edits.arguments import Reader, Values, is_traced, out_of_range, suggestion
+from jaxsleep._edits.bodies import read_keywords, require_solid_body
+from jaxsleep._edits.handles import Body, select_bodies
+from jaxsleep._edits.parts import Refit, belonging, lowest_free, release, spare_colliders, write_columns
+from jaxsleep._edits.rows import collider_columns, density_of, differs, form_of
+from jaxsleep._edits.shapes import OWN, completed, posed, wrong_parts
+from jaxsleep._edits.wake import Disturbance, disturbance, wake_neighbours
+from jaxsleep._edits.write import read_rows, registered, report, resolve, write_bodies
+from jaxsleep._geometry.kinds import is_scenery
+from jaxsleep._geometry.shapes import Collider
+from jaxsleep._math import any_of, columns, rotate, stacked
+from jaxsleep._pool.access import add, only, take, used
+from jaxsleep._pool.lists import arange
+from jaxsleep._state import Kind, State, check_state, has_parts, with_bodies
+from jaxsleep._status import InvalidHandle, Status
+
+_KEYWORDS = ("shape", "position", "orientation", *OWN)
+
+
+class Part(NamedTuple):
+    """A collider. Those of a compound shape are numbered from 0 in their order, and later ones count on from there."""
+
+    body: Any
+    number: Any
+
+
+def _select(state: State, body: Any, what: str) -> tuple[Body, Reader]:
+    check_state(state)
+    if not has_parts(state):
+        raise ValueError(
+            f"{what} needs a scene with compound shapes or spare colliders. "
+            "Build it with Capacity(spare_colliders=...), or call resize()."
+        )
+    handle, shape, reader = select_bodies(state, body, masks=False)
+    if shape != ():
+        raise ValueError(f"{what} takes one body at a time, got {len(handle.index)}")
+    return handle, reader
+
+
+def _select_part(state: State, part: Any, what: str) -> tuple[Body, Array, Reader]:
+    if not isinstance(part, tuple) or len(part) != 2:
+        raise TypeError(f"{what} takes a part: (body, number), or what add_collider returned. Got {part!r}")
+    handle, reader = _select(state, part[0], what)
+    number = reader.rows("number", reader.array("number", part[1], "iu", "an integer")).astype("int32")
+    tables = state.colliders.used, state.colliders.body, state.colliders.number
+    if not is_traced((handle, number, tables)) and not spans_hosts(tables) and handle.index[0] >= 0:
+        in_use, bodies, numbers = map(np.asarray, tables)
+        if not (in_use & (bodies == handle.index[0]) & (numbers == number[0])).any():
+            raise InvalidHandle(f"part {number[0]} of {reader.describe(0)} was removed, or never existed")
+    return handle, number, reader
+
+
+def _read(state: State, handle: Body, reader: Reader, keywords: Values) -> Values:
+    for name in keywords.keys() - set(_KEYWORDS):
+        raise TypeError(f"unknown keyword {name!r} for a collider.{suggestion(name, (*_KEYWORDS, 'wake'))}")
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    if isinstance(collider := keywords.get("shape"), Collider):
+        keywords = vars(collider) | keywords | {"shape": collider.shape}
+    if isinstance(keywords.get("shape"), list | tuple):
+        raise TypeError(f"a collider of {reader.describe(0)} has one shape, not a list. Add each part by itself.")
+    given = read_keywords(state, reader, keywords)
+    require_solid_body(state, handle, reader, given)
+    return given
+
+
+def _find(state: State, handle: Body, number: Array) -> tuple[State, Array, Array]:
+    state, rows = resolve(state, handle)
+    place = only(
+        used(belonging(state, rows)) & (state.colliders.number == number[0]), arange(len(state.colliders.used))
+    )
+    place = place.min(keepdims=True)
+    return report(state, Status.INVALID_HANDLE, used(rows) & ~used(place), rows), only(used(place), rows), place
+
+
+def _checked(state: State, rows: Array, given: Values) -> tuple[State, Array, Values]:
+    given, bad = registered(state, given)
+    bad |= out_of_range(given, 1) | any_of(
+        [bad, *(~jnp.isfinite(given[name]).all() for name in given.keys() - {"parts"})]
+    )
+    if "parts" in given:
+        parts = completed(given["parts"])
+        dynamic = take(state.bodies.kind, rows) == Kind.DYNAMIC
+        bad |= (
+            any_of(wrong_parts(jnp, parts)) | parts["used"][:, 1:].any(1) | (dynamic & is_scenery(parts["kind"][:, 0]))
+        )
+        given["parts"] = jax.tree.map(lambda x: x[:, :1], parts)
+    return report(state, Status.INVALID_VALUE, used(rows) & bad, rows), only(~bad, rows), given
+
+
+def _reweighed(state: State, rows: Array, old: Values, changes: Values, wake: Array) -> Disturbance:
+    parts = {name: table[None] for name, table in state.colliders.tables().items()}
+    form = form_of(jnp, state.static.assets, parts | {"used": used(belonging(state, rows))[None]})
+    # A body without parts keeps the mass that it had.
+    kept = form.volume > 0
+    mass = form._replace(
+        volume=jnp.where(kept, form.volume, old["volume"]),
+        center=jnp.where(kept[:, None], form.center, old["bounds"][:, :3]),
+        inertia=jnp.where(kept[:, None], form.inertia, old["inertia"]),
+        bounds=jnp.where(kept[:, None], form.bounds, old["bounds"]),
+        parts=old["parts_made"],
+    )
+    return write_bodies(Refit(state, changes, mass if "shape" in changes else None), rows, old, {}, wake)
+
+
+@per_world
+def _add(state: State, handle: Body, given: Values, wake: Array) -> tuple[Disturbance, Part]:
+    state, rows, given = _checked(*resolve(state, handle), given)
+    place = lowest_free(spare_colliders(state), used(rows))
+    state, rows = report(state, Status.BODY_OVERFLOW, used(rows) & ~used(place), rows), only(used(place), rows)
+    own = {name: given[name][:, None] for name in OWN if name in given}
+    own |= {f"own_{name}": jnp.ones((1, 1), bool) for name in own}
+    number = take(state.bodies.parts_made, rows)
+    state = with_bodies(state, parts_made=add(state.bodies.parts_made, rows, 1))
+    old = read_rows(state, rows)
+    new = collider_columns(jnp, posed(given["parts"], given["position"], given["orientation"]) | own, old, {})
+    state = write_columns(state, place, {n: x[:, 0] for n, x in new.items()} | {"body": rows, "number": number})
+    body = Body(jnp.where(used(rows), rows, -1)[0], take(state.bodies.generation, rows)[0])
+    return _reweighed(state, rows, old, {"shape": used(rows)}, wake), Part(body, number[0])
+
+
+def add_collider(
+    state: State,
+    body: Any,
+    shape: Any,
+    position: Any = None,
+    orientation: Any = None,
+    *,
+    wake: Any = True,
+    **keywords: Any,
+) -> tuple[State, Part]:
+    """Gives a body one more part, and returns `(state, part)`. Its mass and inertia follow.
+
+    `shape` is a `Collider`, or a shape with the arguments of one. Without a spare collider it sets
+    `Status.BODY_OVERFLOW`, and the part's body has index -1.
+    """
+    handle, reader = _select(state, body, "add_collider")
+    if shape is None:
+        raise TypeError(f"shape of the collider for {reader.describe(0)} must be a shape or a Collider, got None")
+    given = _read(state, handle, reader, keywords | {"shape": shape, "position": position, "orientation": orientation})
+    upright = reader.keywords({"position": (0, 0, 0), "orientation": (1, 0, 0, 0)})
+    edit, part = _add(state, handle, upright | given, reader.flags("wake", wake))
+    return wake_neighbours(edit), part
+
+
+@per_world
+def _set(state: State, handle: Body, number: Array, given: Values, wake: Array) -> Disturbance:
+    state, rows, place = _find(state, handle, number)
+    state, rows, given = _checked(state, rows, given)
+    old, before = read_rows(state, rows), state.colliders.rows(place, *state.colliders.tables())
+    new = {name: given[name] for name in OWN[1:] if name in given}
+    if "density" in given:
+        new["weight"] = given["density"] / density_of(jnp, old, {})
+    if given.keys() & {"parts", "position", "orientation"}:
+        middle = take(
+            jnp.asarray(state.static.assets.facts(state.dt.dtype).center),
+            before["asset"] % (len(state.static.assets.items) + 1),
+        )
+        position = before["position"] - stacked(rotate(columns(before["orientation"]), columns(middle)))
+        same = {name: before[name][:, None] for name in ("kind", "size", "asset")} | {"position": middle[:, None]}
+        parts = given.get("parts") or completed(same)
+        parts = posed(parts, given.get("position", position), given.get("orientation", before["orientation"]))
+        new |= {name: parts[name][:, 0] for name in ("kind", "size", "asset", "position", "orientation")}
+    changes = {name: differs(x, before[name]) for name, x in new.items()}
+    if weighty := [changes.pop(name) for name in list(changes) if name not in OWN or name == "sensor"]:
+        changes["shape"] = any_of(weighty)
+    return _reweighed(write_columns(state, only(used(rows), place), new), rows, old, changes, wake)
+
+
+def set_collider(state: State, part: Any, *, wake: Any = True, **keywords: Any) -> State:
+    """Changes one part, given as `(body, number)`. The keywords are the arguments of `Collider`."""
+    handle, number, reader = _select_part(state, part, "set_collider")
+    given = _read(state, handle, reader, keywords)
+    return wake_neighbours(_set(state, handle, number, given, reader.flags("wake", wake)))
+
+
+@per_world
+def _remove(state: State, handle: Body, number: Array, wake: Array) -> Disturbance:
+    state, rows, place = _find(state, handle, number)
+    state = wake_neighbours(disturbance(state, only(wake, rows), None))  # while it still owns its pairs
+    return _reweighed(release(state, place), rows, read_rows(state, rows), {"shape": used(rows)}, wake)
+
+
+def remove_collider(state: State, part: Any, *, wake: Any = True) -> State:
+    """Removes one part, given as `(body, number)`. The others keep their numbers, and a body may have none."""
+    handle, number, reader = _select_part(state, part, "remove_collider")
+    return _remove(state, handle, number, reader.flags("wake", wake)).state

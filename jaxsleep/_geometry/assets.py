@@ -1,0 +1,133 @@
+"""The vertices of hulls, meshes and height fields, which are static: a batch holds them once, as NumPy arrays."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsleep._geometry.hierarchy import Hierarchy, group_boxes, spatial_order
+from jaxsleep._geometry.hulls import BLOCK, CORNERS, Hull, make_hull
+from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.triangles import clean_triangles, with_neighbours
+
+# Under the meshes' trees lies one with a single leaf that is everywhere. It stands for any convex shape.
+WHOLE = 0
+
+
+class Asset:
+    """One such shape. Its own frame is moved to its middle, `center`, and each collider makes up for that."""
+
+    def __init__(self, kind: int, vertices: np.ndarray, faces: np.ndarray) -> None:
+        self.kind, self.source = kind, (np.array(vertices, "<f8") + 0.0, np.array(faces, "<i4"))
+        content = b"%d %d " % (kind, len(faces)) + b"".join(x.tobytes() for x in self.source)
+        self.digest = hashlib.sha256(content).digest()
+        self.hull: Hull | None = None
+        if kind == Geometry.HULL:
+            self.hull = make_hull(self.source[0])
+            self.center, self.vertices, self.faces = self.hull.center, self.hull.vertices, self.hull.triangles
+        else:
+            vertices, faces = clean_triangles(*self.source)
+            self.center = (vertices.min(0) + vertices.max(0)) / 2
+            self.vertices, self.faces = vertices - self.center, faces[spatial_order(vertices[faces].mean(1))]
+        self.size = abs(self.vertices).max(0)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Asset) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"{Geometry.NAMES[self.kind]}({len(self.vertices):,} vertices, {len(self.faces):,} triangles)"
+
+    @functools.cached_property
+    def triangles(self) -> np.ndarray:
+        return with_neighbours(self.vertices, self.faces)
+
+
+class Facts(NamedTuple):
+    """A row for each asset."""
+
+    center: np.ndarray  # (3,), m
+    volume: np.ndarray  # m³
+    inertia: np.ndarray  # (6,), m², per unit mass
+    width: np.ndarray  # m
+    radius: np.ndarray  # m
+
+
+class HullTables(NamedTuple):
+    blocks: np.ndarray  # (asset, 4): the first block of its vertices and their number, and the same of its planes
+    vertices: np.ndarray  # (block, BLOCK, 3)
+    planes: np.ndarray  # (block, BLOCK, 4), a normal and an offset
+    outlines: np.ndarray  # (block * BLOCK, CORNERS, 3)
+
+
+class MeshTables(NamedTuple):
+    roots: np.ndarray  # (asset,)
+    tree: Hierarchy
+    vertices: np.ndarray  # (vertex, 3)
+    triangles: np.ndarray  # (triangle, 6): the corners, and the vertex beyond the edge that starts at each
+
+
+def _in_blocks(rows: np.ndarray) -> np.ndarray:
+    return np.concatenate([rows, rows[-1:].repeat(-len(rows) % BLOCK, 0)])
+
+
+def _starts(parts: Iterable[Any]) -> np.ndarray:
+    return np.cumsum([0, *map(len, parts)], dtype="int32")
+
+
+@dataclasses.dataclass(frozen=True)
+class Assets:
+    """Those of a scene, and flat tables of them all, each made once for each precision."""
+
+    items: tuple[Asset, ...] = ()
+
+    def _table(self, make: Any, dtype: Any) -> Any:
+        made = self.__dict__.setdefault("_made", {})
+        if (key := (make.__name__, np.dtype(dtype))) not in made:
+            made[key] = make(dtype)
+        return made[key]
+
+    def facts(self, dtype: Any) -> Facts:
+        # The last row serves every other shape, whose asset is -1.
+        rows = [(a.center, *(a.hull.facts if a.hull else (1, np.ones(6), 1, 1))) for a in self.items]
+        return Facts(*(np.array(x, dtype) for x in zip(*rows, (np.zeros(3), 1, np.ones(6), 1, 1), strict=True)))
+
+    def hulls(self, dtype: Any) -> HullTables:
+        return self._table(self._hulls, dtype)
+
+    def meshes(self, dtype: Any) -> MeshTables:
+        return self._table(self._meshes, dtype)
+
+    def _hulls(self, dtype: Any) -> HullTables:
+        nothing = np.zeros((0, 3)), np.zeros((0, 4)), np.zeros((0, CORNERS, 3))
+        parts = [(a.hull.vertices, a.hull.planes, a.hull.outlines) if a.hull else nothing for a in self.items]
+        padded = [list(map(_in_blocks, column)) for column in zip(*parts, strict=True)]
+        ends = [_starts(column) // BLOCK for column in padded[:2]]
+        vertices, planes, outlines = (np.concatenate(column).astype(dtype) for column in padded)
+        blocks = np.stack([x for end in ends for x in (end[:-1], np.diff(end))], 1)
+        return HullTables(blocks, vertices.reshape(-1, BLOCK, 3), planes.reshape(-1, BLOCK, 4), outlines)
+
+    def _meshes(self, dtype: Any) -> MeshTables:
+        meshes = [asset for asset in self.items if not asset.hull]
+        vertices = [mesh.vertices.astype(dtype) for mesh in meshes]
+        corners = [points[mesh.faces] for points, mesh in zip(vertices, meshes, strict=True)]
+        boxes = [np.full((1, 6), -np.inf, dtype), *(np.hstack([c.min(1), -c.max(1)]) for c in corners)]
+        trees = [group_boxes(np, leaves) for leaves in boxes]
+        roots, leaves = _starts(tree.first for tree in trees), [0, *_starts(corners)]
+        first = [np.where(t.first < 0, t.first - n, t.first + r) for t, r, n in zip(trees, roots, leaves, strict=False)]
+        own = dict(zip(meshes, roots[1:], strict=False))
+        return MeshTables(
+            np.array([own.get(asset, WHOLE) for asset in self.items], "int32"),
+            Hierarchy(
+                np.concatenate([tree.boxes for tree in trees]),
+                np.concatenate(first).astype("int32"),
+                max(tree.depth for tree in trees),
+            ),
+            np.concatenate(vertices),
+            np.concatenate([m.triangles + n for m, n in zip(meshes, _starts(vertices), strict=False)]).astype("int32"),
+        )

@@ -1,0 +1,270 @@
+"""The manifold of any two convex shapes: the overlap of their faces, seen along the direction between them.
+
+`find_touch` searches, and so has loops and no derivatives. `patch_of` is a kernel that adds those.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._constants import FAR, POINTS
+from jaxsleep._geometry.bending import Side, roll, turning_normal
+from jaxsleep._geometry.faces import Meeting, following, is_curved, kinks, meet
+from jaxsleep._geometry.hulls import CORNERS
+from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.patch import PROBE_DEPTH, Patch
+from jaxsleep._geometry.separation import Separation, separate
+from jaxsleep._geometry.support import Duo, Kinds, Kit
+from jaxsleep._math import (
+    Record,
+    Scalar,
+    Vec,
+    basis,
+    best,
+    clip,
+    cross,
+    dot,
+    field,
+    maximum,
+    most,
+    norm,
+    ratio,
+    select,
+    sign,
+    unit,
+    vec,
+)
+from jaxsleep._pool.lanes import stored
+
+_FACING = 0.3  # cosine; a face that is turned further from the normal bounds no contact
+_HEIGHT_COST = 10.0  # in choosing points, a gap counts against so much distance from the others
+
+
+class Touch(Record):
+    """Along the axes of the first shape, from the centre of the second. Flags are 0 or 1."""
+
+    normal: Vec = field(3)  # from the first to the second
+    points: Vec = field(POINTS, 3)  # m, on the second
+    gaps: Vec = field(POINTS)  # m
+    valid: Vec = field(POINTS)  # or -1 for a probe
+    radius: Scalar  # m, with which the incident shape rolls
+    flipped: Scalar
+    locked: Scalar
+
+
+class Give(Record):
+    """What the derivative of a `Touch` needs."""
+
+    kinks: Vec = field(2, 6)
+    grips: Vec = field(POINTS, 2, 2)  # how much of the first shape's motion in the plane each point follows
+    closest: Vec = field(POINTS)  # 1 for the point where the shapes are closest, as opposed to a corner of the overlap
+
+
+class _Corner(NamedTuple):
+    """In the frame (normal, tangent, tangent)."""
+
+    exists: Scalar
+    point: Vec  # on the second shape
+    gap: Scalar
+    grip: Any = None
+    closest: Any = None
+
+
+class _Flat(NamedTuple):
+    """A face, seen along the normal."""
+
+    corners: Vec
+    normal: Vec
+    usable: Scalar
+
+    def height(self, point: Vec) -> Scalar:
+        return self.corners[0] - ratio(dot(self.normal[1:], point[1:] - self.corners[1:]), self.normal[0], _FACING / 2)
+
+
+def _project(_: Kinds, duo: Duo, meeting: Meeting, outlines: tuple[Vec, Vec]) -> tuple[_Flat, _Flat]:
+    axes, (own, other) = basis(meeting.normal), meeting.faces
+    normals = axes @ own.normal, -(axes @ (duo.rotation @ other.normal))
+    corners = axes @ (outlines[0] - duo.center), axes @ (duo.rotation @ outlines[1])
+    first, second = (_Flat(x, n, n[0] > _FACING) for x, n in zip(corners, normals, strict=True))
+    return first, second
+
+
+def _fence(_: Kinds, start: Vec, end: Vec, middle: Vec, slack: Scalar) -> Vec:
+    """The line of an edge, as an outward normal and an offset."""
+    normal = unit(vec(end[2] - start[2], start[1] - end[1]))
+    normal = normal * sign(dot(normal, start[1:] - middle[1:]))
+    return vec(*normal, dot(normal, start[1:]) + slack)
+
+
+def _cut(_: Kinds, slides: bool, flats: tuple[_Flat, _Flat], ends: Vec, fences: tuple[Vec, Vec]) -> list[_Corner]:
+    """The two ends of what lies over the first face of an edge of the second; and a corner of the first."""
+    first, second = flats
+    start, edge, zero = second.corners, ends - second.corners, 0 * ends[0]
+    enters, leaves, outside = [(zero, vec(zero, zero))], [(zero - 1, vec(zero, zero))], ~first.usable
+    for fence in fences[0]:
+        before, after = (dot(fence[:2], point[1:]) - fence[2] for point in (start, ends))
+        crossing = ratio(before, before - after)
+        enters.append((select(before > 0, crossing, -1.0), fence[:2]))
+        leaves.append((select(after > 0, -crossing, -2.0), fence[:2]))
+        outside |= (before > 0) & (after > 0)
+    (enter, entry), (leave, departure) = best(enters), best(leaves)
+    corners = []
+    for share, across in (enter, entry), (-leave, departure):
+        point = start + edge * share
+        grip = Vec(across * ratio(x, dot(across, edge[1:]), 0.02 * norm(edge[1:])) for x in edge[1:])
+        corners.append(_Corner(~outside & (enter <= -leave), point, point[0] - first.height(point), grip))
+    own, one = first.corners, zero + 1
+    inside = second.usable & (most(dot(fence[:2], own[1:]) - fence[2] for fence in fences[1]) <= 0)
+    height = second.height(own)
+    corners.append(_Corner(inside, vec(height, *own[1:]), height - own[0], vec(vec(one, zero), vec(zero, one))))
+    return [c._replace(closest=zero) if slides else c._replace(grip=None) for c in corners]
+
+
+def _cut_with_slides(kinds: Kinds, *arguments: Any) -> list[_Corner]:
+    return _cut(kinds, True, *arguments)
+
+
+def _cut_plainly(kinds: Kinds, *arguments: Any) -> list[_Corner]:
+    return _cut(kinds, False, *arguments)
+
+
+def _closest(_: Kinds, duo: Duo, meeting: Meeting, found: Separation) -> tuple[_Corner, Scalar, Scalar]:
+    """The closest point; the least gap that any other can have; and how far lines may miss each other."""
+    point, tolerance = found.point - found.normal * duo.second.radius, duo.tolerance
+    grip = select(meeting.locked & meeting.flipped, 1 + 0 * tolerance, 0.0)
+    grip = vec(vec(grip, 0 * grip), vec(0 * grip, grip))
+    sunk = (duo.first.kind == Geometry.HEIGHT_FIELD) & (dot(found.normal, meeting.normal) < -0.5)
+    lines = ~meeting.faces[0].flat & ~meeting.faces[1].flat
+    corner = _Corner(~meeting.inner, basis(meeting.normal) @ point, found.gap, grip, 1 + 0 * tolerance)
+    return corner, select(sunk, -FAR, found.gap), select(lines, 2 * tolerance, 0.05 * tolerance)
+
+
+def _overlap(kit: Kit, duo: Duo, meeting: Meeting, outlines: Any, found: Separation, slides: bool) -> _Corner:
+    """All corners of the overlap, and the closest point, as (corner, lane) arrays."""
+    closest, floor, slack = kit.run(_closest, duo, meeting, found)
+    flats = kit.run(_project, duo, meeting, outlines)
+
+    def fences(corners: Vec) -> Vec:
+        lines = kit.run(_fence, corners, following(corners), Vec(x.mean(0) for x in corners), slack)
+        return Vec(Vec(x[i] for x in lines) for i in range(CORNERS))
+
+    cut = _cut_with_slides if slides else _cut_plainly
+    parts = kit.run(cut, flats, following(flats[1].corners), tuple(fences(flat.corners) for flat in flats))
+    closest = jax.tree.map(lambda x: x[None], closest if slides else closest._replace(grip=None, closest=None))
+    corners = jax.tree.map(lambda *x: jnp.concatenate(x), *parts, closest)
+    # Beside an inner edge, a face may pass the triangle at any depth without overlapping it.
+    real = ~meeting.inner[None] | (corners.gap > (floor - 2 * duo.tolerance)[None])
+    gap = jnp.where(meeting.locked[None], corners.gap, jnp.maximum(corners.gap, floor[None]))
+    return corners._replace(exists=corners.exists & real, gap=gap)
+
+
+def _deepest(_: Kinds, corner: _Corner, handicap: Scalar) -> Scalar:
+    # A slight lean to one side settles which of several equally deep corners comes first.
+    return select(corner.exists, 1e-4 * (corner.point[1] + 0.7 * corner.point[2]) - corner.gap - handicap, -FAR)
+
+
+def _furthest(_: Kinds, corner: _Corner, first: _Corner, least: Scalar) -> Scalar:
+    distance = norm(corner.point[1:] - first.point[1:])
+    return select(corner.exists & (distance > least), distance - _HEIGHT_COST * (corner.gap - first.gap), -FAR)
+
+
+def _widest(_: Kinds, corner: _Corner, first: _Corner, second: _Corner, least: Scalar) -> list[Scalar]:
+    (x, y), (u, v) = corner.point[1:] - first.point[1:], unit(second.point[1:] - first.point[1:])
+    usable, cost = corner.exists & second.exists, _HEIGHT_COST * (corner.gap - first.gap)
+    return [select(usable & (side > least), side - cost, -FAR) for side in (u * y - v * x, v * x - u * y)]
+
+
+def highest_row(scores: Array) -> Array:
+    """`argmax` along the first axis, which is slow on the CPU, as a flat index."""
+    rows = lax.broadcasted_iota(jnp.int32, scores.shape, 0)
+    row = jnp.where(scores == scores.max(0)[None], rows, len(scores) - 1).min(0)
+    return row * scores.shape[1] + lax.iota(jnp.int32, scores.shape[1])
+
+
+def _widest_four(kit: Kit, corners: _Corner, tolerance: Array) -> list[_Corner]:
+    """The deepest corner, the one furthest from it, and the furthest on each side of the line through them."""
+
+    def pick(scores: Array) -> _Corner:
+        at = highest_row(scores)
+        at = stored(at) if kit.cpu else at
+        chosen = jax.tree.map(lambda x: x.ravel().at[at].get(mode="promise_in_bounds"), corners)
+        return chosen._replace(exists=scores.max(0) > -FAR / 2)
+
+    is_closest = lax.broadcasted_iota(jnp.int32, corners.gap.shape, 0) == len(corners.gap) - 1
+    first = pick(kit.run(_deepest, corners, jnp.where(is_closest, 0.05 * tolerance[None], 0)))
+    second = pick(kit.run(_furthest, corners, first, 5 * tolerance))
+    return [first, second, *map(pick, kit.run(_widest, corners, first, second, 5 * tolerance))]
+
+
+def _touch(kinds: Kinds, duo: Duo, meeting: Meeting, found: Separation, corners: list[_Corner], spin: Vec) -> Touch:
+    one, axes, probe = 1 + 0 * duo.tolerance, basis(meeting.normal), ~corners[0].exists
+    normal, flipped = select(probe, found.normal, meeting.normal), meeting.flipped & ~probe
+    point = select(probe, found.point - normal * duo.second.radius, axes.T @ corners[0].point)
+    gap = select(probe, found.gap + PROBE_DEPTH * duo.tolerance, corners[0].gap)
+
+    # The solver moves a point on an arc. For a shape that rolls, that must be the arc of its centre of curvature.
+    ahead, directions = unit(cross(spin, normal)), duo.outwards(normal)
+    own = duo.first._replace(corners=None), point - normal * gap + duo.center, directions[0], ahead
+    other = duo.second, duo.rotation.T @ point, directions[1], duo.rotation.T @ ahead
+    solid, *_, turn = rolling = select(flipped, own, other)
+    radius = solid.radius + clip(dot(roll(kinds, *rolling), turn), 0.0, 4 * most(solid.size))
+    curved = [is_curved(side.kind, face) for side, face in zip(duo, meeting.faces, strict=False)]
+    on_rim = (solid.kind >= Geometry.CYLINDER) & (solid.kind <= Geometry.CONE) & (norm(rolling[2][:2]) > 0.05)
+    return Touch(
+        normal,
+        Vec([point, *(select(c.exists, axes.T @ c.point, point) for c in corners[1:])]),
+        Vec([gap, *(select(c.exists, c.gap, gap) for c in corners[1:])]),
+        Vec([select(probe, -one, one), *(select(c.exists, one, 0.0) for c in corners[1:])]),
+        select(curved[0] | curved[1] | on_rim, maximum(radius, duo.tolerance), 0.0),
+        select(flipped, one, 0.0),
+        select(meeting.locked & ~probe, one, 0.0),
+    )
+
+
+def find_touch(kit: Kit, duo: Duo, live: Array, spin: Vec, slides: bool) -> tuple[Touch, Give | None]:
+    """For arrays of lanes. `spin` is the second shape's, relative to the first. A `Give` comes only with `slides`."""
+    found = separate(kit, duo, live)
+    meeting, outlines = meet(kit, duo, live, found)
+    corners = _widest_four(kit, _overlap(kit, duo, meeting, outlines, found, slides), duo.tolerance)
+    touch = kit.run(_touch, duo, meeting, found, corners, spin)
+    if not slides:
+        return touch, None
+    return touch, Give(
+        kinks(kit, duo, meeting, outlines), Vec(c.grip for c in corners), Vec(c.closest for c in corners)
+    )
+
+
+def _moving(kinds: Kinds, duo: Duo, touch: Touch, give: Give) -> Touch:
+    first, second = (Side(kinds, duo, i, touch.normal, give.kinks[i]) for i in range(2))
+    locked, tangents = touch.locked > 0, basis(touch.normal)[1:]
+    normal = turning_normal(first, second, touch.points[0], touch.gaps[0], locked, touch.flipped > 0)
+    points, gaps = [], []
+    for point, gap, grip, closest in zip(touch.points, touch.gaps, give.grips, give.closest, strict=True):
+        own = second.shift(point, normal, (closest > 0) & ~locked)
+        apart = own - first.shift(point - touch.normal * gap, normal, False)
+        points.append(point + own - tangents.T @ (grip @ (tangents @ apart)))
+        gaps.append(gap + dot(normal, apart))
+    return touch.replace(normal=normal, points=Vec(points), gaps=Vec(gaps))
+
+
+def patch_of(kinds: Kinds, duo: Duo, touch: Touch, give: Give | None) -> Patch:
+    touch = touch if give is None else _moving(kinds, duo, touch, give)
+    normal, flipped = touch.normal, touch.flipped > 0
+    # The plane goes through the reference shape's first point. Each other point is moved to have its gap from that.
+    side = select(flipped, -1 + 0 * touch.radius, 1.0)
+    level = dot(normal, touch.points[0]) - select(flipped, 0.0 * side, touch.gaps[0])
+    points = [
+        point + normal * (level + side * (gap + touch.radius) - dot(normal, point))
+        for point, gap in zip(touch.points, touch.gaps, strict=True)
+    ]
+    return Patch(
+        select(flipped, duo.outwards(normal)[1], normal),
+        select(flipped, -level, level + dot(normal, duo.center)),
+        [select(flipped, point + duo.center, duo.rotation.T @ point) for point in points],
+        [valid != 0 for valid in touch.valid],
+        touch.radius,
+        flipped,
+        touch.valid[0] < 0,
+    )

@@ -1,0 +1,184 @@
+"""The direction in which two convex shapes are furthest apart, or overlap least, and when two that move first meet.
+
+The search is GJK on the set of differences of their points. GJK needs a target outside that set. So if the shapes
+overlap, the target lies just beyond the best supporting plane so far, and moves whenever a better one turns up. That
+descends to a locally least overlap with a single triangle as its memory, where EPA would need a growing polytope.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._constants import FAR
+from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.support import TRIANGLE, Duo, Kinds, Kit, by_kind, furthest, without_scenery
+from jaxsleep._math import (
+    Scalar,
+    Vec,
+    all_of,
+    best,
+    clip,
+    cross,
+    dot,
+    maximum,
+    most,
+    nonzero,
+    ratio,
+    reciprocal,
+    select,
+    sign,
+    unit,
+    vec,
+)
+
+_ROUNDS = 32
+_ADVANCES = 24
+_PRECISION = 2e-3  # tolerances
+# Descent could end on the far side of a slab. So the search first parts the centres by this share, and looks for any
+# plane between the shapes; for all but deep overlaps there is one, and it is on the right side.
+_SHRINK = 0.02
+
+
+class Separation(NamedTuple):
+    gap: Scalar  # m; negative for an overlap
+    normal: Vec  # from the first shape to the second, in the frame of the first
+    point: Vec  # m, of the second shape's core, from its centre, along the axes of the first
+
+
+class _Search(NamedTuple):
+    points: Vec  # (3, 6): a difference, and the point of the second core that it was made from
+    found: Separation  # of the cores
+    directions: tuple[Vec, Vec]  # to try next, out of each shape
+    reached: Scalar  # how far the triangle extends that way
+    seeking: Scalar  # no plane between the shrunk shapes is known yet
+    rounds: Scalar  # left
+
+
+def triangle_normal(duo: Duo) -> Vec:
+    """On the side of the second shape, except that a height field is solid below."""
+    assert duo.first.corners is not None
+    a, b, c = duo.first.corners[:3]
+    normal = unit(cross(b - a, c - a))
+    return select((duo.first.kind == Geometry.MESH) & (dot(normal, duo.center - a) < 0), -normal, normal)
+
+
+def _first_guess(kinds: Kinds, duo: Duo) -> Vec:
+    """The face of the first shape's box that is best for the second's box."""
+    one = 1 + 0 * duo.tolerance
+    halves = [select(s.radius > 0, vec(0 * one, 0 * one, s.size[1]), s.size) for s in duo[:2]]
+    gaps = abs(duo.center) - halves[0] - abs(duo.rotation) @ halves[1]
+    _, axis = best((gaps[i], Vec(sign(duo.center[i]) * float(i == k) for k in range(3))) for i in range(3))
+    cases = {Geometry.PLANE: lambda: duo.first.size, TRIANGLE: lambda: triangle_normal(duo)}
+    return by_kind(kinds, duo.first.kind, axis, cases)
+
+
+def _start(kinds: Kinds, duo: Duo, guess: Vec | None, live: Scalar) -> _Search:
+    normal, zero = _first_guess(kinds, duo), 0 * duo.tolerance
+    if guess is not None:
+        normal = select(nonzero(guess) & (duo.first.kind != Geometry.PLANE), guess, normal)
+    found, rounds = Separation(zero - FAR, normal, normal * 0), select(live, jnp.int32(_ROUNDS), 0)
+    return _Search(Vec([Vec([zero] * 6)] * 3), found, duo.outwards(normal), zero - FAR, live, rounds)
+
+
+def _nearest(new: Vec, old: Vec, target: Vec) -> tuple[Vec, Vec, Vec, Scalar]:
+    """Of the triangles from a new point to two old ones, the nearest to the target.
+
+    Returns it, the vector from it to the target, its nearest point, and whether the four points enclose the target.
+    """
+    aim, edges, zero = target - new[:3], [point - new for point in old], 0 * new[0]
+    faces, rims, heights = [], [], []
+    for i in range(3):
+        j = (i + 1) % 3
+        a, b, number = edges[i][:3], edges[j][:3], zero + i
+        along = clip(ratio(dot(aim, a), dot(a, a), 1e-30), 0.0, 1.0)
+        rims.append((-dot(aim - a * along, aim - a * along), (aim - a * along, along, zero, number)))
+        normal = cross(a, b)
+        inverse = reciprocal(dot(normal, normal), 1e-9 * dot(a, a) * dot(b, b) + 1e-36)
+        u, v, height = dot(cross(aim, b), normal) * inverse, dot(cross(a, aim), normal) * inverse, dot(aim, normal)
+        inside = (inverse > 0) & (u >= 0) & (v >= 0) & (u + v <= 1)
+        faces.append(
+            (select(inside, -height * height * inverse, -FAR * FAR), (normal * (height * inverse), u, v, number))
+        )
+        heights.append(height)
+    _, (offset, u, v, number) = best(faces + rims)
+    a, b = select(number == 0, (old[0], old[1]), select(number == 1, (old[1], old[2]), (old[2], old[0])))
+    side = sign(dot(cross(edges[0][:3], edges[1][:3]), edges[2][:3]))
+    encloses = all_of(height * side > 0 for height in heights)
+    return vec(new, a, b), offset, new + (a - new) * u + (b - new) * v, encloses
+
+
+def _refine(kinds: Kinds, duo: Duo, cutoff: Scalar, search: _Search, tips: Any) -> _Search:
+    direction, fresh = search.directions[0], search.rounds == _ROUNDS
+    own = furthest(kinds, duo.first, direction, tips[0]) - duo.center
+    other = duo.rotation @ furthest(without_scenery(kinds), duo.second, search.directions[1], tips[1])
+    new = vec(*(own - other), *other)
+    noise = 2 * jnp.finfo(duo.tolerance.dtype).eps * most(abs(new[:3]))
+    precision, standoff = _PRECISION * duo.tolerance + noise, duo.tolerance + 50 * noise
+
+    gap, before = -dot(new[:3], direction), search.found
+    settled = (-gap - search.reached < precision) & (abs(gap - before.gap) < precision)
+    found = select(gap > before.gap, before._replace(gap=gap, normal=direction), before)
+    seeking = search.seeking & (gap + _SHRINK * dot(duo.center, direction) <= 0) & (search.rounds > _ROUNDS // 2)
+    target = select(seeking, duo.center * _SHRINK, found.normal * maximum(standoff - found.gap, 0.0))
+    points, offset, nearest, encloses = _nearest(new, select(fresh, Vec([new] * 3), search.points), target)
+    stuck = encloses | (dot(offset, offset) < precision * precision)
+    direction = select(dot(offset, offset) > noise * noise, unit(offset), found.normal)
+
+    clear = found.gap - duo.first.radius - duo.second.radius > cutoff
+    done = settled | clear | (duo.first.kind == Geometry.PLANE)
+    after = _Search(
+        points,
+        found._replace(point=select(settled, before.point, nearest[3:])),
+        duo.outwards(direction),
+        select(seeking, -FAR + 0 * gap, dot(nearest[:3], direction)),
+        seeking & ~stuck,
+        select(done, 0 * search.rounds, search.rounds - 1),
+    )
+    return select(search.rounds > 0, after, search)
+
+
+def separate(kit: Kit, duo: Duo, live: Array, cutoff: Any = FAR, guess: Vec | None = None) -> Separation:
+    """For the `live` lanes. A gap beyond the `cutoff` is only a lower bound. A `guess` of zero is none."""
+    cutoff = jnp.full_like(duo.tolerance, cutoff)
+
+    def refine(search: _Search) -> _Search:
+        return kit.run(_refine, duo, cutoff, search, kit.for_hulls(duo, search.rounds > 0, search.directions)[1])
+
+    found = lax.while_loop(lambda s: (s.rounds > 0).any(), refine, kit.run(_start, duo, guess, live)).found
+    return found._replace(gap=found.gap - duo.first.radius - duo.second.radius)
+
+
+class Sweep(NamedTuple):
+    time: Scalar  # in multiples of the motion; infinite for a miss
+    at: Separation  # then
+    start: Separation
+
+
+def _advance(_: Kinds, duo: Duo, motion: Vec, limit: Scalar, target: Scalar, time: Scalar, at: Separation) -> Any:
+    closing, left = -dot(at.normal, motion), at.gap - target
+    approaches = closing * closing > 1e-8 * dot(motion, motion)
+    approaches &= closing > 0
+    arrived = left < 4 * _PRECISION * duo.tolerance + 4 * jnp.finfo(left.dtype).eps * most(abs(duo.center))
+    later = time + ratio(maximum(left, 0.0), closing, 0.0)
+    hits = (approaches | (arrived & (time > 0) & (left < -duo.tolerance))) & (later <= limit)
+    return select(hits, later, jnp.inf), hits & ~arrived
+
+
+def sweep(kit: Kit, duo: Duo, live: Array, motion: Vec, limit: Array, target: Any = 0, cutoff: Any = FAR) -> Sweep:
+    """When the gap first falls to `target`, as the second shape moves. It must be approaching then.
+
+    The gap is convex in time, so following its tangent never goes too far.
+    """
+    target, zero = jnp.full_like(limit, target), jnp.zeros_like(limit)
+
+    def advance(state: tuple[Sweep, Array, Array]) -> tuple[Sweep, Array, Array]:
+        old, going, count = state
+        time = jnp.where(going, old.time, 0)
+        at = separate(kit, duo._replace(center=duo.center + motion * time), going, cutoff, old.at.normal)
+        time, again = kit.run(_advance, duo, motion, limit, target, time, at)
+        return select(going, Sweep(time, at, select(count == 0, at, old.start)), old), going & again, count + 1
+
+    nothing = Separation(zero + FAR, Vec([zero] * 3), Vec([zero] * 3))
+    start = Sweep(jnp.where(live, zero, jnp.inf), nothing, nothing), live, jnp.int32(0)
+    return lax.while_loop(lambda state: state[1].any() & (state[2] < _ADVANCES), advance, start)[0]

@@ -1,0 +1,143 @@
+"""Any convex shape, and a mesh's triangle, by its furthest point in a direction.
+
+Spheres and capsules are a *core* with a radius around it. For all other shapes the core is the shape itself.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsleep._geometry.assets import Assets
+from jaxsleep._geometry.hulls import BLOCK
+from jaxsleep._geometry.kinds import Geometry, has_meshes, is_round, reach
+from jaxsleep._math import Scalar, Vec, best, dot, norm, select, sign, unit, unstacked, vec
+from jaxsleep._pool.access import take
+from jaxsleep._pool.lanes import lanewise
+from jaxsleep._pool.lists import count_up
+
+T = TypeVar("T")
+Kinds = tuple[int, ...]
+
+
+class Solid(NamedTuple):
+    kind: Scalar
+    size: Vec
+    asset: Scalar
+    corners: Vec | None = None  # (6, 3), of one triangle of a mesh, and the vertex beyond each of its edges
+
+    @property
+    def radius(self) -> Scalar:
+        return select(is_round(self.kind), self.size[0], 0.0)
+
+
+class Duo(NamedTuple):
+    """Two shapes, with the second given in the frame of the first. Only the first may be a plane or a triangle."""
+
+    first: Solid
+    second: Solid
+    rotation: Vec  # (3, 3)
+    center: Vec  # m
+    tolerance: Scalar  # m; lengths that differ by less are a tie
+
+    def outwards(self, normal: Vec) -> tuple[Vec, Vec]:
+        """A normal from the first shape to the second, as it points out of each in its own frame."""
+        return normal, -(self.rotation.T @ normal)
+
+
+def half_box(solid: Solid, rotation: Vec) -> Vec:
+    """The half extents of an upright box around a turned shape."""
+    return Vec(reach(solid.kind, solid.size, row) for row in rotation)
+
+
+def by_kind(kinds: Kinds, kind: Scalar, otherwise: T, cases: dict[Any, Callable[[], Any]]) -> T:
+    """Chooses among cases, each for a kind or a tuple of them. Those of kinds that are not in use are never traced."""
+    for key, case in cases.items():
+        if present := [k for k in (key if isinstance(key, tuple) else (key,)) if k in kinds]:
+            value = case()
+            for k in present:
+                otherwise = select(kind == k, value, otherwise)
+    return otherwise
+
+
+TRIANGLE = (Geometry.MESH, Geometry.HEIGHT_FIELD)
+
+
+def without_scenery(kinds: Kinds) -> Kinds:
+    return tuple(kind for kind in kinds if kind not in (Geometry.PLANE, *TRIANGLE))
+
+
+def furthest(kinds: Kinds, solid: Solid, direction: Vec, tip: Vec | None) -> Vec:
+    """The point of the core that is furthest along a direction. That of a hull is given, as its `tip`."""
+    size, corners = solid.size, solid.corners or ()
+    zero, up, around = 0 * size[0], sign(direction[2]), unit(direction[:2]) * size[0]
+    apex = 2 * size[2] * direction[2] > size[0] * norm(direction[:2])
+    cases = {
+        Geometry.BOX: lambda: size * Vec(map(sign, direction)),
+        Geometry.CAPSULE: lambda: vec(zero, zero, size[1] * up),
+        Geometry.CYLINDER: lambda: vec(*around, size[2] * up),
+        Geometry.CONE: lambda: select(apex, vec(zero, zero, size[2]), vec(*around, -size[2])),
+        Geometry.ELLIPSOID: lambda: size * unit(size * direction),
+        Geometry.HULL: lambda: tip,
+        TRIANGLE: lambda: best((dot(corner - corners[0], direction), corner) for corner in corners[:3])[1],
+    }
+    return by_kind(kinds, solid.kind, vec(zero, zero, zero), cases)
+
+
+def _highest(query: Vec, rows: Vec, start: Scalar, top: tuple[Scalar, Any]) -> tuple[Scalar, Any]:
+    return best([top, *((dot(row, query), (start + i, row)) for i, row in enumerate(rows))])
+
+
+class Kit(NamedTuple):
+    """What is static about the shapes of a scene. Its methods work on arrays of lanes."""
+
+    kinds: Kinds
+    assets: Assets
+    cpu: bool
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(kinds, *arguments)`, which is written for one lane."""
+        return lanewise(function, (self.kinds,), self.cpu, *arguments)
+
+    def over_hull(self, solid: Solid, live: Array, planes: bool, body: Callable[[Vec, Array, T], T], carry: T) -> T:
+        """Runs `carry = body(rows, first row, carry)` on each block of the hulls' vertices or planes."""
+        tables = self.assets.hulls(solid.size[0].dtype)
+        table = jnp.asarray(tables.planes if planes else tables.vertices)
+        first, count = take(jnp.asarray(tables.blocks[:, 2:] if planes else tables.blocks[:, :2]), solid.asset).T
+
+        def visit(k: Array, carry: T) -> T:
+            block = first + jnp.minimum(k, count - 1)
+            return body(unstacked(take(table, block)), block * BLOCK, carry)
+
+        return count_up(jnp.where(live & (solid.kind == Geometry.HULL), count, 0).max(), visit, carry)
+
+    def highest(self, solid: Solid, live: Array, query: Vec) -> tuple[Array, Vec]:
+        """The row and the value of the hull's vertex, or for four numbers its plane, that has most of this vector."""
+        start = jnp.full_like(query[0], -jnp.inf), (jnp.zeros_like(solid.asset), query)
+
+        def search(rows: Vec, first: Array, top: Any) -> Any:
+            return lanewise(_highest, (), self.cpu, query, rows, first, top)
+
+        return self.over_hull(solid, live, len(query) == 4, search, start)[1]
+
+    def for_hulls(self, duo: Duo, live: Array, queries: tuple[Vec, Vec]) -> Any:
+        """`highest` for both shapes, as two pairs; of `None` in a scene without hulls."""
+        if Geometry.HULL not in self.kinds:
+            return (None, None), (None, None)
+        both = jax.tree.map(
+            lambda a, b: jnp.concatenate([a, b]),
+            *((solid._replace(corners=None), live, query) for solid, query in zip(duo, queries, strict=False)),
+        )
+        found = self.highest(*both)
+        sides = (jax.tree.map(lambda x, i=i: x.reshape(2, -1)[i], found) for i in range(2))
+        return tuple(zip(*sides, strict=True))
+
+    def triangle(self, solid: Solid, triangle: Array) -> Solid:
+        """A mesh as one of its triangles. Other shapes stay what they are."""
+        if not has_meshes(self.kinds):
+            return solid
+        tables = self.assets.meshes(solid.size[0].dtype)
+        corners = take(jnp.asarray(tables.vertices), take(jnp.asarray(tables.triangles), triangle))
+        return solid._replace(corners=Vec(Vec(corners[..., i, j] for j in range(3)) for i in range(6)))

@@ -1,0 +1,47 @@
+"""Presents a file of an earlier format version as one of the present version."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxsleep._collision.filters import CONVEX, DYNAMIC, MOVABLE
+from jaxsleep._geometry.kinds import is_scenery
+from jaxsleep._geometry.mass import shape_mass
+from jaxsleep._state import Kind
+
+Header = dict[str, Any]
+Members = Callable[[str], np.ndarray]
+
+
+def _from_version_1(header: Header, read: Members) -> tuple[Header, Members]:
+    """It had one simple shape to a body, and no layers, sensors, events or characters."""
+    kinds, sizes = read("data/colliders.kind.npy"), read("data/colliders.size.npy")
+    flags, everything = read("cache/pairs.flags.npy"), np.full(kinds.shape, 2**32 - 1, "uint32")
+    role = DYNAMIC * read("cache/tree.paired_dynamic.npy") + CONVEX * ~is_scenery(kinds)
+    role += MOVABLE * (read("data/bodies.kind.npy") != Kind.STATIC)
+    new = {
+        "data/bodies.volume": shape_mass(np, kinds, sizes).volume,
+        "data/bodies.ccd": np.zeros(kinds.shape, bool),
+        "data/bodies.character": np.full((*kinds.shape, 2), -1, sizes.dtype),
+        "data/bodies.was_awake": read("data/bodies.awake.npy").astype("uint8") * 3,
+        "data/colliders.sensor": np.zeros(kinds.shape, bool),
+        "data/colliders.collision_layer": everything & 1,
+        "data/colliders.collision_mask": everything,
+        "data/shapes.kind": read("data/shapes.kind.npy")[..., None],
+        "data/shapes.size": read("data/shapes.size.npy")[..., None, :],
+        "data/ledger.eventful": np.zeros(kinds.shape[:-1], bool),
+        "cache/tree.paired_filter": np.stack([everything & 1, everything, role.astype("uint32")], -1),
+        "cache/pairs.past": np.zeros_like(flags),
+        "cache/pairs.past_bodies": np.zeros((*flags.shape, 2), "int32"),
+    }
+
+    def member(name: str) -> np.ndarray:
+        return new[stem] if (stem := name.removesuffix(".npy")) in new else read(name)
+
+    static = header["static"] | {"assets": [], "hooks": []}
+    return header | {"colliders": header["slots"], "parts": False, "shape_parts": 1, "static": static}, member
+
+
+def migrated(header: Header, read: Members) -> tuple[Header, Members]:
+    return _from_version_1(header, read) if header["version"] == 1 else (header, read)
