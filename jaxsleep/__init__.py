@@ -2,6 +2,7 @@
 
 from jaxsleep import stages
 from jaxsleep._batch import replicate, where
+from jaxsleep._character import move_and_slide
 from jaxsleep._check_grad import check_grad
 from jaxsleep._config import Capacity, Hooks, Sleep
 from jaxsleep._contacts import contact_force, contacts
@@ -11,6 +12,7 @@ from jaxsleep._edits.bodies import apply_force, apply_impulse, get_body, put_to_
 from jaxsleep._edits.colliders import add_collider, remove_collider, set_collider
 from jaxsleep._edits.handles import Body
 from jaxsleep._edits.lifetime import is_valid, remove, spawn
+from jaxsleep._events import detect_collisions, events
 from jaxsleep._geometry.shapes import (
     Box,
     Capsule,
@@ -25,7 +27,8 @@ from jaxsleep._geometry.shapes import (
     Sphere,
 )
 from jaxsleep._profile import profile
-from jaxsleep._queries import distance
+from jaxsleep._queries.casts import cast_ray, cast_shape, overlap
+from jaxsleep._queries.distance import distance
 from jaxsleep._resize import resize
 from jaxsleep._rollout import advance, rollout
 from jaxsleep._scene import Scene
@@ -62,15 +65,21 @@ __all__ = [
     "advance",
     "apply_force",
     "apply_impulse",
+    "cast_ray",
+    "cast_shape",
     "check",
     "check_grad",
     "contact_force",
     "contacts",
+    "detect_collisions",
     "distance",
     "distribute",
+    "events",
     "get_body",
     "is_valid",
     "load",
+    "move_and_slide",
+    "overlap",
     "plot_sleep",
     "profile",
     "put_to_sleep",

@@ -12,7 +12,7 @@ from jaxsleep._collision.measure import touch_margin
 from jaxsleep._constants import POINTS
 from jaxsleep._edits.handles import Body, look_up, select_bodies
 from jaxsleep._geometry.hierarchy import EMPTY
-from jaxsleep._math import Vec, columns, cross, dot, minimum, ratio, reciprocal, rotate, stacked, total, unit
+from jaxsleep._math import Vec, columns, cross, dot, minimum, ratio, reciprocal, rotate, select, stacked, total, unit
 from jaxsleep._pool.access import add, only, put, take
 from jaxsleep._records import Load, Manifold, Snapshot
 from jaxsleep._state import Contact, State, check_state, has
@@ -84,15 +84,21 @@ def contacts(state: State) -> Contacts:
     return _contacts(state)
 
 
+def pair_forces(state: State) -> Array:
+    """For each pair that is NEAR, the force on its second body."""
+    load = Load.unpack(columns(state.pairs.load))
+    force = _normal(state, _sides(state)[1]) * total(load.normal) + load.friction
+    return stacked(select(state.pairs.flipped, -force, force))
+
+
 @per_world
 def _contact_force(state: State, body: Body, other: Body | None) -> Array:
-    (counts, reference, incident), load = _sides(state), Load.unpack(columns(state.pairs.load))
-    force = stacked(_normal(state, reference) * total(load.normal) + load.friction)
+    counts, force, (first, second) = _sides(state)[0], pair_forces(state), state.pairs.bodies.T
     sources = state.bodies.alive
     if other is not None:
         sources = put(jnp.zeros_like(sources), only(look_up(state, other)[0], jnp.asarray(other.index)), True)
-    totals = add(jnp.zeros_like(state.bodies.position), only(counts & take(sources, reference), incident), force)
-    totals = add(totals, only(counts & take(sources, incident), reference), -force)
+    totals = add(jnp.zeros_like(state.bodies.position), only(counts & take(sources, first), second), force)
+    totals = add(totals, only(counts & take(sources, second), first), -force)
     return jnp.where(look_up(state, body)[0][..., None], take(totals, jnp.asarray(body.index)), 0)
 
 

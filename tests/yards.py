@@ -55,3 +55,62 @@ class Yard(World):
 
     def spare_colliders(self):
         return COLLIDERS - len(self.scene(0).build().colliders.kind)
+
+
+def sizes_of(shape):
+    return np.array([x for value in vars(shape).values() for x in np.ravel(value)], float)
+
+
+POINTS = {ROCK: ROCK_POINTS, PRISM: PRISM_POINTS, BRICK: BRICK_POINTS}
+
+
+def extent(shape, directions):
+    """How far a convex shape reaches along each unit vector."""
+    if isinstance(shape, js.ConvexHull):
+        return (directions @ POINTS[shape].T).max(-1)
+    size, around, up = sizes_of(shape), np.hypot(directions[..., 0], directions[..., 1]), directions[..., 2]
+    return {
+        js.Box: lambda: abs(directions) @ size,
+        js.Sphere: lambda: size[0] + 0 * up,
+        js.Capsule: lambda: size[0] + size[1] * abs(up),
+        js.Cylinder: lambda: size[0] * around + size[1] * abs(up),
+        js.Cone: lambda: np.maximum(size[1] * up, size[0] * around - size[1] * up),
+        js.Ellipsoid: lambda: np.linalg.norm(directions * size, axis=-1),
+    }[type(shape)]()
+
+
+def widest_gap(gap, seed=0):
+    """The maximum of a function of unit vectors, by brute force: many tries, and the best few refined at random."""
+    random = np.random.default_rng(seed)
+
+    def best(around, spread, tries):
+        directions = (
+            around[:, None] + spread * random.normal(size=(len(around), tries, 3)) * (np.arange(tries) > 0)[:, None]
+        )
+        directions /= np.linalg.norm(directions, axis=-1, keepdims=True)
+        return directions[np.arange(len(around)), gap(directions).argmax(1)]
+
+    found = best(random.normal(size=(24, 3)), 0.7, 150)
+    for spread in np.geomspace(0.2, 1e-5, 70):
+        found = best(found, spread, 30)
+    return gap(found).max()
+
+
+CONVEX = {
+    "box": js.Box((0.1, 0.15, 0.07)),
+    "sphere": js.Sphere(0.1),
+    "capsule": js.Capsule(0.06, 0.12),
+    "cylinder": CYLINDER,
+    "cone": CONE,
+    "ellipsoid": ELLIPSOID,
+    "rock": ROCK,
+    "prism": PRISM,
+}
+GROUNDS = {"plane": (js.Plane(), 0), "box": (js.Box((3, 3, 0.5)), -0.5), "mesh": (FLOOR, 0), "field": (FIELD, 0)}
+
+
+def on(ground, friction=0.5, **settings):
+    """A yard whose slot 0 is this kind of ground, with its top at z = 0."""
+    yard, (shape, height) = Yard(None, **settings), GROUNDS[ground]
+    yard.add(shape, (0, 0, height), kind="static", friction=friction)
+    return yard

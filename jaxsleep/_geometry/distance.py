@@ -55,10 +55,14 @@ def _largest_gap(p: Placement) -> Scalar:
     return select(usable, gaps, -FAR).max()
 
 
+def between_planes(first: Vec, second: Vec, rotation: Vec, center: Vec) -> Scalar:
+    """Two half-spaces overlap without end, unless they face each other."""
+    return select(norm(rotation.T @ first + second) < 1e-5, dot(first, center), -jnp.inf)
+
+
 def _from_plane(normal: Vec, p: Placement, kind: Scalar, size: Vec, radius: Scalar) -> Scalar:
     height, down = dot(normal, p.center), -(p.rotation.T @ normal)
-    # Two half-spaces overlap without end, unless they face each other.
-    facing = select(norm(down - size) < 1e-5, height, -jnp.inf)
+    facing = between_planes(normal, size, p.rotation, p.center)
     return select(kind == Geometry.PLANE, facing, height - _reach(p.second, down) - radius)
 
 

@@ -13,7 +13,7 @@ from jaxsleep._geometry.kinds import Geometry, has_meshes, is_mesh
 from jaxsleep._geometry.patch import largest_axis, roll_from, roll_to
 from jaxsleep._geometry.separation import Separation, triangle_normal
 from jaxsleep._geometry.support import TRIANGLE, Duo, Kinds, Kit, Solid, by_kind, furthest, without_scenery
-from jaxsleep._math import UPPER, Scalar, Vec, any_of, columns, dot, norm, select, sign, unit, vec
+from jaxsleep._math import UPPER, Scalar, Vec, any_of, columns, dot, minimum, norm, select, sign, unit, vec
 from jaxsleep._pool.access import take
 
 _SNAP = math.cos(0.01)  # a normal this close to that of a flat face is that normal
@@ -63,11 +63,12 @@ def is_inner(_: Kinds, duo: Duo, normal: Vec) -> Scalar:
     """Whether a normal leans over an edge of a triangle so far that the next triangle rises above its plane."""
     assert duo.first.corners is not None
     corners, beyond, up = duo.first.corners[:3], duo.first.corners[3:], triangle_normal(duo)
-    leans = []
+    # Over a sharp corner, a slight tilt is shared between two edges, and is slighter still over each.
+    leans, most_lean = [], minimum(0.03 * norm(cross(normal, up)), _LEAN)
     for i in range(3):
         along = unit(corners[(i + 1) % 3] - corners[i])
         inward, wing = (unit(x - along * dot(x, along)) for x in (corners[i - 1] - corners[i], beyond[i] - corners[i]))
-        leans.append((dot(normal, inward) < 0) & (dot(normal, wing) > _LEAN))
+        leans.append((dot(normal, inward) < 0) & (dot(normal, wing) > most_lean))
     below = (duo.first.kind == Geometry.HEIGHT_FIELD) & (dot(normal, up) < -_LEAN)
     return is_mesh(duo.first.kind) & (any_of(leans) | below) & (dot(normal, up) < _SNAP)
 

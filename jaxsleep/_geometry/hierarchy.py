@@ -57,7 +57,7 @@ def group_boxes(xp: Any, leaves: Any) -> Hierarchy:
 
 
 class Beam(NamedTuple):
-    """A box that moves along a line. Its score for another is how far it goes until they meet."""
+    """A box that moves along a line. Its score for another is how far it goes until they meet, or -FAR if they do."""
 
     low: Vec
     high: Vec
@@ -72,8 +72,8 @@ class Beam(NamedTuple):
         enters, leaves = zip(
             *(select(k > 0, t, t[::-1]) for k, t in zip(self.inverse, sides, strict=True)), strict=True
         )
-        enter = maximum(most(enters), 0.0)
-        return select(enter <= least(leaves) * (1 + 1e-6), enter, np.inf)
+        enter = most(enters)
+        return select(maximum(enter, 0.0) <= least(leaves) * (1 + 1e-6), select(enter > 0, enter, -FAR), np.inf)
 
 
 class Ball(NamedTuple):

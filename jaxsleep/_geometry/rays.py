@@ -37,7 +37,7 @@ class Stretch(NamedTuple):
         return select(b.enter < a.enter, b, a)._replace(leave=maximum(a.leave, b.leave))
 
 
-def _below(ray: Ray, normal: Vec, offset: Scalar) -> Stretch:
+def below(ray: Ray, normal: Vec, offset: Scalar) -> Stretch:
     height, rise = dot(normal, ray.origin) - offset, dot(normal, ray.direction)
     time, level = -ratio(height, rise, 1e-12), abs(rise) <= 1e-12
     enter = select(level, sign(height - 1e-30) * FAR, select(rise < 0, time, -FAR))
@@ -69,7 +69,8 @@ def _ball(ray: Ray, scale: Vec) -> Stretch:
 
 
 def _cone(ray: Ray, radius: Scalar, half: Scalar) -> Stretch:
-    start = -ratio(dot(ray.origin, ray.direction), dot(ray.direction, ray.direction))
+    # From the point nearest to the tip, where the two roots meet and would otherwise lose half their digits.
+    start = -ratio(dot(ray.origin - vec(0.0, 0.0, half), ray.direction), dot(ray.direction, ray.direction))
     slope, (x, y, z), (u, v, w) = ratio(radius, 2 * half), ray.at(start), ray.direction
     z, w = (half - z) * slope, -w * slope  # the radius at the ray's height, and its rate
     a, b, c = u * u + v * v - w * w, x * u + y * v - z * w, x * x + y * y - z * z
@@ -88,7 +89,7 @@ def _triangle(ray: Ray, corners: Vec) -> Stretch:
     a, b = corners[1] - corners[0], corners[2] - corners[0]
     normal = cross(a, b)
     facing = unit(normal) * -sign(dot(normal, ray.direction))
-    time = _below(Ray(ray.origin - corners[0], ray.direction), facing, 0.0).enter
+    time = below(Ray(ray.origin - corners[0], ray.direction), facing, 0.0).enter
     point, square = (ray.origin - corners[0]) + ray.direction * time, dot(normal, normal)
     u, v = dot(cross(point, b), normal), dot(cross(a, point), normal)
     slack = _SEAM * square + 4e-7 * abs(time) * root(square * (dot(a, a) + dot(b, b)) * dot(*[ray.direction] * 2))
@@ -107,7 +108,7 @@ def stretch_in(kinds: Kinds, solid: Solid, ray: Ray, in_hull: Stretch | None) ->
         return _ball(ray._replace(origin=ray.origin - vec(0.0, 0.0, height)), Vec([inverse[0]] * 3))
 
     cases = {
-        Geometry.PLANE: lambda: _below(ray, size, 0.0),
+        Geometry.PLANE: lambda: below(ray, size, 0.0),
         Geometry.BOX: lambda: functools.reduce(Stretch.within, (_slab(ray, i, size[i]) for i in range(3))),
         Geometry.CAPSULE: lambda: ball(size[1]).joined(ball(-size[1])).joined(tube(size[1])),
         Geometry.SPHERE: lambda: ball(zero),
@@ -127,7 +128,7 @@ def entry(kinds: Kinds, solid: Solid, ray: Ray, in_hull: Stretch | None) -> tupl
 
 
 def _behind_planes(ray: Ray, planes: Vec, stretch: Stretch) -> Stretch:
-    return functools.reduce(Stretch.within, (_below(ray, plane[:3], plane[3]) for plane in planes), stretch)
+    return functools.reduce(Stretch.within, (below(ray, plane[:3], plane[3]) for plane in planes), stretch)
 
 
 def shoot(kit: Kit, solid: Solid, ray: Ray, live: Array) -> tuple[Array, Vec]:

@@ -8,6 +8,7 @@ descends to a locally least overlap with a single triangle as its memory, where 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsleep._constants import FAR
@@ -34,6 +35,7 @@ from jaxsleep._math import (
 
 _ROUNDS = 32
 _ADVANCES = 24
+_SIDES = 48
 _PRECISION = 2e-3  # tolerances
 # Descent could end on the far side of a slab. So the search first parts the centres by this share, and looks for any
 # plane between the shapes; for all but deep overlaps there is one, and it is on the right side.
@@ -73,12 +75,12 @@ def _first_guess(kinds: Kinds, duo: Duo) -> Vec:
     return by_kind(kinds, duo.first.kind, axis, cases)
 
 
-def _start(kinds: Kinds, duo: Duo, guess: Vec | None, live: Scalar) -> _Search:
+def _start(kinds: Kinds, duo: Duo, guess: Vec | None, live: Scalar, seek: Scalar) -> _Search:
     normal, zero = _first_guess(kinds, duo), 0 * duo.tolerance
     if guess is not None:
         normal = select(nonzero(guess) & (duo.first.kind != Geometry.PLANE), guess, normal)
     found, rounds = Separation(zero - FAR, normal, normal * 0), select(live, jnp.int32(_ROUNDS), 0)
-    return _Search(Vec([Vec([zero] * 6)] * 3), found, duo.outwards(normal), zero - FAR, live, rounds)
+    return _Search(Vec([Vec([zero] * 6)] * 3), found, duo.outwards(normal), zero - FAR, live & seek, rounds)
 
 
 def _nearest(new: Vec, old: Vec, target: Vec) -> tuple[Vec, Vec, Vec, Scalar]:
@@ -138,15 +140,41 @@ def _refine(kinds: Kinds, duo: Duo, cutoff: Scalar, search: _Search, tips: Any) 
     return select(search.rounds > 0, after, search)
 
 
-def separate(kit: Kit, duo: Duo, live: Array, cutoff: Any = FAR, guess: Vec | None = None) -> Separation:
-    """For the `live` lanes. A gap beyond the `cutoff` is only a lower bound. A `guess` of zero is none."""
+def separate(
+    kit: Kit, duo: Duo, live: Array, cutoff: Any = FAR, guess: Vec | None = None, seek: Any = True
+) -> Separation:
+    """For the `live` lanes. A gap beyond the `cutoff` is only a lower bound. A `guess` of zero is none.
+
+    Unless it should `seek`, it finds the least overlap near that guess.
+    """
     cutoff = jnp.full_like(duo.tolerance, cutoff)
 
     def refine(search: _Search) -> _Search:
         return kit.run(_refine, duo, cutoff, search, kit.for_hulls(duo, search.rounds > 0, search.directions)[1])
 
-    found = lax.while_loop(lambda s: (s.rounds > 0).any(), refine, kit.run(_start, duo, guess, live)).found
+    found = lax.while_loop(
+        lambda s: (s.rounds > 0).any(), refine, kit.run(_start, duo, guess, live, jnp.asarray(seek))
+    ).found
     return found._replace(gap=found.gap - duo.first.radius - duo.second.radius)
+
+
+def least_overlap(kit: Kit, duo: Duo, live: Array, cutoff: Array) -> Separation:
+    """`separate`, from many sides where the shapes overlap, since a deep overlap has several locally least ones."""
+    height, turn = 1 - (2 * np.arange(_SIDES) + 1) / _SIDES, np.arange(_SIDES) * np.pi * (3 - 5**0.5)
+    spiral = np.stack([np.cos(turn) * (1 - height**2) ** 0.5, np.sin(turn) * (1 - height**2) ** 0.5, height], 1)
+    guesses, zero = jnp.asarray(np.vstack([np.zeros(3), spiral]), cutoff.dtype), jnp.zeros_like(cutoff)
+
+    def unsure(kept: Separation) -> Array:
+        return live & (kept.gap < -0.05 * duo.tolerance) & (duo.first.kind != Geometry.PLANE)
+
+    def attempt(state: tuple[Array, Separation]) -> tuple[Array, Separation]:
+        count, kept = state
+        going = unsure(kept) | (live & (count == 0))
+        found = separate(kit, duo, going, cutoff, Vec(zero + x for x in guesses[count]), count == 0)
+        return count + 1, select(going & (found.gap > kept.gap), found, kept)
+
+    start = jnp.int32(0), Separation(zero - FAR, Vec([zero] * 3), Vec([zero] * 3))
+    return lax.while_loop(lambda s: (s[0] == 0) | (unsure(s[1]).any() & (s[0] <= _SIDES)), attempt, start)[1]
 
 
 class Sweep(NamedTuple):

@@ -1,0 +1,225 @@
+"""The public functions that cast rays and shapes, and test overlaps."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxsleep._batch import each_world
+from jaxsleep._collision.placing import SHAPE, Part
+from jaxsleep._edits.arguments import RULES, VECTOR, Reader, Rule, Values, is_traced
+from jaxsleep._edits.handles import Body, look_up, select_bodies
+from jaxsleep._edits.shapes import completed, read_shape
+from jaxsleep._edits.wake import slots_mask
+from jaxsleep._geometry.assets import Assets
+from jaxsleep._geometry.hierarchy import rows_of
+from jaxsleep._geometry.kinds import is_scenery
+from jaxsleep._geometry.rays import Ray
+from jaxsleep._math import Vec, finite, nonzero, select, stacked, unit, unstacked
+from jaxsleep._pool.access import only, take
+from jaxsleep._pool.lists import arange
+from jaxsleep._queries.contact import tolerance_of
+from jaxsleep._queries.rays import Strike, first_along
+from jaxsleep._queries.sight import Filter, Shaped, View, owner_of, placed, sight_of
+from jaxsleep._queries.sweeps import Throw, first_in_way, overlapping
+from jaxsleep._state import State, check_state, has_parts, with_user
+
+EVERY_LAYER = 2**32 - 1
+_FEW = 8  # excluded bodies that each question carries itself
+_RULES = {
+    "origin": VECTOR,
+    "position": VECTOR,
+    "orientation": RULES["orientation"],
+    "direction": Rule((3,), "finite and not zero", lambda x: (x != 0).any(-1)),
+}
+
+
+class Hit(struct.PyTreeNode):
+    """What a cast met first. For a miss the distance is `max_distance`, the body's index -1, and the rest zero."""
+
+    hit: Array
+    distance: Array  # m
+    point: Array  # (3,), m, on the body
+    normal: Array  # (3,), out of the body
+    body: Body
+    part: Array  # its number within the body
+
+
+class _Request(NamedTuple):
+    """What is static about a call."""
+
+    function: Any
+    shape: tuple[int, ...]
+    kinds: tuple[int, ...]
+    assets: Assets
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(request: _Request, state: State, given: Values, exclude: Body, sensors: Array) -> Any:
+    def in_world(state: State) -> Any:
+        slots = only(look_up(state, exclude)[0], exclude.index)
+        few, count = len(slots) <= _FEW, math.prod(request.shape)
+        sight = sight_of(state, sensors, None if few else slots_mask(state.bodies, slots))
+        wanted = Filter(given["collision_mask"], None, jnp.tile(slots[None, : _FEW * few], (count, 1)))
+        result = request.function(View(state, sight, request.kinds, request.assets), given, wanted)
+        return jax.tree.map(lambda x: x.reshape(request.shape + x.shape[1:]), result)
+
+    return each_world(in_world, state)
+
+
+def _read_shape(state: State, reader: Reader, shape: Any) -> tuple[Values, tuple[int, ...], Assets]:
+    """A query may bring kinds of shape and hulls that the scene lacks."""
+    assets = {asset: i for i, asset in enumerate(state.static.assets.items)}
+    given = read_shape(reader, shape, lambda asset: assets.setdefault(asset, len(assets)))
+    kinds, wants = set(state.static.geometries), "convex, or a list of convex Colliders"
+    if (index := given.get("shape_index")) is not None:
+        count, table = state.shapes["kind"].shape[-2], state.shapes["kind"]
+        if not count:
+            raise ValueError(f"shape of {reader.describe(0)} is an integer, but Scene.add_shape registered no shapes")
+        reader.require("shape", index, (index >= 0) & (index < count), f"one of the {count} integers from add_shape")
+        if not is_traced((index, table)) and table.ndim == 2:
+            reader.require("shape", index, ~is_scenery(np.asarray(table)[index]).any(1), wants)
+    elif is_scenery(given["parts"]["kind"]).any():
+        raise ValueError(f"shape of {reader.describe(0)} must be {wants}, got {shape!r}")
+    else:
+        kinds |= set(np.unique(given["parts"]["kind"]).tolist())
+    return given, tuple(sorted(kinds)), Assets(tuple(assets))
+
+
+def _ask(function: Any, what: str, state: State, exclude: Any, sensors: Any, **arguments: Any) -> Any:
+    check_state(state)
+    reader = Reader(state.dt.dtype, None, lambda _: f"the {what}")
+    leads = {
+        name: reader.array(name, x).shape[: -1 if name in _RULES else None]
+        for name, x in arguments.items()
+        if name != "shape"
+    }
+    try:
+        lead = np.broadcast_shapes(*leads.values())
+    except ValueError:
+        raise ValueError(f"the arguments of the {what}s must broadcast, but have the leading shapes {leads}") from None
+    reader = reader._replace(bodies=lead, describe=lambda row: f"{what} {row}" if lead else f"the {what}")
+    given = {name: reader.numbers(name, x, _RULES[name]) for name, x in arguments.items() if name in _RULES}
+    given["collision_mask"] = reader.bits("collision_mask", arguments["collision_mask"])
+    if "max_distance" in arguments:
+        given["max_distance"] = limit = reader.rows(
+            "max_distance", reader.floats("max_distance", arguments["max_distance"])
+        )
+        reader.require("max_distance", limit, limit >= 0, "zero or more")
+    kinds, assets = state.static.geometries, state.static.assets
+    if "shape" in arguments:
+        shaped, kinds, assets = _read_shape(state, reader, arguments["shape"])
+        given |= shaped
+    excluded = select_bodies(state, [] if exclude is None else exclude).handle
+    sensors = reader._replace(bodies=()).flags("sensors", sensors)[0]
+    return _run(_Request(function, lead, kinds, assets), with_user(state, None), given, excluded, sensors)
+
+
+def _hit(state: State, strike: Strike, limit: Array) -> Hit:
+    hit, body = strike.collider >= 0, owner_of(state, strike.collider)
+    part = take(state.colliders.number, strike.collider) if has_parts(state) else 0 * body
+    handle = Body(jnp.where(hit, body, -1), jnp.where(hit, take(state.bodies.generation, body), 0))
+    distance = jnp.where(hit, strike.distance, limit)
+    return Hit(hit, distance, stacked(strike.point), stacked(strike.normal), handle, jnp.where(hit, part, 0))
+
+
+def _cast_rays(view: View, given: Values, wanted: Filter) -> Hit:
+    ray = Ray(unstacked(given["origin"]), unit(unstacked(given["direction"])))
+    limit = jnp.where(finite(ray) & nonzero(ray.direction), given["max_distance"], -1)
+    return _hit(view.state, first_along(view, ray, limit, wanted), given["max_distance"])
+
+
+def cast_ray(
+    state: State,
+    origin: Any,
+    direction: Any,
+    max_distance: Any = math.inf,
+    *,
+    collision_mask: Any = EVERY_LAYER,
+    exclude: Any = None,
+    sensors: Any = False,
+) -> Hit:
+    """The first body along a ray: `hit`, `distance` in metres, `point`, `normal`, `body` (a handle) and `part`.
+
+    Arrays of rays broadcast. `direction` may have any length. The ray sees colliders with a layer in `collision_mask`,
+    but not the bodies in `exclude`, and sensors only if asked. One that starts inside a shape hits it at distance 0.
+    For a miss, `distance` is `max_distance`.
+    """
+    given = {"origin": origin, "direction": direction, "max_distance": max_distance, "collision_mask": collision_mask}
+    return _ask(_cast_rays, "ray", state, exclude, sensors, **given)
+
+
+def _each_part(view: View, given: Values) -> tuple[Shaped, Array, Array]:
+    """The parts of all shapes in one list, the question of each, and whether it counts."""
+    parts, known = given.get("parts"), jnp.bool_(True)
+    if parts is None:
+        index = given["shape_index"]
+        parts, known = (
+            rows_of(view.state.shapes, index),
+            ((index >= 0) & (index < len(view.state.shapes["kind"])))[:, None],
+        )
+    parts = jax.tree.map(jnp.asarray, completed(parts))
+    question = jnp.repeat(arange(len(parts["kind"])), parts["kind"].shape[1])
+    part = Part.of({name: unstacked(parts[name].reshape(-1, *parts[name].shape[2:])) for name in SHAPE})
+    shaped = placed(part, *(unstacked(take(given[name], question)) for name in ("position", "orientation")))
+    return shaped, question, (known & parts["used"] & ~is_scenery(parts["kind"])).ravel() & finite(shaped.pose)
+
+
+def _cast_shapes(view: View, given: Values, wanted: Filter) -> Hit:
+    (shaped, question, counts), limit = _each_part(view, given), given["max_distance"]
+    direction, slack = unit(unstacked(take(given["direction"], question))), tolerance_of(shaped.solid)
+    reach = jnp.where(counts & finite(direction) & nonzero(direction), take(limit, question), -1)
+    throw = Throw(shaped, direction, 0 * slack, Vec([-slack] * 2))
+    strike = first_in_way(view, throw, reach, rows_of(wanted, question)).strike
+    distances = select(strike.collider >= 0, strike.distance, jnp.inf).reshape(
+        len(limit), len(question) // max(len(limit), 1) or 1
+    )
+    first = arange(len(limit)) * distances.shape[1] + distances.argmin(1).astype("int32")
+    return _hit(view.state, rows_of(strike, first), limit)
+
+
+def cast_shape(
+    state: State,
+    shape: Any,
+    position: Any,
+    direction: Any,
+    max_distance: Any = math.inf,
+    *,
+    orientation: Any = (1, 0, 0, 0),
+    collision_mask: Any = EVERY_LAYER,
+    exclude: Any = None,
+    sensors: Any = False,
+) -> Hit:
+    """Like `cast_ray`, for a convex or compound shape that moves from `position` without turning.
+
+    `distance` is how far it gets. A shape that overlaps a body at the start hits it at distance 0, but one that only
+    touches it is free to move along it or away.
+    """
+    given = {"shape": shape, "position": position, "orientation": orientation, "collision_mask": collision_mask}
+    return _ask(_cast_shapes, "cast", state, exclude, sensors, **given, direction=direction, max_distance=max_distance)
+
+
+def _overlap(view: View, given: Values, wanted: Filter) -> Array:
+    shaped, question, counts = _each_part(view, given)
+    found = overlapping(view, shaped, rows_of(wanted, question)) & counts[:, None]
+    return jnp.zeros((len(wanted.mask), found.shape[1]), bool).at[question].max(found)
+
+
+def overlap(
+    state: State,
+    shape: Any,
+    position: Any,
+    *,
+    orientation: Any = (1, 0, 0, 0),
+    collision_mask: Any = EVERY_LAYER,
+    exclude: Any = None,
+    sensors: Any = False,
+) -> Array:
+    """A mask of the slots whose bodies overlap a convex or compound shape. The keywords are those of `cast_shape`."""
+    given = {"shape": shape, "position": position, "orientation": orientation, "collision_mask": collision_mask}
+    return _ask(_overlap, "overlap", state, exclude, sensors, **given)
