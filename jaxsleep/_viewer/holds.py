@@ -1,8 +1,8 @@
-"""Splits bodies into layers by how long they hold still, so that a resting body is not stored in every frame.
+"""Splits colliders into layers by how long they hold still, so that a resting one is not stored in every frame.
 
 viser can replace the arrays of a batched mesh, but not some of their rows. So there is a mesh for each layer, and layer
-k is rewritten only every 2**k frames. A body is drawn by the slowest layer whose span it holds still through. A rest of
-n frames then takes at most 2 log₂ n rows, and a body that never changes takes one.
+k is rewritten only every 2**k frames. A collider is drawn by the slowest layer whose span it holds still through. A
+rest of n frames then takes at most 2 log₂ n rows, and a collider that never changes takes one.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import numpy as np
 
 
 def changes(*fields: np.ndarray) -> np.ndarray:
-    """(frame, body): whether any of these fields differs from the frame before. All do in the first frame."""
+    """(frame, collider): whether any of these fields differs from the frame before. All do in the first frame."""
     changed = np.zeros(fields[0].shape[:2], bool)
     changed[0] = True
     for field in fields:
@@ -22,7 +22,7 @@ def changes(*fields: np.ndarray) -> np.ndarray:
 
 
 def rewrites(changed: np.ndarray) -> Iterator[tuple[int, dict[int, np.ndarray]]]:
-    """Each frame in which something changes, with the bodies of the layers that are rewritten then."""
+    """Each frame in which something changes, with the colliders of the layers that are rewritten then."""
     frames = np.flatnonzero(changed.any(-1))
     version = np.cumsum(changed[frames], 0, dtype="int32")
     slowest = (len(frames) - 1).bit_length()

@@ -1,4 +1,4 @@
-"""How each kind of shape is drawn: as a few stretched copies of unit meshes, which all bodies share."""
+"""How each kind of shape is drawn: as a few stretched copies of meshes, which all colliders share."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.assets import Asset
+from jaxsleep._geometry.kinds import Geometry, is_mesh
 
 _SIDES = 24  # around a round shape
 _BEVEL = 0.06  # of a half extent
@@ -19,13 +20,13 @@ class Mesh(NamedTuple):
     flat: bool  # whether its edges are sharp
 
 
-class Part(NamedTuple):
-    """One copy of a mesh for each chosen body."""
+class Piece(NamedTuple):
+    """One copy of a mesh for each chosen collider."""
 
-    mesh: str
-    chosen: np.ndarray  # (body,)
-    scale: np.ndarray  # (body, 3)
-    lift: np.ndarray | float = 0.0  # along the body's z axis
+    mesh: str | int  # a key of MESHES, or the index of an asset
+    chosen: np.ndarray  # (collider,)
+    scale: np.ndarray  # (collider, 3)
+    lift: np.ndarray | float = 0.0  # along the collider's z axis
     shade: float = 1.0  # multiplies the body's colour
 
 
@@ -59,35 +60,69 @@ def _lathe(radii: np.ndarray, heights: np.ndarray) -> Mesh:
     return Mesh(vertices.reshape(3, -1).T.astype("float32"), faces.reshape(-1, 3).astype("uint32"), flat=False)
 
 
+def _closed(radii: list[float], heights: list[float]) -> Mesh:
+    """A profile from the axis to the axis. A point that is given twice makes a sharp rim, with two sets of normals."""
+    vertices, faces, flat = _lathe(np.array(radii, float), np.array(heights, float))
+    corners = vertices[faces]
+    return Mesh(vertices, faces[(corners != np.roll(corners, 1, 1)).any(-1).all(-1)], flat)
+
+
 _LATITUDES = np.linspace(-np.pi / 2, np.pi / 2, _SIDES // 2 + 1) * 0.999  # a ring of radius 0 would have no normals
 MESHES = {
     "box": _box(0),
     "bevelled box": _box(_BEVEL),
     "ball": _lathe(np.cos(_LATITUDES), np.sin(_LATITUDES)),
     "tube": _lathe(np.ones(2), np.array([-1.0, 1.0])),
+    "cylinder": _closed([0, 1, 1, 1, 1, 0], [-1, -1, -1, 1, 1, 1]),
+    "cone": _closed([0, 1, 1, 0], [-1, -1, -1, 1]),
 }
 
 
-def parts(kind: np.ndarray, size: np.ndarray) -> Iterator[Part]:
-    """The parts of bodies with these shapes. A plane has none, because it is drawn as a grid."""
+def mesh_of(key: str | int, assets: tuple[Asset, ...]) -> Mesh:
+    return MESHES[key] if isinstance(key, str) else Mesh(assets[key].vertices, assets[key].faces, flat=True)
+
+
+def is_sheet(key: str | int, assets: tuple[Asset, ...]) -> bool:
+    """Whether it is a surface with no inside, whose faces may be wound either way."""
+    return isinstance(key, int) and is_mesh(assets[key].kind)
+
+
+def _primitives(kind: np.ndarray, size: np.ndarray) -> Iterator[Piece]:
     box, sphere, capsule = (kind == k for k in (Geometry.BOX, Geometry.SPHERE, Geometry.CAPSULE))
     # Without bevels, a stack of boxes in one colour looks like a single column.
     compact = size.max(-1) <= _BEVELLED_ASPECT * size.min(-1)
-    yield Part("bevelled box", box & compact, size)
-    yield Part("box", box & ~compact, size)
+    yield Piece("bevelled box", box & compact, size)
+    yield Piece("box", box & ~compact, size)
 
     radii, half_height = size[:, [0, 0, 0]], size[:, 1]
-    yield Part("ball", sphere, radii)
-    yield Part("tube", sphere, radii * (1.004, 1.004, 0.09), shade=0.6)  # a stripe, to tell rolling from sliding
-    yield Part("tube", capsule, size[:, [0, 0, 1]])
-    yield Part("ball", capsule, radii, half_height)
-    yield Part("ball", capsule, radii, -half_height)
+    yield Piece("ball", sphere, radii)
+    yield Piece("tube", sphere, radii * (1.004, 1.004, 0.09), shade=0.6)  # a stripe, to tell rolling from sliding
+    yield Piece("tube", capsule, size[:, [0, 0, 1]])
+    yield Piece("ball", capsule, radii, half_height)
+    yield Piece("ball", capsule, radii, -half_height)
+
+    cylinder, cone = kind == Geometry.CYLINDER, kind == Geometry.CONE
+    yield Piece("cylinder", cylinder, size)
+    yield Piece("cone", cone, size)
+    yield Piece("ball", kind == Geometry.ELLIPSOID, size)
+    # A stripe around these would not show them roll, so each flat end gets one across it.
+    stripe = size * (0.9, 0.07, 0)
+    stripe[:, 2] = 0.004 * size.min(-1)
+    yield Piece("box", cylinder, stripe, size[:, 2], shade=0.6)
+    yield Piece("box", cylinder | cone, stripe, -size[:, 2], shade=0.6)
+
+
+def pieces(kind: np.ndarray, size: np.ndarray, asset: np.ndarray) -> Iterator[Piece]:
+    """What colliders with these shapes are drawn as, in metres. A plane has no pieces, because it is a grid."""
+    yield from _primitives(kind, size)
+    for index in np.unique(asset[asset >= 0]).tolist():
+        yield Piece(index, asset == index, np.ones_like(size))
 
 
 def half_extents(kind: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """(body, 3): a box in each body's frame that holds all its parts."""
-    result = np.zeros(size.shape)
-    for part in parts(kind, size):
-        reach = part.scale + np.abs(part.lift)[..., None] * np.array([0, 0, 1])
-        result = np.where(part.chosen[:, None], np.maximum(result, reach), result)
+    """(collider, 3): a box in each collider's frame that holds all its pieces."""
+    result = np.where((kind >= Geometry.HULL)[:, None], size, 0.0)
+    for piece in _primitives(kind, size):
+        reach = piece.scale + np.abs(piece.lift)[..., None] * np.array([0, 0, 1])
+        result = np.where(piece.chosen[:, None], np.maximum(result, reach), result)
     return result

@@ -8,7 +8,7 @@ import numpy as np
 from jaxsleep._config import whole_number
 from jaxsleep._edits.arguments import is_traced
 from jaxsleep._frames import Frames, default_frame
-from jaxsleep._state import State, batch_shape, check_state
+from jaxsleep._state import State, batch_shape, check_state, has_parts
 
 # The fields of `Frames`, as NumPy arrays whose first axis counts the frames of one world.
 Recording = Any
@@ -55,6 +55,11 @@ def _check_match(state: State, frames: Frames) -> None:
         raise ValueError(f"state is {ours}, but the frames are of {theirs}. {remedy}")
     if slots != state.bodies.alive.shape[-1]:
         raise ValueError(f"state has {state.bodies.alive.shape[-1]} body slots, but the frames have {slots}. {remedy}")
+    colliders, recorded = state.colliders.kind.shape[-1], np.shape(frames.shape_kind)[-1]
+    if colliders != recorded:
+        raise ValueError(f"state has {colliders} colliders, but the frames have {recorded}. {remedy}")
+    if frames.assets != state.static.assets or has_parts(state) != (frames.parts is not None):
+        raise ValueError(f"state and frames were built with different shapes, so they are of two scenes. {remedy}")
     if frames.names != state.static.names:
         raise ValueError(f"the bodies of state and frames have different names, so they are of two scenes. {remedy}")
 
@@ -87,9 +92,3 @@ def playback_times(time: np.ndarray) -> np.ndarray:
     forward = np.isfinite(gaps) & (gaps > 0)
     usual = np.median(gaps[forward]) if forward.any() else 1 / 30
     return np.cumsum(np.r_[0, np.where(forward, gaps, usual)])
-
-
-def drawable(recording: Recording) -> np.ndarray:
-    """(frame, body): whether the slot holds a body with a place and a size."""
-    numbers = recording.position, recording.orientation, recording.size
-    return np.logical_and.reduce([recording.alive, *(np.isfinite(x).all(-1) for x in numbers)])

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxsleep._frames import Frames
-from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._state import State
 from jaxsleep._viewer.caption import with_caption
+from jaxsleep._viewer.colliders import place
+from jaxsleep._viewer.labels import chosen_names
 from jaxsleep._viewer.recording import playback_times, recording_of
 from jaxsleep._viewer.stage import viser_page
-from jaxsleep._viewer.tints import TINTS, colors
-
-_MOST_LABELS = 12  # more would hide the bodies
+from jaxsleep._viewer.tints import TINTS, collider_colors
 
 
 class Replay:
@@ -58,9 +57,8 @@ def show(
     if not (labels is None or isinstance(labels, bool)):
         raise TypeError(f"labels must be True, False or None, got {labels!r}")
     recording = recording_of(state, frames, world)
-    names = [(name, slot) for name, slot in recording.names if recording.shape_kind[0, slot] != Geometry.PLANE]
-    labelled = len(names) <= _MOST_LABELS if labels is None else labels
-    times = playback_times(recording.time)
-    page = viser_page(recording, times, colors(recording, tint), names if labelled else [])
+    placed, times = place(recording), playback_times(recording.time)
+    colors, names = collider_colors(recording, placed, tint), chosen_names(recording, placed, labels)
+    page = viser_page(recording, placed, times, colors, names)
     length = f"{len(times):,} frames over {times[-1]:.3g} s" if len(times) > 1 else "one frame"
     return Replay(with_caption(page, recording, times, tint), length)

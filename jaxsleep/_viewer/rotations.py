@@ -13,6 +13,16 @@ def rotate(quaternion: np.ndarray, vector: np.ndarray) -> np.ndarray:
     return vector + quaternion[..., :1] * twice + np.cross(quaternion[..., 1:], twice)
 
 
+def inverse(quaternion: np.ndarray) -> np.ndarray:
+    return quaternion * (1, -1, -1, -1)
+
+
+def compose(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
+    """The rotation by `inner` and then by `outer`."""
+    (w, u), (s, v) = ((q[..., :1], q[..., 1:]) for q in (outer, inner))
+    return np.concatenate([w * s - (u * v).sum(-1, keepdims=True), w * v + s * u + np.cross(u, v)], -1)
+
+
 def from_z_to(direction: np.ndarray) -> np.ndarray:
     """The shortest rotation that takes the z axis to a unit vector."""
     x, y, z = direction.astype(float)

@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._state import Kind
+from jaxsleep._viewer.colliders import Placed, plane_normals, planes
 from jaxsleep._viewer.extra import require
-from jaxsleep._viewer.framing import CAMERA, FIELD_OF_VIEW, in_the_way, opening_view, plane_normals
-from jaxsleep._viewer.holds import changes, rewrites
-from jaxsleep._viewer.meshes import MESHES, half_extents, parts
-from jaxsleep._viewer.recording import Recording, drawable
-from jaxsleep._viewer.rotations import from_z_to, rotate, unit
+from jaxsleep._viewer.framing import CAMERA, FIELD_OF_VIEW, in_the_way, opening_view
+from jaxsleep._viewer.labels import anchors
+from jaxsleep._viewer.meshes import is_sheet, mesh_of, pieces
+from jaxsleep._viewer.recording import Recording
+from jaxsleep._viewer.rotations import from_z_to, inverse, rotate, unit
+from jaxsleep._viewer.schedule import Layer, redrawn, schedule
 
 _SUN = (-0.5, -0.65, 1.0)
 _GROUND = (238, 240, 244)
+_GLASS = 0.25  # the opacity of sensors, and of scenery that is in the way
 # A batched mesh needs an instance, so an empty one gets a single instance without size.
 _NOTHING = {
     "batched_positions": np.zeros((1, 3), "float32"),
@@ -48,37 +50,38 @@ def _linear(colors: np.ndarray) -> np.ndarray:
 
 
 class _Style(NamedTuple):
-    mesh: str
+    mesh: str | int
     glass: bool
 
 
 class _Stage:
     """The nodes of the scene. viser records an assignment to one only if it changes the value."""
 
-    def __init__(self, server: Any, recording: Recording, colors: np.ndarray, labels: list[tuple[str, int]]) -> None:
-        self.scene, self.recording, self.colors = server.scene, recording, colors
-        self.visible = drawable(recording)
-        self.view = opening_view(recording, self.visible)
-        self.glass = in_the_way(recording, self.visible, self.view)
-        self.scene.add_frame("/world", show_axes=False, wxyz=from_z_to(self.view.up) * (1, -1, -1, -1))
+    def __init__(
+        self, server: Any, recording: Recording, placed: Placed, colors: np.ndarray, labels: list[tuple[str, int]]
+    ) -> None:
+        self.scene, self.recording, self.placed, self.colors = server.scene, recording, placed, colors
+        self.view = opening_view(placed, recording.gravity[0])
+        self.glass = in_the_way(placed, self.view)
+        self.scene.add_frame("/world", show_axes=False, wxyz=inverse(from_z_to(self.view.up)))
         # viser's own light shines from its "up", and its player puts that light back at every rewind. So instead of
         # adding another, we call the sun's direction up, and give the camera the true one.
         self.scene.set_up_direction(_SUN)
         camera = server.initial_camera
         camera.position, camera.look_at, camera.up, camera.fov = CAMERA, (0, 0, 0), (0, 0, 1), FIELD_OF_VIEW
 
-        # Nodes are named by slot, because viser gives meaning to a slash in a node's name.
-        planes = np.flatnonzero((self.visible & (recording.shape_kind == Geometry.PLANE)).any(0))
-        self.grids = {slot: self._add_grid(slot) for slot in planes.tolist()}
+        # Nodes are named by number, because viser gives meaning to a slash in a node's name.
+        self.planes = planes(placed)
+        self.grids = {collider: self._add_grid(collider) for collider in np.flatnonzero(self.planes.any(0)).tolist()}
         self.labels = {
             slot: self.scene.add_label(f"/world/names/{slot}", name, anchor="bottom-center") for name, slot in labels
         }
-        self.layers: dict[int, dict[_Style, Any]] = {}
+        self.layers: dict[Layer, dict[_Style, Any]] = {}
 
-    def _add_grid(self, slot: int) -> Any:
+    def _add_grid(self, collider: int) -> Any:
         metres = 10 ** np.round(np.log10(0.3 / self.view.scale))
         return self.scene.add_grid(
-            f"/world/planes/{slot}",
+            f"/world/planes/{collider}",
             infinite_grid=True,
             fade_from="origin",
             fade_distance=16,
@@ -88,27 +91,33 @@ class _Stage:
             section_size=10 * metres * self.view.scale,
             section_color=(175, 182, 196),
             plane_color=_GROUND,
-            plane_opacity=0 if self.glass[slot] else 0.7,
+            plane_opacity=self._plane_opacity(int(self.planes[:, collider].argmax()), collider),
             shadow_opacity=0.25,
         )
 
-    def _placed(self, positions: np.ndarray) -> np.ndarray:
+    def _plane_opacity(self, frame: int, collider: int) -> float:
+        return 0 if self.glass[collider] else _GLASS if self.placed.sensor[frame, collider] else 0.7
+
+    def _staged(self, positions: np.ndarray) -> np.ndarray:
         # The bound keeps a body that has flown off within float32.
         return np.clip((positions - self.view.centre) * self.view.scale, -1e9, 1e9)
 
-    def _instances(self, frame: int, bodies: np.ndarray) -> dict[_Style, dict[str, np.ndarray]]:
-        """For each style that these bodies use, the arrays of its instances."""
-        at = frame, np.flatnonzero(bodies & self.visible[frame])
-        position, orientation = self._placed(self.recording.position[at]), unit(self.recording.orientation[at])
-        axis = rotate(orientation, np.array([0.0, 0, 1]))
-        colors, glass = self.colors[at], self.glass[at[1]] & (self.recording.kind[at] != Kind.DYNAMIC)
+    def _instances(self, frame: int, colliders: np.ndarray) -> dict[_Style, dict[str, np.ndarray]]:
+        """For each style that these colliders use, the arrays of its instances."""
+        placed, scale = self.placed, self.view.scale
+        at = frame, np.flatnonzero(colliders & placed.visible[frame])
+        if not len(at[1]):
+            return {}
+        position, orientation = self._staged(placed.position[at]), unit(placed.orientation[at])
+        axis, colors = rotate(orientation, np.array([0.0, 0, 1])), self.colors[at]
+        glass = placed.sensor[at] | self.glass[at[1]] & (placed.kind[at] != Kind.DYNAMIC)
         found: dict[_Style, list[list[np.ndarray]]] = {}
-        for part in parts(self.recording.shape_kind[at], self.recording.size[at] * self.view.scale):
+        for piece in pieces(placed.shape_kind[at], placed.size[at], placed.asset[at]):
             for is_glass in False, True:
-                if (chosen := part.chosen & (glass == is_glass)).any():
-                    lifted = position + np.reshape(part.lift, (-1, 1)) * axis
-                    columns = lifted, orientation, part.scale, _linear(part.shade * colors)
-                    found.setdefault(_Style(part.mesh, is_glass), []).append([column[chosen] for column in columns])
+                if (chosen := piece.chosen & (glass == is_glass)).any():
+                    lifted = position + scale * np.reshape(piece.lift, (-1, 1)) * axis
+                    columns = lifted, orientation, scale * piece.scale, _linear(piece.shade * colors)
+                    found.setdefault(_Style(piece.mesh, is_glass), []).append([column[chosen] for column in columns])
         return {
             style: {
                 name: np.concatenate(column).astype(blank.dtype)
@@ -117,67 +126,74 @@ class _Stage:
             for style, rows in found.items()
         }
 
-    def add_meshes(self, frame: int, layer: int, bodies: np.ndarray) -> None:
+    def add_meshes(self, frame: int, layer: Layer, colliders: np.ndarray) -> None:
         nodes = self.layers.setdefault(layer, {})
-        for style in self._instances(frame, bodies):
+        for style in self._instances(frame, colliders):
             if style not in nodes:
-                vertices, faces, flat = MESHES[style.mesh]
+                vertices, faces, flat = mesh_of(style.mesh, self.placed.assets)
+                sheet = is_sheet(style.mesh, self.placed.assets)
                 nodes[style] = self.scene.add_batched_meshes_simple(
-                    f"/world/bodies/{'glass ' * style.glass}{style.mesh} {layer}",
+                    f"/world/bodies/{'glass ' * style.glass}{style.mesh} {layer[0]} {layer[1]}",
                     vertices,
                     faces,
                     **_NOTHING,
                     flat_shading=flat,
+                    side="double" if sheet else "front",
                     lod="off",
-                    opacity=0.25 if style.glass else None,
-                    cast_shadow=not style.glass,
+                    opacity=_GLASS if style.glass else None,
+                    # A sheet would lie in its own shadow, and those of the bodies on it would not show.
+                    cast_shadow=not (style.glass or sheet),
                 )
 
-    def draw_layer(self, frame: int, layer: int, bodies: np.ndarray) -> None:
-        instances = self._instances(frame, bodies)
+    def draw_layer(self, frame: int, layer: Layer, colliders: np.ndarray) -> None:
+        instances = self._instances(frame, colliders)
         for style, node in self.layers[layer].items():
             for name, array in instances.get(style, _NOTHING).items():
                 setattr(node, name, array)
 
-    def draw_plane(self, frame: int, slot: int) -> None:
-        grid, at = self.grids[slot], (frame, slot)
-        grid.visible = bool(self.visible[at] and self.recording.shape_kind[at] == Geometry.PLANE)
+    def draw_plane(self, frame: int, collider: int) -> None:
+        grid, at = self.grids[collider], (frame, collider)
+        grid.visible = bool(self.planes[at])
         if grid.visible:
-            normal = plane_normals(self.recording, *at)
+            normal = plane_normals(self.placed, at)
             grid.wxyz = from_z_to(normal)
-            grid.position = normal * (self._placed(self.recording.position[at]) @ normal)
-            *own, given = self.recording.color[at].tolist()
+            grid.position = normal * (self._staged(self.placed.position[at]) @ normal)
+            *own, given = self.recording.color[frame, self.placed.body[at]].tolist()
             grid.plane_color = tuple(own) if given else _GROUND
+            grid.plane_opacity = self._plane_opacity(*at)
 
-    def draw_label(self, frame: int, slot: int) -> None:
-        label, at = self.labels[slot], (frame, slot)
-        label.visible = bool(self.visible[at] and self.recording.generation[at] == 0)
-        if label.visible:
-            extents = half_extents(self.recording.shape_kind[at][None], self.recording.size[at][None])[0]
-            height = np.abs(rotate(unit(self.recording.orientation[at]), np.diag(extents)) @ self.view.up).sum()
-            label.position = self._placed(self.recording.position[at] + 1.1 * height * self.view.up)
+    def draw_labels(self, frame: int, slots: list[int]) -> None:
+        points = anchors(self.placed, frame, slots, self.view.up)
+        for slot in slots:
+            label = self.labels[slot]
+            label.visible = bool(slot in points and self.recording.generation[frame, slot] == 0)
+            if label.visible:
+                label.position = self._staged(points[slot])
 
 
-def viser_page(recording: Recording, times: np.ndarray, colors: np.ndarray, labels: list[tuple[str, int]]) -> str:
+def viser_page(
+    recording: Recording, placed: Placed, times: np.ndarray, colors: np.ndarray, labels: list[tuple[str, int]]
+) -> str:
     """viser's player with the whole recording inside, as one HTML document."""
-    looks = ("position", "orientation", "alive", "kind", "shape_kind", "size", "generation")
-    changed = changes(colors, *(recording[name] for name in looks))
+    changed = redrawn(recording, placed, colors)
     with _silent_server() as server:
-        stage = _Stage(server, recording, colors, labels)
+        stage = _Stage(server, recording, placed, colors, labels)
         # All nodes exist from the start, so that playing never waits for a new one.
-        for frame, layers in rewrites(changed):
-            for layer, bodies in layers.items():
-                stage.add_meshes(frame, layer, bodies)
+        for frame, layers in schedule(placed, changed):
+            for layer, colliders in layers.items():
+                stage.add_meshes(frame, layer, colliders)
         serializer, now = server.get_scene_serializer(), 0.0
-        for frame, layers in rewrites(changed):
+        for frame, layers in schedule(placed, changed):
             serializer.insert_sleep(float(times[frame] - now))
             now = times[frame]
-            for layer, bodies in layers.items():
-                stage.draw_layer(frame, layer, bodies)
-            for nodes, draw in (stage.grids, stage.draw_plane), (stage.labels, stage.draw_label):
-                for slot in nodes:
-                    if changed[frame, slot]:
-                        draw(frame, slot)
+            for layer, colliders in layers.items():
+                stage.draw_layer(frame, layer, colliders)
+            for collider in stage.grids:
+                if changed[frame, collider]:
+                    stage.draw_plane(frame, collider)
+            # A collider that has passed to another body changes the label of the one before, too.
+            moved = set(placed.body[max(frame - 1, 0) : frame + 1, changed[frame]].ravel().tolist())
+            stage.draw_labels(frame, [slot for slot in stage.labels if frame == 0 or slot in moved])
         # The last frame lasts as long as the one before it.
         serializer.insert_sleep(float(times[-1] - now + np.diff(times[-2:]).sum()))
         return serializer.as_html()

@@ -4,7 +4,9 @@ import colorsys
 
 import numpy as np
 
+from jaxsleep._geometry.kinds import is_mesh
 from jaxsleep._state import Kind
+from jaxsleep._viewer.colliders import Placed, of_bodies
 from jaxsleep._viewer.recording import Recording
 
 TINTS = ("sleep", "island", "color")
@@ -23,6 +25,7 @@ def _rgb(color: str) -> np.ndarray:
 
 _BY_ACTIVITY = np.array([_rgb(color) for color in Activity.COLORS])
 _UNCOLORED = _rgb("#d9b382")
+_TERRAIN = _rgb("#757d8a")  # the usual grey of scenery is too pale for slopes to show
 # Steps of the golden ratio keep successive hues far apart.
 _BY_ISLAND = (255 * np.array([colorsys.hsv_to_rgb(0.618034 * i % 1, 0.72, 0.9) for i in range(89)])).astype("uint8")
 
@@ -59,6 +62,15 @@ def colors(recording: Recording, tint: str) -> np.ndarray:
     if tint == "color":
         result[recording.kind != Kind.STATIC] = _UNCOLORED
     return np.where((colored & ((doing == Activity.FIXED) | (tint == "color")))[..., None], own, result)
+
+
+def collider_colors(recording: Recording, placed: Placed, tint: str) -> np.ndarray:
+    """(frame, collider, 3): that of its body."""
+    result = of_bodies(colors(recording, tint), placed.body)
+    meshes = np.nonzero(is_mesh(placed.shape_kind))
+    grey = (result[meshes] == _BY_ACTIVITY[Activity.FIXED]).all(-1, keepdims=True)
+    result[meshes] = np.where(grey, _TERRAIN, result[meshes])
+    return result
 
 
 def legend(recording: Recording, tint: str) -> list[tuple[str, str | None]]:
