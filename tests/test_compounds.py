@@ -64,9 +64,9 @@ def test_body_of_a_hundred_parts_rests_and_sleeps(ground):
     yard.add(
         [js.Collider(js.Box((0.05, 0.05, 0.05)), (0.1 * i, 0.1 * j, 0)) for i, j in np.ndindex(10, 10)], (0, 0, 0.2)
     )
-    yard.slots = 2  # each spare body would bring a hundred colliders
-    state = js.resize(yard.scene(0).build(), js.Capacity(spare_bodies=0))
-    state = run(state, 2)
+    yard.add(CUBE, [(0.5 * i, -2, 0) for i in range(14)], kind="static")  # a spare body would bring a hundred parts
+    state = run(yard.build(), 2)
+    assert yard.scene(0, contacts=None).build().pairs.flags.size >= state.ledger.pair_reach
     assert position(state, 1) == approx([0, 0, 0.05], abs=1e-3)
     assert float(js.contact_force(state, 1)[2]) == approx(100 * G, rel=0.02)
     assert (awake(state), state.status) == (set(), 0)
@@ -143,15 +143,15 @@ def test_without_a_spare_collider_nothing_changes_until_resize_makes_room():
 
 
 def test_resize_of_a_running_yard_keeps_its_contacts():
-    def table_with_load(slots):
-        yard = on("mesh")
-        yard.add(TABLE, (0, 0, 0.22))
-        yard.cube((0, 0, 0.34))
-        yard.slots = slots
-        return yard.scene(0).build()
-
-    state = js.resize(table_with_load(3), js.Capacity(spare_bodies=13, spare_colliders=192 - 16 - 4 - 13 * 4))
-    assert position(run(state, 1), [1, 2])[:, 2] == approx([0.22, 0.34], abs=1e-3)
+    yard = on("mesh")
+    yard.add(TABLE, (0, 0, 0.22))
+    yard.cube((0, 0, 0.34))
+    state = run(yard.build(), 1)
+    bigger = js.resize(state, js.Capacity(spare_bodies=20))
+    assert same_bits(js.contact_force(bigger, [1, 2]), js.contact_force(state, [1, 2]))
+    rows = np.asarray(bigger.pairs.flags) != 0
+    owners = np.asarray(bigger.colliders.body)[np.asarray(bigger.pairs.colliders)[rows]]
+    assert rows.any() and (owners == np.asarray(bigger.pairs.bodies)[rows]).all()
 
 
 def test_scene_without_parts_says_how_to_get_them():

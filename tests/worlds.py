@@ -43,9 +43,9 @@ class World:
     def build(self):
         return self.scene(self.spare_colliders()).build()
 
-    def scene(self, spare_colliders):
+    def scene(self, spare_colliders, **capacity):
         spares = {"spare_bodies": self.slots - self.count, "spare_colliders": spare_colliders}
-        scene = js.Scene(**self.settings, capacity=js.Capacity(**spares, contacts=self.contacts))
+        scene = js.Scene(**self.settings, capacity=js.Capacity(**spares, **{"contacts": self.contacts} | capacity))
         for shape in self.shapes:
             scene.add_shape(shape)
         for shape, position, keywords in self.bodies:

@@ -6,6 +6,7 @@ python examples/benchmarks/run.py towers scaling
 
 import argparse
 import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -78,8 +79,16 @@ def devices(_: int) -> Iterator[Row]:
     yield "step on two devices / on one core", two / one, 1 / 1.6
 
 
+def terrain(_: int) -> Iterator[Row]:
+    ms = run("terrain.py")
+    yield "step / Rapier's", ms["step"] / ms["Rapier step"], 8
+    yield "10,000 rays / Rapier's", ms["rays"] / ms["Rapier rays"], 3
+    for what, how in itertools.product(("step", "rays"), ("wider", "finer")):
+        yield f"{what}, ten times the triangles, {how}", ms[f"{what}, {how}"] / ms[what], 2
+
+
 def main() -> None:
-    sections = {section.__name__: section for section in (towers, warehouse, scaling, gradient, devices)}
+    sections = {section.__name__: section for section in (towers, warehouse, scaling, gradient, devices, terrain)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="section", help=", ".join(sections))
     parser.add_argument("--mjx-worlds", type=int, default=1024, help="MJX needs about seven minutes for 1,024")
@@ -89,7 +98,7 @@ def main() -> None:
     print(*(f"{package} {version(package)}" for package in ("jax", "rapier3d", "mujoco-core")), sep=", ")
     rows = [(name, *row) for name in options.sections or sections for row in sections[name](options.mjx_worlds)]
     for name, what, figure, limit in rows:
-        print(f"{name:10} {what:36} {figure:8.3f}   limit {limit:<5.3g} {'' if figure <= limit else 'MISSED'}")
+        print(f"{name:10} {what:40} {figure:8.3f}   limit {limit:<5.3g} {'' if figure <= limit else 'MISSED'}")
 
 
 if __name__ == "__main__":

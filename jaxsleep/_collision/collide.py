@@ -13,6 +13,7 @@ from jaxsleep._collision.recycle import recycle_manifolds
 from jaxsleep._collision.snapshots import take_snapshots
 from jaxsleep._collision.triangles import choose_triangles
 from jaxsleep._pool.access import take
+from jaxsleep._pool.lists import when
 from jaxsleep._pool.pool import Pool
 from jaxsleep._state import Contact, Past, State, bits_of, has, with_ledger, with_pairs
 
@@ -38,9 +39,13 @@ class Found(NamedTuple):
 
 def remember_contacts(worlds: State, pool: Pool, running: Array) -> State:
     """Events are what differs from this."""
-    flags, past = pool.by_world(worlds.pairs.flags), pool.by_world(worlds.pairs.past)
+    flags = worlds.pairs.flags
     now = bits_of((has(flags, Contact.TOUCHING | Contact.INSIDE), Past.MET), (has(flags, Contact.SENSOR), Past.SENSOR))
-    worlds = with_pairs(worlds, past=jnp.where(running[:, None], now, past).ravel())
+
+    def unless_stopped(now: Array) -> Array:  # ten times as slow
+        return jnp.where(running[:, None], pool.by_world(now), pool.by_world(worlds.pairs.past)).ravel()
+
+    worlds = with_pairs(worlds, past=when(~running.all(), unless_stopped, now))
     return with_ledger(worlds, eventful=worlds.ledger.eventful | running)
 
 

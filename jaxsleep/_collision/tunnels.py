@@ -21,7 +21,7 @@ from jaxsleep._math import Scalar, Vec, dot, maximum, norm, ratio, stacked, unst
 from jaxsleep._pool.access import combine, only, put, take, used
 from jaxsleep._pool.pool import Pool
 from jaxsleep._records import Material, Snapshot
-from jaxsleep._state import State, kit_of, with_bodies
+from jaxsleep._state import State, has_parts, kit_of, with_bodies
 
 
 def _ray(_: Kinds, ends: tuple[Vec, Vec], frames: tuple[Pose, Pose], part: Pose | None) -> Ray:
@@ -77,11 +77,12 @@ def stop_tunnelling(worlds: State, pool: Pool, active: Active) -> State:
         boxes = jnp.concatenate([jnp.minimum(start, end), -jnp.maximum(start, end)], 1)
         return search(pool, worlds.tree, parts, boxes, cross, shares)
 
-    def hold_back(rows: Array, positions: Array) -> Array:
-        share, start = take(shares, rows)[:, None], take(bodies.snapshot, rows)[:, :3]
-        return put(positions, rows, start + (take(positions, rows) - start) * share)
+    def hold_back(parts: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (positions, shares), rows = carry, owners(pool, colliders, parts)
+        share, start = take(shares, rows), take(bodies.snapshot, rows)[:, :3]
+        positions = put(positions, only(share < 1, rows), start + (take(positions, rows) - start) * share[:, None])
+        return positions, put(shares, rows, 1) if has_parts(worlds) else shares  # once, however many parts it has
 
     swift = listed_parts(worlds, pool, active).filter(went_far)
     shares = swift.fold(look, jnp.ones_like(bodies.mass))
-    held = active.bodies.filter(lambda rows: take(shares, rows) < 1, swift.count > 0)
-    return with_bodies(worlds, position=held.fold(hold_back, bodies.position))
+    return with_bodies(worlds, position=swift.fold(hold_back, (bodies.position, shares))[0])

@@ -13,7 +13,7 @@ from jaxsleep._geometry.kinds import Geometry, has_meshes, is_mesh
 from jaxsleep._geometry.patch import largest_axis, roll_from, roll_to
 from jaxsleep._geometry.separation import Separation, triangle_normal
 from jaxsleep._geometry.support import TRIANGLE, Duo, Kinds, Kit, Solid, by_kind, furthest, without_scenery
-from jaxsleep._math import UPPER, Scalar, Vec, any_of, columns, dot, minimum, norm, select, sign, unit, vec
+from jaxsleep._math import UPPER, Scalar, Vec, any_of, columns, cross, dot, minimum, norm, select, sign, unit, vec
 from jaxsleep._pool.access import take
 
 _SNAP = math.cos(0.01)  # a normal this close to that of a flat face is that normal

@@ -50,7 +50,11 @@ def _search(chunk: Chunk, question: tuple[Throw, Array, Filter], _: Any) -> tupl
     def ask(piece: Solid, question: Any, live: Array, bound: Array) -> tuple[Array, Separation]:
         duo, direction, skin, stuck = question
         path = sweep(kit, with_piece(duo, piece), live, direction, jnp.maximum(bound, 0), skin)
-        return select(path.start.gap < stuck, (path.start.gap - stuck, path.start), (path.time + _glancing(path.at, direction, skin), path.at))
+        return select(
+            path.start.gap < stuck,
+            (path.start.gap - stuck, path.start),
+            (path.time + _glancing(path.at, direction, skin), path.at),
+        )
 
     def visit(items: Items, rows: Array, kept: _Found) -> _Found:
         own, bound = rows_of((throw, kept.score), items.lane)
