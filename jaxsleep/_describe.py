@@ -103,7 +103,8 @@ def describe_state(state: Any, kinds: Sequence[str], details: bool) -> Table:
     if batch is None or slots is None or len(slots) != len(batch) + 1:
         return Table("State(a tree of other values than a world's)")
     worlds = f"{' x '.join(f'{n:,}' for n in batch)} worlds, " if batch else ""
-    if not is_readable((state.bodies, state.colliders, state.time, state.status)) or not math.prod(batch):
+    shown = state.bodies.tables(), state.colliders.tables(), state.time, state.status
+    if not is_readable(shown) or not math.prod(batch):
         return Table(f"State({worlds}{counted(slots[-1], 'slot', 'slots')})")
     alive, awake, time, status = jax.device_get((state.bodies.alive, state.bodies.awake, state.time, state.status))
     parts = [counted(alive.sum(), "body", "bodies"), f"{awake.sum():,} awake", f"time {_span(time)} s"]

@@ -36,7 +36,7 @@ from jaxsleep._state import (
     with_bodies,
 )
 
-__all__ = ["collide", "solve", "update_islands", "update_sleep"]
+__all__ = ["collide", "update_islands", "solve", "update_sleep"]
 
 _Stage = Callable[[State, Pool], State]
 

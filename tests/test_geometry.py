@@ -40,8 +40,8 @@ def compiled(pairing):
 def manifold(pairing, first, second, rotation, center):
     """The normal out of the first shape, and the gap at each valid point."""
     numbers = compiled(pairing)(first, second, rotation.ravel(), center, [1e-3])
-    normal, offset, (radius, flipped) = numbers[:3], numbers[3], numbers[-2:]
-    points, valid = np.split(numbers[4:-2], [3 * (len(numbers) - 6) // 4])
+    normal, offset, (radius, flipped, _) = numbers[:3], numbers[3], numbers[-3:]
+    points, valid = np.split(numbers[4:-3], [3 * (len(numbers) - 7) // 4])
     points = points.reshape(-1, 3)[valid > 0]
     moved = (points - center) @ rotation if flipped else points @ rotation.T + center
     return -rotation @ normal if flipped else normal, moved @ normal - offset - radius

@@ -25,11 +25,11 @@ class Found(NamedTuple):
     colliders: Any
     triangle: Any
     flags: Array  # before any manifold was made
-    moments: Array  # the bits of `Pairs.impact_time`
+    moments: Array  # the bits of the times from which `generate_again` starts
 
     @classmethod
-    def of(cls, worlds: State, flags: Array) -> "Found":
-        pairs, times = worlds.pairs, lax.stop_gradient(worlds.pairs.impact_time)
+    def of(cls, worlds: State, flags: Array, moments: Array) -> "Found":
+        pairs, times = worlds.pairs, lax.stop_gradient(moments)
         return cls(pairs.bodies, pairs.colliders, pairs.triangle, flags, times.view(f"uint{8 * times.dtype.itemsize}"))
 
     def written_into(self, worlds: State) -> State:
@@ -56,8 +56,8 @@ def collide(worlds: State, pool: Pool, active: Active) -> tuple[State, Active, F
     worlds, stale = recycle_manifolds(worlds, pool, active.pairs)
     if worlds.pairs.triangle is not None:
         worlds, stale = choose_triangles(worlds, pool, active.pairs, stale)
-    flags, worlds = worlds.pairs.flags, generate_manifolds(worlds, pool, stale)
-    return mix_materials(worlds, pool, active.pairs), active, Found.of(worlds, flags)
+    flags, (worlds, moments) = worlds.pairs.flags, generate_manifolds(worlds, pool, stale)
+    return mix_materials(worlds, pool, active.pairs), active, Found.of(worlds, flags, moments)
 
 
 def collide_again(worlds: State, pool: Pool, active: Active) -> State:

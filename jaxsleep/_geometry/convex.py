@@ -130,9 +130,13 @@ def _cut_plainly(kinds: Kinds, *arguments: Any) -> list[_Corner]:
     return _cut(kinds, False, *arguments)
 
 
-def _closest(_: Kinds, duo: Duo, meeting: Meeting, found: Separation) -> tuple[_Corner, Scalar, Scalar]:
+def _closest(kinds: Kinds, duo: Duo, meeting: Meeting, found: Separation) -> tuple[_Corner, Scalar, Scalar]:
     """The closest point; the least gap that any other can have; and how far lines may miss each other."""
-    point, tolerance = found.point - found.normal * duo.second.radius, duo.tolerance
+    # Where the normal has snapped to a face, a round shape's point must follow, or its spin would lift it.
+    before, after = (duo.outwards(normal)[1] for normal in (found.normal, meeting.normal))
+    rolled = duo.rotation @ roll(kinds, duo.second, duo.rotation.T @ found.point, before, after - before)
+    point = found.point + select(meeting.flipped, 0 * rolled, rolled) - meeting.normal * duo.second.radius
+    tolerance = duo.tolerance
     grip = select(meeting.locked & meeting.flipped, 1 + 0 * tolerance, 0.0)
     grip = vec(vec(grip, 0 * grip), vec(0 * grip, grip))
     sunk = (duo.first.kind == Geometry.HEIGHT_FIELD) & (dot(found.normal, meeting.normal) < -0.5)

@@ -3,6 +3,7 @@
 Bodies may have been moved since the broad phase last looked, so each call makes boxes of its own, in that tree's order.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -122,7 +123,8 @@ class Chunk(NamedTuple):
         return walk_tree(self.kit.cpu, tree._replace(boxes=sight.boxes), roots, probe, bound, each, carry, shift=shift)
 
 
-class Asker(NamedTuple):
+@dataclasses.dataclass(frozen=True)  # JAX refers weakly to a callable parameter, which rules out a tuple
+class Asker:
     """Answers questions with `function(chunk, questions, blank answers)`."""
 
     function: Callable[[Chunk, Any, Any], Any]
