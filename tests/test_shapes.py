@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 import jaxsleep as js
 from worlds import (
     CUBE,
+    NO_SLEEP,
     G,
     awake,
     history,
@@ -95,6 +96,25 @@ def test_round_shape_rolls_down_a_slope_as_its_inertia_predicts(ground, shape, i
     yard.add(shape, (-1, 0.03, 0.1), orientation=turn("x", 90))
     state = run(yard.build(), 1)
     assert velocity(state, 1) == approx([G * 0.5 / (1 + inertia), 0, 0], abs=0.02)
+
+
+@pytest.mark.parametrize("ground", ["plane", "mesh"])
+def test_rocking_gains_no_energy_and_has_the_period_of_a_rolling_pendulum(ground):
+    yard, radii = on(ground, friction=1, sleep=NO_SLEEP), np.array([(0.055, 0.04, 0.02), (0.1, 0.1, 0.012)])
+    a, _, c = radii.T
+    rolling = {"angular_velocity": (0, 0.5, 0), "velocity": 0.5 * c[:, None] * (1, 0, 0)}
+    yard.add(js.Ellipsoid(radii), [spot(i) + UP * c[i] for i in range(2)], **rolling)
+    spin = history(yard.build(), 480)[1]["angular_velocity"][:, 1:3, 1]
+    rate = np.sqrt(G * (a * a / c - c) / ((a * a + c * c) / 5 + c * c))
+    assert abs(spin).max() < 0.505
+    assert (np.diff(np.sign(spin), axis=0) != 0).sum(0) == approx(2 * rate / np.pi, rel=0.06)
+
+
+def test_can_that_wobbles_on_its_rim_settles():
+    yard = Yard()
+    yard.add(js.Cylinder(0.03, 0.05), (0, 0, 0.06), orientation=turn("x", 15), velocity=(0.1, 0, 0), angular_damping=3)
+    state = run(js.set_body(yard.build(), 1, angular_velocity=(0, 2, 3)), 8)
+    assert not awake(state) and position(state, 1)[2] == approx(0.05, abs=1e-4)
 
 
 @pytest.mark.parametrize(

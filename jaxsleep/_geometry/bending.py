@@ -13,7 +13,7 @@ from jaxsleep._geometry.kinds import Geometry, is_scenery
 from jaxsleep._geometry.support import Duo, Kinds, Solid, by_kind
 from jaxsleep._math import Scalar, Vec, basis, dot, norm, ratio, reciprocal, select, symmetric, unit, vec
 
-_UPRIGHT = 0.05  # radians; a round face that is tilted by less lies flat, and does not roll on its rim
+UPRIGHT = 0.01  # radians; a round face that is tilted by less lies flat, and does not roll on its rim
 
 
 def change(tree: Any) -> Any:
@@ -26,7 +26,7 @@ def roll(kinds: Kinds, solid: Solid, point: Vec, direction: Vec, turn: Vec) -> V
 
     def rim() -> Vec:
         around = unit(vec(-direction[1], direction[0], 0 * direction[2]))
-        return around * (dot(around, turn) * ratio(norm(point[:2]), norm(direction[:2]), _UPRIGHT))
+        return around * (dot(around, turn) * ratio(norm(point[:2]), norm(direction[:2]), UPRIGHT))
 
     def ellipsoid() -> Vec:
         inverse = reciprocal(norm(solid.size * direction))

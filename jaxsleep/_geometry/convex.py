@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._constants import FAR, POINTS
-from jaxsleep._geometry.bending import Side, roll, turning_normal
+from jaxsleep._geometry.bending import UPRIGHT, Side, roll, turning_normal
 from jaxsleep._geometry.faces import Meeting, following, is_curved, kinks, meet
 from jaxsleep._geometry.hulls import CORNERS
 from jaxsleep._geometry.kinds import Geometry
@@ -39,6 +39,7 @@ from jaxsleep._math import (
 from jaxsleep._pool.lanes import stored
 
 _FACING = 0.3  # cosine; a face that is turned further from the normal bounds no contact
+_FLATTEST = 1 / UPRIGHT  # sizes; the largest radius with which a shape rolls, as a coin does that has nearly settled
 _HEIGHT_COST = 10.0  # in choosing points, a gap counts against so much distance from the others
 
 
@@ -213,9 +214,9 @@ def _touch(kinds: Kinds, duo: Duo, meeting: Meeting, found: Separation, corners:
     own = duo.first._replace(corners=None), point - normal * gap + duo.center, directions[0], ahead
     other = duo.second, duo.rotation.T @ point, directions[1], duo.rotation.T @ ahead
     solid, *_, turn = rolling = select(flipped, own, other)
-    radius = solid.radius + clip(dot(roll(kinds, *rolling), turn), 0.0, 4 * most(solid.size))
+    radius = solid.radius + clip(dot(roll(kinds, *rolling), turn), 0.0, _FLATTEST * most(solid.size))
     curved = [is_curved(side.kind, face) for side, face in zip(duo, meeting.faces, strict=False)]
-    on_rim = (solid.kind >= Geometry.CYLINDER) & (solid.kind <= Geometry.CONE) & (norm(rolling[2][:2]) > 0.05)
+    on_rim = (solid.kind >= Geometry.CYLINDER) & (solid.kind <= Geometry.CONE) & (norm(rolling[2][:2]) > UPRIGHT)
     return Touch(
         normal,
         Vec([point, *(select(c.exists, axes.T @ c.point, point) for c in corners[1:])]),

@@ -19,6 +19,7 @@ from jaxsleep._pool.access import take
 _SNAP = math.cos(0.01)  # a normal this close to that of a flat face is that normal
 _LEAN = 0.01  # radians by which a normal may lean over an edge into the next triangle
 _THIN = 0.01  # tolerances; the line along a round side is an outline this wide
+_LEVEL = 0.015  # radians; an edge this level touches along its length. Round shapes blur a normal by a third of it
 _KINK = 1e6  # tolerances; a straight edge bends like an arc of this radius
 _ANGLES = np.arange(CORNERS) * 2 * np.pi / CORNERS
 _PATTERNS = np.array([np.cos(_ANGLES), np.sin(_ANGLES), [1, -1, -1] + [1] * 5, [1, 1] + [-1] * 6, range(CORNERS)])
@@ -158,7 +159,7 @@ def following(outline: Any) -> Any:
 
 def _kink(_: Kinds, start: Vec, end: Vec, direction: Vec, top: Scalar, tolerance: Scalar) -> Vec:
     length, along = norm(end - start), unit(end - start)
-    level = (length > tolerance) & (abs(dot(along, direction)) < 2e-3) & (top - dot(start, direction) < 4e-3 * length)
+    level = (length > tolerance) & (abs(dot(along, direction)) < _LEVEL) & (top - dot(start, direction) < 2 * _LEVEL * length)
     return Vec(select(level, along[i] * along[j] * _KINK * tolerance, 0.0) for i, j in UPPER)
 
 

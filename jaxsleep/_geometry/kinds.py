@@ -60,3 +60,7 @@ def reach(kind: Scalar, size: Vec, direction: Vec) -> Scalar:
     along_normal = dot(abs(direction - size), (1, 1, 1)) == 0
     bounded = select(is_round(kind), size[0] + abs(direction[2]) * size[1], dot(abs(direction), size))
     return select(kind == Geometry.PLANE, select(along_normal, 0 * size[0], FAR), bounded)
+
+
+def can_roll(kinds: tuple[int, ...]) -> bool:
+    return any(kind in (Geometry.SPHERE, Geometry.CAPSULE) or Geometry.CYLINDER <= kind < Geometry.HULL for kind in kinds)

@@ -9,7 +9,7 @@ of a substep, so the sweeps need no time step.
 from typing import Any
 
 from jaxsleep._collision.materials import MIXES
-from jaxsleep._collision.measure import measure, swing
+from jaxsleep._collision.measure import Measure, measure, swing
 from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, POINTS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
 from jaxsleep._math import (
     UPPER,
@@ -117,6 +117,17 @@ class Impulses(Record):
     sliding: Vec = field(3)  # about the origin
 
 
+def _roll(manifold: Manifold, measured: Measure, spin: Vec, warm: Load) -> Vec:
+    """How fast the centre of pressure moves along the plane as a round shape turns, against its centre of mass.
+
+    Forces act where it will be in the middle of the step. Where it is now, they would lag, and feed any rocking.
+    """
+    force, normal = total(warm.normal), measured.normal
+    center = total(lever * (f * reciprocal(force)) for lever, f in zip(measured.levers, warm.normal, strict=True))
+    velocity = cross(spin, select(force > 0, center, measured.levers[0]) + normal * manifold.radius)
+    return select(manifold.radius > 0, velocity - normal * dot(normal, velocity), 0.0)
+
+
 @kernel(
     reads={
         "pair": "manifold flags impact_time warm material",
@@ -128,7 +139,9 @@ class Impulses(Record):
     writes={"rows": "link pressing sliding targets impulses"},
     adds={"solver": "free"},
 )
-def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, world: Any, lane: Any) -> Groups:
+def load_contact(
+    substeps: int, mix: str, rolls: bool, pair: Any, sides: Any, moment: Any, world: Any, lane: Any
+) -> Groups:
     a, b = map(Snapshot.unpack, sides.snapshot)
     rate, substep = substeps * reciprocal(world.dt), world.dt / substeps
     manifold = Manifold.unpack(pair.manifold)
@@ -140,7 +153,10 @@ def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, wo
         select(gap < FAR / 2, dot(axes[0], r - first), 0.0)
         for gap, r in zip(measured.gaps, measured.levers, strict=True)
     )
-    origin = first + axes[0] * least(heights)
+    origin, warm = first + axes[0] * least(heights), Load.unpack(pair.warm * substep)
+    if rolls:
+        ahead = _roll(manifold, measured, b.spin, warm) * select(lane.struck, 0 * substep, 0.5 * world.dt)
+        origin = origin + ahead
     link = Link(
         axes,
         vec(measured.between + origin, origin),
@@ -148,6 +164,8 @@ def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, wo
         vec(a.inverse_inertia, b.inverse_inertia),
     )
     drift = link.relative(Vec(select(side.inverse_mass == 0, vec(*side.velocity, *side.spin), 0.0) for side in (a, b)))
+    if rolls:  # the swings already have what that adds to the speeds
+        drift = vec(drift[0][0] - dot(axes[0], cross(b.spin - a.spin, ahead)), *drift[0][1:]), drift[1]
     compliance = link.compliance(vec(lane.first_share, lane.second_share))
     x, y = (Vec(dot(axis, lever - first) for lever in measured.levers) for axis in axes[1:])
     swings = swing(manifold, measured, a, b) * select(lane.struck, 0 * substep, substep)  # an impact changes the spins
@@ -162,7 +180,6 @@ def load_contact(substeps: int, mix: str, pair: Any, sides: Any, moment: Any, wo
         slip, friction, restitution = slip - vec(*axes[1:] @ own.velocity, 0.0), own.friction, own.restitution
     sliding = Sliding(compliance[2], compliance[1], slip, friction, exempt)
 
-    warm = Load.unpack(pair.warm * substep)
     _, center_x, center_y = pressing.center(warm.normal)
     along, across = axes[1:] @ warm.friction
     impulses = Impulses(warm.normal, vec(along, across, warm.twist + center_x * across - center_y * along))
