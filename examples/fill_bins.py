@@ -42,14 +42,16 @@ def make_world(key: jax.Array) -> js.State:
 
 print("Compiling takes about a minute ...", flush=True)
 batch = jax.jit(jax.vmap(make_world))(jax.random.split(jax.random.key(0), options.worlds))
-batch = js.advance(batch, 20 * 240, until=lambda world: ~world.bodies.awake.any())
+batch = js.advance(batch, 12 * 240, until=lambda world: ~world.bodies.awake.any())
 js.check(batch)
 
 x, y, z = np.moveaxis(np.asarray(batch.bodies.position[:, 1:]), -1, 0)
 inside, seconds = (abs(x) < HALF) & (abs(y) < HALF) & (z > 0) & (z < HEIGHT), np.asarray(batch.time)
 for world in range(min(3, options.worlds)):
     contents = zip(np.bincount(batch.user[world], minlength=len(CATALOGUE)), CATALOGUE, strict=True)
-    print(f"World {world} stopped after {seconds[world]:.2f} s with", ", ".join(f"{n} x {name}" for n, name in contents))
+    print(
+        f"World {world} stopped after {seconds[world]:.2f} s with", ", ".join(f"{n} x {name}" for n, name in contents)
+    )
 print(f"{(~batch.bodies.awake.any(1)).sum()} of {options.worlds} bins are asleep.")
 print(f"They took from {seconds.min():.2f} to {seconds.max():.2f} s, and hold {inside.mean():.0%} of the objects.")
 if options.html:

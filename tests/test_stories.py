@@ -42,6 +42,26 @@ def test_crates_example_drops_only_what_was_woken():
     assert heights == approx([4.5, 3, 0.5, 4.5, 0.5, 7, 3.5, 1.5], abs=0.02)
 
 
+def test_characters_push_with_the_impulse_of_a_plastic_collision_and_are_replayed(tmp_path):
+    output, masses = python("examples/character_push.py", "--html", tmp_path / "push.html"), np.array([5, 70, 1000])
+    assert found(r"([\d.]+) N s", output) == approx(3 * 70 * masses / (70 + masses), rel=0.01)
+    assert (np.diff(found(r"went ([\d.]+) m", output)) < 0).all() and "3 characters stand" in output
+    assert (tmp_path / "push.html").stat().st_size > 100_000
+
+
+def test_lidar_sees_its_boulders_and_maps_the_hills_as_well_as_their_grid_allows():
+    output = python("examples/lidar.py")
+    assert found(r"sees ([\d.]+) of", output) > 7
+    assert found(r"([\d.]+) mm", output) < 1e3 * 0.5 * (0.4 + 0.3) ** 2 * 0.5**2 / 8 + 0.1  # h f'' Δ² / 8
+
+
+def test_bins_keep_their_objects_and_each_stops_when_it_sleeps(tmp_path):
+    output = python("examples/fill_bins.py", "--html", tmp_path / "bin.html")
+    first, last = found(r"from ([\d.]+) to ([\d.]+) s", output)
+    assert found(r"(\d+) of 32 bins", output) >= 30 and 0.5 < first < last and "hold 100%" in output
+    assert len(set(re.findall(r"with (.*)", output))) == 3 and (tmp_path / "bin.html").exists()
+
+
 def test_trick_shot_misses_at_first_and_then_bounces_and_puts_the_box_on_its_target():
     output = python("examples/trick_shot.py")
     misses, (bounce, hit) = found(r"([\d.]+) m off target", output), found(r"at ([\d.]+) s", output)

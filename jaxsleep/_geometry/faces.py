@@ -159,7 +159,11 @@ def following(outline: Any) -> Any:
 
 def _kink(_: Kinds, start: Vec, end: Vec, direction: Vec, top: Scalar, tolerance: Scalar) -> Vec:
     length, along = norm(end - start), unit(end - start)
-    level = (length > tolerance) & (abs(dot(along, direction)) < _LEVEL) & (top - dot(start, direction) < 2 * _LEVEL * length)
+    level = (
+        (length > tolerance)
+        & (abs(dot(along, direction)) < _LEVEL)
+        & (top - dot(start, direction) < 2 * _LEVEL * length)
+    )
     return Vec(select(level, along[i] * along[j] * _KINK * tolerance, 0.0) for i, j in UPPER)
 
 

@@ -63,4 +63,6 @@ def reach(kind: Scalar, size: Vec, direction: Vec) -> Scalar:
 
 
 def can_roll(kinds: tuple[int, ...]) -> bool:
-    return any(kind in (Geometry.SPHERE, Geometry.CAPSULE) or Geometry.CYLINDER <= kind < Geometry.HULL for kind in kinds)
+    return any(
+        kind in (Geometry.SPHERE, Geometry.CAPSULE) or Geometry.CYLINDER <= kind < Geometry.HULL for kind in kinds
+    )
