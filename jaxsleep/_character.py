@@ -149,7 +149,7 @@ def _is_floor(view: View, walker: _Walker, block: Block, wanted: Filter, downwar
     return (collider >= 0) & (~steep | ((tread.distance > 0) & (dot(tread.normal, up) >= walker.least_level)))
 
 
-def _play(view: View, walker: _Walker, path: _Path, phase: Array) -> tuple[_Path, Any]:
+def _play(view: View, walker: _Walker, path: _Path, phase: Scalar) -> tuple[_Path, Any]:
     state, (solid, pose), up, skin = view.state, walker.shaped, walker.up, walker.skin
     recovers, lifts, slides, drops, rides = (phase == k for k in range(5))
     grounded = (path.support >= 0) & ~walker.rising
@@ -161,8 +161,8 @@ def _play(view: View, walker: _Walker, path: _Path, phase: Array) -> tuple[_Path
     # A dynamic body may lean on the character, so only a real overlap with one moves it.
     stuck = select(recovers, vec(skin / 2, -skin), -jnp.inf)
     throw = Throw(Shaped(solid, Pose(pose.position + path.offset, pose.orientation)), unit(motion), skin, stuck)
-    layers = state.colliders.rows(walker.slot, "collision_mask", "collision_layer").values()
-    wanted = Filter(*layers, jnp.stack([walker.slot, jnp.where(rides, path.support, -1)], 1))
+    mask, layer = state.colliders.rows(walker.slot, "collision_mask", "collision_layer").values()
+    wanted = Filter(mask, layer, jnp.stack([walker.slot, jnp.where(rides, path.support, -1)], 1))
     limit = select(used(walker.slot) & (norm(motion) > 1e-4 * skin), norm(motion), -1.0)
     block = first_in_way(view, throw, limit, wanted)
     (collider, distance, point, normal), floor = block.strike, _is_floor(view, walker, block, wanted, recovers | drops)

@@ -215,7 +215,7 @@ def _touch(kinds: Kinds, duo: Duo, meeting: Meeting, found: Separation, corners:
     other = duo.second, duo.rotation.T @ point, directions[1], duo.rotation.T @ ahead
     solid, *_, turn = rolling = select(flipped, own, other)
     radius = solid.radius + clip(dot(roll(kinds, *rolling), turn), 0.0, _FLATTEST * most(solid.size))
-    curved = [is_curved(side.kind, face) for side, face in zip(duo, meeting.faces, strict=False)]
+    curved = [is_curved(side.kind, face) for side, face in zip(duo[:2], meeting.faces, strict=True)]
     on_rim = (solid.kind >= Geometry.CYLINDER) & (solid.kind <= Geometry.CONE) & (norm(rolling[2][:2]) > UPRIGHT)
     return Touch(
         normal,

@@ -117,9 +117,11 @@ def _outline(kinds: Kinds, solid: Solid, direction: Vec, face: Face, tolerance: 
 
 
 def _outlines(kinds: Kinds, duo: Duo, meeting: Meeting, pattern: Vec, hulls: Any) -> tuple[Vec, Vec]:
-    sides = zip((kinds, without_scenery(kinds)), duo, duo.outwards(meeting.normal), meeting.faces, hulls, strict=False)
-    first, second = (_outline(own, *side, duo.tolerance, pattern, hull) for own, *side, hull in sides)
-    return first, second
+    directions, faces = duo.outwards(meeting.normal), meeting.faces
+    return (
+        _outline(kinds, duo.first, directions[0], faces[0], duo.tolerance, pattern, hulls[0]),
+        _outline(without_scenery(kinds), duo.second, directions[1], faces[1], duo.tolerance, pattern, hulls[1]),
+    )
 
 
 def _plane_queries(_: Kinds, duo: Duo, normal: Vec, tips: Any) -> tuple[Vec, ...]:

@@ -36,11 +36,11 @@ def spatial_order(points: np.ndarray) -> np.ndarray:
     order, points = np.arange(size), np.pad(points.T, ((0, 0), (0, size - len(points))), constant_values=np.nan)
     count = np.count_nonzero(np.isfinite(points[0]))
     while size > FAN:
-        order = order[: -(-count // size) * size].reshape(-1, size)
-        runs = points[:, order]
+        rows = order[: -(-count // size) * size].reshape(-1, size)
+        runs = points[:, rows]
         longest = (np.fmax.reduce(runs, 2) - np.fmin.reduce(runs, 2)).argmax(0)
         keys = np.take_along_axis(runs, longest[None, :, None], 0)[0]
-        order, size = np.take_along_axis(order, np.argsort(keys, 1, kind="stable"), 1).ravel(), size // 2
+        order, size = np.take_along_axis(rows, np.argsort(keys, 1, kind="stable"), 1).ravel(), size // 2
     return order[:count]
 
 

@@ -71,7 +71,7 @@ def without_scenery(kinds: Kinds) -> Kinds:
 
 def furthest(kinds: Kinds, solid: Solid, direction: Vec, tip: Vec | None) -> Vec:
     """The point of the core that is furthest along a direction. That of a hull is given, as its `tip`."""
-    size, corners = solid.size, solid.corners or ()
+    size, corners = solid.size, solid.corners or Vec(())
     zero, up, around = 0 * size[0], sign(direction[2]), unit(direction[:2]) * size[0]
     apex = 2 * size[2] * direction[2] > size[0] * norm(direction[:2])
     cases = {
@@ -122,15 +122,13 @@ class Kit(NamedTuple):
 
         return self.over_hull(solid, live, len(query) == 4, search, start)[1]
 
-    def for_hulls(self, duo: Duo, live: Array, queries: tuple[Vec, Vec]) -> Any:
+    def for_hulls(self, duo: Duo, live: Array, queries: tuple[Vec, ...]) -> Any:
         """`highest` for both shapes, as two pairs; of `None` in a scene without hulls."""
         if Geometry.HULL not in self.kinds:
             return (None, None), (None, None)
-        both = jax.tree.map(
-            lambda a, b: jnp.concatenate([a, b]),
-            *((solid._replace(corners=None), live, query) for solid, query in zip(duo, queries, strict=False)),
-        )
-        found = self.highest(*both)
+        solids = duo.first._replace(corners=None), duo.second._replace(corners=None)
+        questions = zip(solids, (live, live), queries, strict=True)
+        found = self.highest(*jax.tree.map(lambda a, b: jnp.concatenate([a, b]), *questions))
         sides = (jax.tree.map(lambda x, i=i: x.reshape(2, -1)[i], found) for i in range(2))
         return tuple(zip(*sides, strict=True))
 

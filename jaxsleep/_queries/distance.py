@@ -76,7 +76,7 @@ def _search(chunk: Chunk, question: tuple[Array, Array], _: Any) -> tuple[Array,
         live = used(lane) & ~is_scenery(duo.second.kind) & (norm(duo.center) - radii < bound)
         probe = functools.partial(around, duo.second, duo.center, duo.rotation)
         found = nearest_piece(kit, duo.first, live, probe, bound, duo, ask)
-        return keep_lowest(Items(lane, lane, lane), _Found(found.score, *rows, *found[1:]), kept)
+        return keep_lowest(Items(lane, lane, lane), _Found(found.score, rows[0], rows[1], *found[1:]), kept)
 
     zero, nothing = jnp.zeros(width, sight.boxes.dtype), jnp.full(width, -1, "int32")
     blank = _Found(zero + FAR, nothing, nothing, nothing, Separation(zero, Vec([zero] * 3), Vec([zero] * 3)))
