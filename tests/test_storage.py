@@ -71,6 +71,22 @@ def test_file_of_version_1_opens_and_goes_on():
     assert position(run(js.remove(unnamed, 1), 1), 2)[2] == approx(0.1, abs=1e-3)
 
 
+@pytest.mark.xdist_group("yard")
+def test_file_of_version_2_opens_and_goes_on():
+    """On a mesh, a table of 3 kg holds a prism of 1 kg inside a sensor. A cone falls, and a character stands by."""
+    state, (table, prism, sensor, cone, character) = js.load(VERSIONS / "version_2.jaxsleep"), range(1, 6)
+    assert (state.steps, awake(state)) == (240, {cone})
+    assert js.contact_force(state, table)[2] == approx(3 * G, rel=0.02)
+    assert js.get_body(state, cone).velocity[2] == approx(-G, rel=1e-3)
+    assert js.get_body(state, cone).ccd and js.get_body(state, sensor).sensor
+    assert js.get_body(state, prism).collision_layer == 4
+    assert js.get_body(state, character).position[2] == approx(0.51)
+    cleared = js.step(js.remove(state, table))
+    ended = js.events(cleared).ended
+    assert set(ended.body_b[ended.valid].tolist()) == {table, prism, sensor}
+    assert position(run(cleared, 0.6), prism)[2] == approx(0.06, abs=1e-3)
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("saved") / "state"
