@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsleep._config import whole_number
-from jaxsleep._edits.arguments import is_traced
+from jaxsleep._edits.arguments import check_concrete
 from jaxsleep._state import WRITABLE, State
 
 _STEP_RATIO = 3  # from one trial step to the next
@@ -125,8 +125,7 @@ def check_grad(function: Callable[..., Any], *args: Any, rtol: float = 0.02, ent
     """
     if not callable(function):
         raise TypeError(f"function must be callable, got {function!r}")
-    if is_traced(args):
-        raise TypeError("check_grad needs concrete values, so call it outside jit, vmap and grad")
+    check_concrete("check_grad", args)
     if not rtol > 0:
         raise ValueError(f"rtol must be positive, got {rtol!r}")
     entries, (leaves, structure) = whole_number("entries", entries, 1), jax.tree.flatten(args)

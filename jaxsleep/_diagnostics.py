@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxsleep._devices import gathered
-from jaxsleep._edits.arguments import is_traced
+from jaxsleep._edits.arguments import check_concrete
 from jaxsleep._frames import Frames, default_frame
 from jaxsleep._state import State
 from jaxsleep._status import SimulationError, Status
@@ -47,8 +47,7 @@ def check(state: Any) -> None:
     """
     if not isinstance(state, State | Frames):
         raise TypeError(f"check takes a State or the default frames of rollout, got {type(state).__name__}")
-    if is_traced(state.status):
-        raise TypeError("check needs concrete values, so call it outside jit and vmap. Inside, read state.status.")
+    check_concrete("check", state.status, "Inside, read state.status.")
     frames = default_frame(state) if isinstance(state, State) else state
     status = np.asarray(gathered(frames.status))
     if not status.any():

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxsleep import stages
 from jaxsleep._config import whole_number
-from jaxsleep._edits.arguments import is_traced
+from jaxsleep._edits.arguments import check_concrete
 from jaxsleep._state import State, check_state, with_user
 from jaxsleep._table import Table
 
@@ -48,8 +48,7 @@ def profile(state: State, *, repeats: int = 9) -> Profile:
     Each figure is the median of `repeats` runs on a copy of the state. The first call compiles the stages.
     """
     check_state(state)
-    if is_traced(state):
-        raise TypeError("profile needs concrete values, so call it outside jit, vmap and grad")
+    check_concrete("profile", state)
     seconds: dict[str, list[float]] = {name: [] for name in stages.__all__}
     for _ in range(1 + whole_number("repeats", repeats, 1)):
         copy = jax.block_until_ready(

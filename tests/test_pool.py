@@ -12,6 +12,7 @@ from pytest import approx
 from jaxsleep._graph.colouring import BLANK, colour_edges
 from jaxsleep._math import ratio, vec
 from jaxsleep._pool.access import NOWHERE, only, take, used
+from jaxsleep._pool.jacobians import with_derivative
 from jaxsleep._pool.lanes import kernel
 from jaxsleep._pool.lists import Rows
 from jaxsleep._pool.loop import Pass, Rounds, Visit
@@ -67,7 +68,7 @@ def squeeze_row(rows):
 
 def toy_step(state, notes, mode):
     """Three rounds over the awake rows."""
-    pool, flat = Pool(mode, 1, state["awake"].size), jax.tree.map(jnp.ravel, state)
+    pool, flat = Pool(mode, 1, *[state["awake"].size] * 2), jax.tree.map(jnp.ravel, state)
     rows = Rows.of(flat["awake"] | mode.dense, pool.width)
     step = Pass(squeeze_row, lambda rows, k, _: Visit({"rows": rows.chunk(k)}), rows, rows.chunks, rows.limit)
     value = pool.for_each(Rounds(3, (step,)), rows=flat | {"value": flat["value"].reshape(-1, 2)})["rows"]["value"]
@@ -121,3 +122,25 @@ def test_derivatives_of_the_pooled_loop_are_those_of_the_dense_reference(name):
         differentiate(lambda state: pooled(toy_step, state)), differentiate(reference_step), strict=True
     ):
         assert np.asarray(ours) == approx(np.asarray(expected), rel=1e-3, abs=1e-5)
+
+
+def squeezed(power, point, stiffness, flip):
+    x, y = squeeze(*point, stiffness**power)
+    return vec(jnp.where(flip, -x, x), y)
+
+
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev, jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))])
+def test_attached_derivative_is_that_of_its_function_in_any_mode_and_order(derivative):
+    def arguments(x):
+        return vec(x[:3], x[3:6]), x[6], np.array([True, False, True])
+
+    def attached(x):
+        values = jax.lax.stop_gradient(squeezed(2, *arguments(x)))
+        return jnp.stack(list(with_derivative(squeezed, (2,), values, *arguments(x))))
+
+    points = np.random.default_rng(0).normal(size=(2, 7)).astype("float32")
+    found, expected = (
+        np.asarray(jax.jit(jax.vmap(derivative(function)))(points))
+        for function in (attached, lambda x: jnp.stack(list(squeezed(2, *arguments(x)))))
+    )
+    assert found == approx(expected, abs=1e-5)

@@ -55,6 +55,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
+def check_concrete(user: str, tree: Any, advice: str = "") -> None:
+    if is_traced(tree):
+        raise TypeError(f"{user} needs concrete values, so call it outside jit, vmap and grad. {advice}".rstrip())
+
+
 def namespace(*values: Any) -> Any:
     """NumPy where it will do, because it needs no compiling."""
     return jnp if is_traced(values) else np

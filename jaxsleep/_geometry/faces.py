@@ -13,7 +13,22 @@ from jaxsleep._geometry.kinds import Geometry, has_meshes, is_mesh
 from jaxsleep._geometry.patch import largest_axis, roll_from, roll_to
 from jaxsleep._geometry.separation import Separation, triangle_normal
 from jaxsleep._geometry.support import TRIANGLE, Duo, Kinds, Kit, Solid, by_kind, furthest, without_scenery
-from jaxsleep._math import UPPER, Scalar, Vec, any_of, columns, cross, dot, minimum, norm, select, sign, unit, vec
+from jaxsleep._math import (
+    UPPER,
+    Scalar,
+    Vec,
+    any_of,
+    columns,
+    cross,
+    dot,
+    minimum,
+    norm,
+    ratio,
+    select,
+    sign,
+    unit,
+    vec,
+)
 from jaxsleep._pool.access import take
 
 _SNAP = math.cos(0.01)  # a normal this close to that of a flat face is that normal
@@ -159,21 +174,24 @@ def following(outline: Any) -> Any:
     return jax.tree.map(lambda x: jnp.roll(x, -1, 0), outline)
 
 
-def _kink(_: Kinds, start: Vec, end: Vec, direction: Vec, top: Scalar, tolerance: Scalar) -> Vec:
+def _kink(_: Kinds, start: Vec, end: Vec, direction: Vec, top: Scalar, tolerance: Scalar) -> tuple[Scalar, Vec]:
+    """How far an edge is from lying level at the top, in radians, and its matrix."""
     length, along = norm(end - start), unit(end - start)
-    level = (
-        (length > tolerance)
-        & (abs(dot(along, direction)) < _LEVEL)
-        & (top - dot(start, direction) < 2 * _LEVEL * length)
-    )
-    return Vec(select(level, along[i] * along[j] * _KINK * tolerance, 0.0) for i, j in UPPER)
+    tilt, drop = dot(along, direction), ratio(top - dot(start, direction), length)
+    level = (length > tolerance) & (abs(tilt) < _LEVEL) & (drop < 2 * _LEVEL)
+    along -= direction * tilt  # sliding must not change the gap
+    matrix = Vec(select(level, along[i] * along[j] * _KINK * tolerance, 0.0) for i, j in UPPER)
+    return select(level, abs(tilt) + drop, 1.0), matrix
 
 
 def kinks(kit: Kit, duo: Duo, meeting: Meeting, outlines: tuple[Vec, Vec]) -> Vec:
-    """For each shape, how its furthest point slides along straight edges as the normal turns: a symmetric matrix."""
+    """For each shape, how its furthest point slides along a straight edge as the normal turns: a symmetric matrix."""
 
     def of(outline: Vec, direction: Vec) -> Vec:
         top = dot(outline, (x[None] for x in direction)).max(0)
-        return Vec(x.sum(0) for x in kit.run(_kink, outline, following(outline), direction, top, duo.tolerance))
+        misfit, matrix = kit.run(_kink, outline, following(outline), direction, top, duo.tolerance)
+        # Two edges of a narrow face can both be nearly level while the face is not.
+        chosen = jnp.arange(len(misfit))[:, None] == misfit.argmin(0)[None]
+        return Vec(jnp.where(chosen, x, 0).sum(0) for x in matrix)
 
     return Vec(map(of, outlines, duo.outwards(meeting.normal)))

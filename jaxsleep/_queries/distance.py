@@ -20,9 +20,10 @@ from jaxsleep._geometry.separation import Separation, least_overlap
 from jaxsleep._geometry.support import Duo, Kinds, Solid
 from jaxsleep._math import Vec, columns, compose, conjugate, norm, rotation_matrix, select, unit, unrotate
 from jaxsleep._pool.access import combine, only, take, used
+from jaxsleep._pool.jacobians import with_derivative
 from jaxsleep._pool.lists import arange, ceil_divide, count_up
 from jaxsleep._queries.contact import Closest, around, between, blank_closest, closest_of, moving, with_piece
-from jaxsleep._queries.sight import Chunk, Shaped, View, shapes_of, sight_of, with_derivative
+from jaxsleep._queries.sight import Chunk, Shaped, View, shapes_of, sight_of
 from jaxsleep._state import State, check_state, has_parts
 
 
@@ -97,7 +98,7 @@ def _by_search(state: State, slots: Array) -> Array:
     question = take(jnp.cumsum(counts, dtype="int32") - counts, slots), take(counts, slots)
     second, closest = view.ask(_search, question, (slots[:, 0], blank_closest(jnp.zeros(len(slots), state.dt.dtype))))
     pieces = view.piece(closest.collider, closest.triangle), shapes_of(state, second)
-    gap = with_derivative(functools.partial(_exactly, kinds), closest.gap, *pieces, closest)
+    gap = with_derivative(_exactly, (kinds,), closest.gap, *pieces, closest)
     # No search serves two pieces of scenery.
     a, b = (shapes_of(state, slot) for slot in slots.T)
     duo, planes = between(kinds, a, b), (a.solid.kind == Geometry.PLANE) & (b.solid.kind == Geometry.PLANE)

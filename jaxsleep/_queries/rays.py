@@ -1,6 +1,5 @@
 """The first collider along each of many rays."""
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +12,8 @@ from jaxsleep._geometry.rays import Ray, below, stretch_in
 from jaxsleep._geometry.support import Kinds
 from jaxsleep._math import Vec, dot, rotate, select, unit, unrotate
 from jaxsleep._pool.access import used
-from jaxsleep._queries.sight import Chunk, Filter, Shaped, View, with_derivative
+from jaxsleep._pool.jacobians import with_derivative
+from jaxsleep._queries.sight import Chunk, Filter, Shaped, View
 
 
 class Strike(NamedTuple):
@@ -63,6 +63,6 @@ def first_along(view: View, ray: Ray, limit: Array, wanted: Filter) -> Strike:
     hit, shaped = found.collider >= 0, view.piece(found.collider, found.triangle)
     found = found._replace(distance=jnp.where(hit, found.distance, 0))
     values = found.distance, rotate(lax.stop_gradient(shaped.pose.orientation), unit(found.normal))
-    values = with_derivative(functools.partial(_exactly, view.kinds), values, shaped, ray, found)
+    values = with_derivative(_exactly, (view.kinds,), values, shaped, ray, found)
     distance, normal = select(found.distance > 0, values, (0 * found.distance, -ray.direction))
     return Strike(found.collider, *select(hit, (distance, ray.at(distance), normal), 0.0))

@@ -4,7 +4,6 @@ Bodies may have been moved since the broad phase last looked, so each call makes
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -159,14 +158,3 @@ class View(NamedTuple):
         """With derivatives."""
         solid, pose = shapes_of(self.state, jnp.maximum(collider, 0))
         return Shaped(Kit(self.kinds, self.assets, False).triangle(solid, triangle), pose)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_derivative(function: Callable[..., T], values: T, *arguments: Any) -> T:
-    """`values`, with the derivative of `function(*arguments)`, which a plain run never computes."""
-    return values
-
-
-@with_derivative.defjvp
-def _derivative(function: Any, primals: Any, tangents: Any) -> Any:
-    return with_derivative(function, *primals), jax.jvp(function, primals[1:], tangents[1:])[1]

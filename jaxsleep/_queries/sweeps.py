@@ -15,9 +15,10 @@ from jaxsleep._geometry.separation import Separation, separate, sweep
 from jaxsleep._geometry.support import Duo, Kinds, Solid, half_box
 from jaxsleep._math import Vec, dot, ratio, rotate, rotation_matrix, select, unrotate
 from jaxsleep._pool.access import only, put, take, used
+from jaxsleep._pool.jacobians import with_derivative
 from jaxsleep._queries.contact import Closest, around, between, blank_closest, closest_of, moving, with_piece
 from jaxsleep._queries.rays import Strike
-from jaxsleep._queries.sight import Chunk, Filter, Shaped, View, with_derivative
+from jaxsleep._queries.sight import Chunk, Filter, Shaped, View
 
 
 class Throw(NamedTuple):
@@ -80,7 +81,7 @@ def _search(chunk: Chunk, question: tuple[Throw, Array, Filter], _: Any) -> tupl
     return score, closest_of(chunk, duo, found.collider, found.triangle, found.at)
 
 
-def _results(kinds: Kinds, other: Shaped, throw: Throw, distance: Array, closest: Closest, exact: bool) -> Any:
+def _results(kinds: Kinds, exact: bool, other: Shaped, throw: Throw, distance: Array, closest: Closest) -> Any:
     duo, direction = _relative(kinds, other, throw)
     gap, normal, point = closest.gap, closest.normal, closest.point
     if exact:
@@ -106,8 +107,8 @@ def first_in_way(view: View, throw: Throw, limit: Array, wanted: Filter) -> Bloc
     """Nothing is hit within a negative limit."""
     score, closest = view.ask(_search, (throw, limit, wanted), (limit, blank_closest(limit)))
     arguments = view.piece(closest.collider, closest.triangle), throw, jnp.maximum(score, 0), closest
-    values = _results(view.kinds, *lax.stop_gradient(arguments), False)
-    values = with_derivative(functools.partial(_results, view.kinds, exact=True), values, *arguments)
+    values = _results(view.kinds, False, *lax.stop_gradient(arguments))
+    values = with_derivative(_results, (view.kinds, True), values, *arguments)
     *strike, gap = select(closest.collider >= 0, values, 0.0)
     return Block(Strike(closest.collider, *strike), gap, score < 0, closest.locked)
 

@@ -21,7 +21,7 @@ from jaxsleep._assemble import assemble
 from jaxsleep._collision.materials import MIXES
 from jaxsleep._config import Hooks, Sleep, read_hooks
 from jaxsleep._devices import gathered
-from jaxsleep._edits.arguments import is_traced
+from jaxsleep._edits.arguments import check_concrete
 from jaxsleep._edits.rows import blank_colliders, blank_rows
 from jaxsleep._edits.shapes import completed
 from jaxsleep._geometry.assets import Assets
@@ -93,8 +93,7 @@ def _write(file: IO[bytes], header: str, arrays: dict[str, np.ndarray]) -> None:
 def save(state: State, path: str | os.PathLike[str]) -> None:
     """Writes a state or a batch to one file. An existing file is replaced only once the new one is complete."""
     check_state(state)
-    if is_traced(state):
-        raise TypeError("save needs concrete values, so call it outside jit, vmap and grad")
+    check_concrete("save", state)
     state, static, arrays = gathered(state), state.static, dict[str, np.ndarray]()
     for i, asset in enumerate(static.assets.items):
         arrays |= dict(zip(_asset_members(i), asset.source, strict=True))

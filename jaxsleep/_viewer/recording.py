@@ -6,17 +6,14 @@ import jax
 import numpy as np
 
 from jaxsleep._config import whole_number
-from jaxsleep._edits.arguments import is_traced
+from jaxsleep._edits.arguments import check_concrete
 from jaxsleep._frames import Frames, default_frame
 from jaxsleep._state import State, batch_shape, check_state, has_parts
 
 # The fields of `Frames`, as NumPy arrays whose first axis counts the frames of one world.
 Recording = Any
 
-
-def _check_concrete(user: str, values: Any) -> None:
-    if is_traced(values):
-        raise TypeError(f"{user} needs concrete values, so call it outside jit, vmap and grad. It takes a batch whole.")
+_WHOLE = "It takes a batch whole."
 
 
 def check_frames(user: str, frames: Any) -> None:
@@ -28,7 +25,7 @@ def check_frames(user: str, frames: Any) -> None:
         else:
             remedy = "Call rollout without `observe` to record them."
         raise TypeError(f"{user} needs the default frames of rollout, got {type(frames).__name__}. {remedy}")
-    _check_concrete(user, frames)
+    check_concrete(user, frames, _WHOLE)
     if np.ndim(frames.time) == 0:
         raise ValueError(f"{user} got a single frame with no frame axis. Slice the frames with x[i : i + 1], not x[i].")
 
@@ -69,7 +66,7 @@ def recording_of(state: Any, frames: Any, world: Any) -> Recording:
     if isinstance(state, Frames) or isinstance(state, tuple) and any(isinstance(x, State) for x in state):
         raise TypeError("show takes a state and then its frames, as in show(state, frames) or show(*rollout(...))")
     check_state(state)
-    _check_concrete("show", default_frame(state))
+    check_concrete("show", default_frame(state), _WHOLE)
     still = jax.tree.map(lambda x: x[None], one_world(default_frame(state), batch_shape(state), world))
     if frames is None:
         return still
