@@ -61,6 +61,7 @@ def _paid(worlds: State, active: Active, bit: int, unless: int = 0) -> State:
 
 
 def _collide_stage(worlds: State, pool: Pool) -> State:
+    worlds = _step.note_awake(worlds, pool, worlds.bodies.was_awake & 1)  # so that no body is reported twice
     worlds = remember_contacts(_step.begin(worlds, pool), pool, is_running(worlds))
     active = list_active(worlds, pool)
     worlds, active, _ = _collide(wake_left_behind(worlds, pool, active), pool, active)
