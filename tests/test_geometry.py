@@ -12,12 +12,17 @@ from scipy.optimize import lsq_linear
 from scipy.spatial.transform import Rotation
 
 from jaxsleep._geometry.boxes import box_box
+from jaxsleep._geometry.hierarchy import Beam
+from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.outline import Outline
 from jaxsleep._geometry.patch import Placement
 from jaxsleep._geometry.rounded import box_capsule, box_sphere, round_round
+from jaxsleep._geometry.support import Duo, Solid
 from jaxsleep._math import Vec
 from jaxsleep._pool.program import Program
+from yards import CONVEX, extent
 
-pytestmark = pytest.mark.xdist_group("other")
+pytestmark = pytest.mark.xdist_group("geometry")
 
 
 @functools.cache
@@ -84,3 +89,45 @@ def test_shapes_that_just_overlap_report_that_depth(pairing, kinds, seed):
     assert distance(kinds, sizes, rotation, center + normal * 0.01)[0] > 0.009
     _, gaps = manifold(pairing, *sizes, rotation, center - direction * depth)
     assert gaps.min() == approx(-depth * (normal @ direction), abs=1.5e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("box", (0.1, 0.15, 0.07)),
+        ("sphere", (0.1, 0, 0)),
+        ("capsule", (0.06, 0.12, 0)),
+        ("cylinder", (0.1, 0.1, 0.15)),
+        ("cone", (0.12, 0.12, 0.1)),
+        ("ellipsoid", (0.15, 0.12, 0.06)),
+    ],
+)
+@settings(max_examples=4)
+@given(seed=st.integers(0, 2**31))
+def test_outline_keeps_each_box_that_the_shape_could_reach_and_drops_distant_ones(name, size, seed):
+    random, margin = np.random.default_rng(seed), 0.01
+    rotation, center, motion = (
+        Rotation.random(rng=random).as_matrix(),
+        random.normal(size=3),
+        random.normal(size=3) / 20,
+    )
+    ways, aside = (Rotation.random(500, rng=random).apply((0, 0, 1)) for _ in range(2))
+    # The slope of the extent is the furthest point.
+    surface = np.stack([extent(CONVEX[name], ways + d) - extent(CONVEX[name], ways - d) for d in 1e-6 * np.eye(3)], 1)
+    if name in ("sphere", "capsule"):  # their extents are written for unit vectors
+        surface += 2e-6 * size[0] * ways
+    surface = surface / 2e-6 @ rotation.T + center
+
+    def lanes(x):
+        return Vec(map(lanes, x)) if np.ndim(x) else jax.numpy.full(500, x, "float32")
+
+    solid = Solid(jax.numpy.full(500, getattr(Geometry, name.upper())), lanes(size), None)
+    everything = Beam.of(lanes(center), lanes((9, 9, 9)), lanes(motion))
+    outline = Outline(everything, Duo(None, solid, lanes(rotation), lanes(center), None), lanes(motion), lanes(margin))
+
+    def kept(points):
+        corners = np.c_[points, -points] - random.uniform(0, 0.02, (500, 6))
+        return np.isfinite(outline.score(Vec(jax.numpy.asarray(corners.T, "float32"))))
+
+    assert kept(surface + 0.99 * margin * aside).all() and kept(surface + random.random((500, 1)) * motion).all()
+    assert not kept(center + (0.3 + np.linalg.norm(motion)) * ways).any()

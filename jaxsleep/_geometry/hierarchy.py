@@ -4,7 +4,7 @@ A box is stored as (low, -high), so that one `min` merges two.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +56,11 @@ def group_boxes(xp: Any, leaves: Any) -> Hierarchy:
     return Hierarchy(xp.concatenate(levels), np.concatenate(first).astype("int32"), len(levels))
 
 
+class Probe(Protocol):
+    def score(self, box: Vec) -> Scalar:
+        """Lower is nearer, and infinity is never visited."""
+
+
 class Beam(NamedTuple):
     """A box that moves along a line. Its score for another is how far it goes until they meet, or -FAR if they do."""
 
@@ -102,7 +107,7 @@ class _Walk(NamedTuple):
         return (self.stack[0] != 0) & (self.masks[-1] == 0)
 
 
-def _step(walk: _Walk, probe: Beam | Ball, bound: Scalar, boxes: Vec, first: Scalar) -> _Walk:
+def _step(walk: _Walk, probe: Probe, bound: Scalar, boxes: Vec, first: Scalar) -> _Walk:
     top, zero = walk.stack[0], 0 * first
     scores = [probe.score(box) for box in boxes]
     near = [((top & 1 << k) != 0) & (score <= bound) & (score < FAR) for k, score in enumerate(scores)]
@@ -127,7 +132,7 @@ def walk_tree(
     cpu: bool,
     tree: Hierarchy,
     roots: Array,
-    probe: Beam | Ball,
+    probe: Probe,
     bound: Callable[[T], Array],
     visit: Callable[[Items, T], T],
     carry: T,

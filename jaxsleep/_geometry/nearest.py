@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._geometry.assets import WHOLE
-from jaxsleep._geometry.hierarchy import Ball, Beam, Items, keep_lowest, rows_of, walk_tree
+from jaxsleep._geometry.hierarchy import Beam, Items, Probe, keep_lowest, rows_of, walk_tree
 from jaxsleep._geometry.kinds import has_meshes, is_mesh
 from jaxsleep._geometry.rays import Ray, shoot
 from jaxsleep._geometry.support import Kit, Solid
@@ -28,7 +28,7 @@ def nearest_piece(
     kit: Kit,
     solid: Solid,
     live: Array,
-    probe: Callable[[], Beam | Ball],
+    probe: Callable[[], Probe],
     bound: Array,
     question: T,
     ask: Callable[[Solid, T, Array, Array], tuple[Array, Any]],

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxsleep._collision.placing import Part, Pose, parts_at
 from jaxsleep._constants import FAR
 from jaxsleep._geometry.assets import Assets
-from jaxsleep._geometry.hierarchy import EMPTY, Ball, Beam, Items, group_boxes, rows_of, walk_tree
+from jaxsleep._geometry.hierarchy import EMPTY, Items, Probe, group_boxes, rows_of, walk_tree
 from jaxsleep._geometry.kinds import reach
 from jaxsleep._geometry.support import Kinds, Kit, Solid
 from jaxsleep._math import Vec, finite, maximum, rotation_matrix, stacked, unit, unstacked
@@ -103,7 +103,7 @@ class Chunk(NamedTuple):
     def walk(
         self,
         wanted: Filter,
-        probe: Beam | Ball,
+        probe: Probe,
         bound: Callable[[T], Array],
         visit: Callable[[Items, Array, T], T],
         carry: T,
