@@ -17,7 +17,10 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share compilations share a process. Those of the standard world are the default group."""
+    """Tests that share compilations share a process. Those of the standard world are the default group.
+
+    The large groups start first, and the small ones even out the two processes.
+    """
     for item in items:
         if not (item.get_closest_marker("xdist_group") or item.get_closest_marker("story")):
             item.add_marker(pytest.mark.xdist_group("standard"))

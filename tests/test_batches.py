@@ -56,7 +56,7 @@ def test_world_alone_agrees_with_the_batch_to_rounding():
         assert poses(world_at(batch, index))[0] == approx(poses(js.advance(state, 100))[0], abs=1e-5)
 
 
-@pytest.mark.xdist_group("other")
+@pytest.mark.xdist_group("batches")
 def test_every_one_of_1024_worlds_sleeps_within_a_second():
     batch = js.replicate(towers(shapes=(), slots=22), 1024)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(batch)) < 100e6
@@ -84,7 +84,7 @@ def small_fall(height=10.0):
     return world.build()
 
 
-@pytest.mark.xdist_group("other")
+@pytest.mark.xdist_group("batches")
 def test_rollout_feeds_inputs_and_stops_each_world_with_its_clock_under_one_bar(capsys):
     def push(state, force):
         key, _ = jax.random.split(state.user["key"])
@@ -116,7 +116,7 @@ def test_rollout_feeds_inputs_and_stops_each_world_with_its_clock_under_one_bar(
         js.check(frames.replace(status=frames.status.at[2, 5:].set(1)))
 
 
-@pytest.mark.xdist_group("other")
+@pytest.mark.xdist_group("batches")
 def test_step_works_under_vmap_of_cond_and_compiles_once_across_edits():
     @jax.jit
     @chex.assert_max_traces(n=1)
@@ -132,7 +132,7 @@ def test_step_works_under_vmap_of_cond_and_compiles_once_across_edits():
     assert batch.bodies.velocity[:, 1] == approx(np.array([(1, 0, -0.04), (1, 0, 0), (1, 0, -0.04)]), abs=1e-6)
 
 
-@pytest.mark.xdist_group("other")
+@pytest.mark.xdist_group("batches")
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_batched_step_lowers_for_accelerators_without_callbacks(platform):
     def kick_and_step(state):
@@ -171,7 +171,7 @@ def test_blocked_scan_is_a_scan_for_any_length(length):
     assert (total, sums.tolist()) == (length * (length - 1) // 2, np.cumsum(np.arange(length)).tolist())
 
 
-@pytest.mark.xdist_group("other")
+@pytest.mark.xdist_group("batches")
 def test_float64_with_more_substeps_and_friction_mixed_by_maximum():
     with jax.enable_x64():
         world = World(0.25, slots=2, shapes=(), friction_mix="max", solver_substeps=8)

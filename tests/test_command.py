@@ -8,7 +8,7 @@ import pytest
 from jaxsleep.__main__ import main
 from programs import python
 
-pytestmark = pytest.mark.xdist_group("other")
+pytestmark = pytest.mark.xdist_group("command")
 
 # One process serves both runs, so that the step is compiled once. None in sys.modules makes an import fail.
 DEMO_TWICE = """

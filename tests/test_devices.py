@@ -15,7 +15,7 @@ from pytest import approx
 import jaxsleep as js
 from programs import ROOT
 
-pytestmark = pytest.mark.xdist_group("other")
+pytestmark = pytest.mark.xdist_group("devices")
 
 HEIGHTS = np.float32([0.1, 0.5, 2, 6, 20])  # two devices do not divide five worlds
 
@@ -85,6 +85,7 @@ def test_two_devices_agree_with_vmap(expected, tmp_path):
     assert results("2", [tmp_path]) == [expected]
 
 
+@pytest.mark.story
 def test_two_processes_on_loopback_agree_with_vmap(expected, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

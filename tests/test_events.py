@@ -149,7 +149,7 @@ def hooked(role, **ball):
     )
 
 
-@pytest.mark.xdist_group("other")
+@pytest.mark.xdist_group("hooks")
 @pytest.mark.parametrize("speed", [4, 12])
 def test_one_way_platform_lets_a_ball_up_and_then_carries_it(speed):
     state, log = logged(hooked(PLATFORM, position=(0, 0, 0.5), velocity=(0, 0, speed)), 72)
@@ -158,7 +158,7 @@ def test_one_way_platform_lets_a_ball_up_and_then_carries_it(speed):
     assert position(state, 1)[2] == approx(1.05, abs=1e-3) and not awake(state)
 
 
-@pytest.mark.xdist_group("other")
+@pytest.mark.xdist_group("hooks")
 def test_filtered_pair_neither_touches_nor_joins_an_island_and_follows_the_user_data():
     state, _ = js.spawn(hooked(0, shape=CUBE, position=(0, 0, 1.1)), CUBE, (0, 0, 1.3), user_data=GHOST)
     ghostly, solid = run(state, 0.2), run(state.replace(user=state.user | {"solid": True}), 0.2)
@@ -166,7 +166,7 @@ def test_filtered_pair_neither_touches_nor_joins_an_island_and_follows_the_user_
     assert [position(s, 2)[2] for s in (ghostly, solid)] == approx([1.3 - G * 0.02, 1.3], abs=2e-3)
 
 
-@pytest.mark.xdist_group("other")
+@pytest.mark.xdist_group("hooks")
 def test_hook_makes_a_belt_and_must_be_given_again_to_a_loaded_state(tmp_path):
     js.save(hooked(BELT, shape=CUBE, position=(0, 0, 1.1)), tmp_path / "belt")
     with pytest.raises(TypeError, match="filter_pair and modify_contact.*hooks="):

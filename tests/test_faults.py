@@ -56,7 +56,7 @@ def test_overflow_within_a_step_leaves_finite_poses():
     assert np.isfinite(end.bodies.position).all() and np.isfinite(end.bodies.orientation).all()
 
 
-@pytest.mark.xdist_group("other")
+@pytest.mark.xdist_group("faults")
 def test_full_contact_table_is_reported_and_resize_continues():
     def falling(contacts):
         world = World(contacts=contacts, slots=13, shapes=())

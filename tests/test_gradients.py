@@ -206,6 +206,7 @@ def differences(seed, changes, weights, step):
         return np.array([value(i, step) - value(i, -step) for i in range(len(changes))]) / (2 * step)
 
 
+@pytest.mark.story
 def test_random_scenes_agree_with_float64_differences_away_from_changes_of_contact():
     errors = []
     for seed in range(10):

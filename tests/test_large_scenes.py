@@ -11,7 +11,7 @@ import workloads
 from jaxsleep._state import Contact
 from worlds import World, awake, position, run
 
-pytestmark = pytest.mark.xdist_group("other")
+pytestmark = pytest.mark.xdist_group("large scenes")
 
 
 def large_world(**settings):

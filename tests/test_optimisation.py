@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 
 import jaxsleep as js
 
-pytestmark = pytest.mark.xdist_group("other")
+pytestmark = pytest.mark.story
 
 
 def test_optimal_push_of_one_ball_into_another_is_found_in_float64():

@@ -19,7 +19,7 @@ from jaxsleep._pool.loop import Pass, Rounds, Visit
 from jaxsleep._pool.pool import Mode, Pool
 from jaxsleep._pool.primitives import pooled
 
-pytestmark = pytest.mark.xdist_group("other")
+pytestmark = pytest.mark.xdist_group("pool")
 
 
 @jax.jit

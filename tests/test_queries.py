@@ -274,6 +274,7 @@ def measured(x, state, other):
 with_jacobian = jax.jit(lambda *arguments: (measured(*arguments), jax.jacrev(measured)(*arguments)))
 
 
+@pytest.mark.story
 @pytest.mark.parametrize(
     "names",
     [*zip(CONVEX, [*list(CONVEX)[3:], *list(CONVEX)[:3]], strict=True), ("bowl", "ellipsoid"), ("bowl", "cone")],

@@ -4,6 +4,7 @@ Their gradient takes minutes to compile, so they run with the stories. All share
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from pytest import approx
@@ -112,3 +113,32 @@ def test_character_on_a_ramp_has_the_derivative_of_its_slope_in_each_world():
 
     slopes = jax.jit(jax.vmap(jax.jacrev(end)))(np.array([-2, 1, 4], "float32"))
     assert 60 * np.asarray(slopes) == approx(np.tile((1, 0, 0.5), (3, 1)), abs=1e-3)
+
+
+def test_forward_mode_in_float64_follows_a_rolling_cylinder():
+    def travel(pull):
+        scene = js.Scene(1 / 240, jnp.stack([pull, 0, -G]))
+        scene.add_ground()
+        scene.add_body(CYLINDER, (0, 0, 0.1), orientation=turn("x", 90))
+        return js.advance(scene.build(), STEPS).bodies.position[1, 0]
+
+    with jax.enable_x64():
+        slope = jax.jit(jax.jacfwd(travel))(2.0)
+        assert slope.dtype == "float64" and float(slope) == approx(SECONDS**2 / 2 / 1.5, rel=0.02)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_all_shapes_and_questions_lower_for_accelerators_without_callbacks(platform):
+    yard = ground_of("mesh")
+    yard.character(js.Capsule(0.35, 0.55), (0, 0, 1))
+    yard.add(TABLE, (1, 0, 1))
+
+    def everything(state):
+        state, move = js.move_and_slide(state, 1, (1, 0, -1))
+        state, above, down = js.step(state), (0, 0, 3), (0, 0, -1)
+        casts = js.cast_ray(state, above, down), js.cast_shape(state, CONE, above, down)
+        return state, move, casts, js.events(state), js.overlap(state, CONE, above), js.distance(state, 1, 2)
+
+    traced = jax.jit(jax.vmap(everything)).trace(js.replicate(built(yard), 4))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "stablehlo.while" in text and "custom_call" not in text and "callback" not in text

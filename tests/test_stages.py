@@ -55,7 +55,7 @@ def test_new_shape_between_stages_is_not_lost(done):
     assert position(run(staged(state, STAGES[done:]), 2), RIDER)[1] == approx(3, abs=0.02)
 
 
-@pytest.mark.xdist_group("other")
+@pytest.mark.xdist_group("stages")
 def test_profile_times_each_stage_of_a_batch_and_leaves_the_state_usable():
     scene = js.Scene()
     scene.add_body(js.Sphere(0.1))
