@@ -81,6 +81,7 @@ def results(devices, *commands):
     ]
 
 
+@pytest.mark.story
 def test_two_devices_agree_with_vmap(expected, tmp_path):
     assert results("2", [tmp_path]) == [expected]
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from pytest import approx
+from scipy.integrate import cumulative_trapezoid
 
 import jaxsleep as js
 from worlds import CUBE, NO_SLEEP, G, awake, run, turn
@@ -82,24 +83,35 @@ def test_bounce_mirrors_the_derivative(ground, shape):
     assert (found.bodies.position[1, 2], found.bodies.velocity[1, 2]) == approx((-1, -SECONDS), rel=0.02)
 
 
-def test_oblique_blows_between_convex_shapes_agree_with_differences():
-    errors = []
-    for seed, (a, b) in enumerate(zip(CONVEX.values(), [ELLIPSOID, ROCK, CYLINDER, CONE] * 2, strict=True)):
-        random = np.random.default_rng(seed)
-        turns, weights, nudge = random.normal(size=(2, 4)), random.normal(size=(2, 3)), random.normal(size=3)
+def steps_before_second_blow(state, most=60):
+    blows = []
+    for number in range(most):
+        state = js.advance(state, 1)
+        blows += [number] * bool(js.events(state).impacts.valid.any())
+    assert blows
+    return blows[1] - 2 if len(blows) > 1 else most
 
-        def thrown(shift, a=a, b=b, turns=turns, nudge=nudge):
-            yard = ground_of("plane", gravity=(0, 0, 0), sleep=NO_SLEEP)
-            yard.add(a, (0, 0, 2), orientation=turns[0], restitution=0.8, friction=0.1)
-            yard.add(b, (-0.5, 0.03, 2.02) + shift * nudge, orientation=turns[1], velocity=(2, 0, 0), friction=0.1)
-            return built(yard)
 
-        # A search finds a normal to a few milliradians, so the differences need a line through many.
-        shifts = np.linspace(-3e-3, 3e-3, 25)
-        ends = [(np.asarray(js.advance(thrown(x), 60).bodies.position)[1:3] * weights).sum() for x in shifts]
-        found = [along(thrown(x), slice(1, 3), weights, 60).bodies.position[2] @ nudge for x in shifts[::4]]
-        errors.append(abs(np.array(found) / np.polyfit(shifts, ends, 1)[0] - 1))
-    assert np.median(errors) < 0.03 and np.sort(np.median(errors, 1))[-2] < 0.25, errors
+@pytest.mark.parametrize("seed", range(len(CONVEX)))
+def test_gradient_of_an_oblique_blow_between_convex_shapes_integrates_to_the_motion(seed):
+    random = np.random.default_rng(seed)
+    a, b = list(CONVEX.values())[seed], [ELLIPSOID, ROCK, CYLINDER, CONE][seed % 4]
+    turns, weights, nudge = random.normal(size=(2, 4)), random.normal(size=(2, 3)), random.normal(size=3)
+
+    def thrown(shift):
+        yard = ground_of("plane", gravity=(0, 0, 0), sleep=NO_SLEEP)
+        yard.add(a, (0, 0, 2), orientation=turns[0], restitution=0.8, friction=0.1)
+        yard.add(b, (-0.5, 0.03, 2.02) + shift * nudge, orientation=turns[1], velocity=(2, 0, 0), friction=0.1)
+        return built(yard)
+
+    shifts = np.linspace(-0.01, 0.01, 41)
+    steps = min(steps_before_second_blow(thrown(x)) for x in shifts[::20])
+    ends = [(np.asarray(js.advance(thrown(x), steps).bodies.position)[1:3] * weights).sum() for x in shifts]
+    found = [along(thrown(x), slice(1, 3), weights, steps).bodies.position[2] @ nudge for x in shifts]
+    # What is left over jumps where the normal snaps to a face or another point is chosen, but has no trend.
+    left_over = ends - cumulative_trapezoid(found, shifts, initial=0)
+    trend = np.median((left_over[8:] - left_over[:-8]) / (shifts[8] - shifts[0]))
+    assert abs(trend) < 0.03 * np.abs(found).mean() and np.ptp(left_over) < 2e-3 * np.linalg.norm(weights)
 
 
 def test_character_on_a_ramp_has_the_derivative_of_its_slope_in_each_world():

@@ -239,6 +239,7 @@ def test_new_shape_keeps_the_density_and_moves_the_centre_of_mass():
     assert np.asarray(js.get_body(js.set_body(cone, 1, shape=CUBE), 1).center_of_mass) == approx([0, 0, 0], abs=1e-8)
 
 
+@pytest.mark.story
 def test_worlds_of_a_batch_agree_with_each_alone_and_share_their_triangles():
     def dropped(ground, shape):
         yard = on(ground)
