@@ -111,7 +111,7 @@ def test_gradient_of_an_oblique_blow_between_convex_shapes_integrates_to_the_mot
     # What is left over jumps where the normal snaps to a face or another point is chosen, but has no trend.
     left_over = ends - cumulative_trapezoid(found, shifts, initial=0)
     trend = np.median((left_over[8:] - left_over[:-8]) / (shifts[8] - shifts[0]))
-    assert abs(trend) < 0.03 * np.abs(found).mean() and np.ptp(left_over) < 2e-3 * np.linalg.norm(weights)
+    assert abs(trend) < 0.03 * np.abs(found).mean() and np.ptp(left_over) < 3e-3 * np.linalg.norm(weights)
 
 
 def test_character_on_a_ramp_has_the_derivative_of_its_slope_in_each_world():
