@@ -1,0 +1,82 @@
+"""Reads XML files into trees whose elements remember where they were written, and writes them out for MuJoCo."""
+
+import json
+import re
+from pathlib import Path
+from typing import cast
+from xml.etree import ElementTree
+from xml.parsers import expat
+
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["'](?!utf-?(?:16|32))([\w.-]+)""", re.IGNORECASE)
+
+
+class Element(ElementTree.Element):
+    file: Path
+    line: int
+
+
+def place(element: ElementTree.Element) -> str:
+    """Where an element was written, for a message."""
+    return f"line {element.line} of {element.file.name!r}" if isinstance(element, Element) else "an added element"
+
+
+def source(element: ElementTree.Element) -> Path:
+    return cast(Element, element).file
+
+
+def _text(file: Path) -> str:
+    data = file.read_bytes()
+    # A declaration that reads as ASCII is not in UTF-16, whatever it says. JSON marks the wide encodings as XML does.
+    encoding = declared[1].decode() if (declared := _DECLARED.match(data)) else json.detect_encoding(data)
+    try:
+        text = data.decode(encoding, "surrogateescape")  # a stray byte does no harm in a comment
+    except (LookupError, UnicodeError):
+        raise ValueError(f"{file.name!r} cannot be read as {encoding} text. Save it as UTF-8.") from None
+    # MuJoCo and ROS accept what strict XML does not, so models are full of it: dashes within a comment, something
+    # before the declaration, a bare ampersand, no space between attributes.
+    text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a\0")
+    text = re.sub(r"<!--.*?-->|<\?.*?\?>", lambda found: "\n" * found[0].count("\n"), text, flags=re.DOTALL)
+    text = re.sub(r'(="[^"<]*")(?=[\w:]+=)', r"\1 ", re.sub(r"&(?!#?\w+;)", "&amp;", text))
+    if not text.strip():
+        raise ValueError(f"{file.name!r} is empty")
+    if not text.lstrip().startswith("<"):
+        raise ValueError(f"{file.name!r} is not XML text, so it is neither MJCF nor URDF")
+    if stray := re.search("[\udc80-\udcff]", text):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise ValueError(
+            f"line {line} of {file.name!r} is not {encoding} text. Save it as UTF-8, or declare its encoding."
+        )
+    return text
+
+
+def parse(file: Path) -> ElementTree.Element:
+    # Without namespaces, because URDF files use prefixes that they never declare.
+    parser, builder = expat.ParserCreate(), ElementTree.TreeBuilder(element_factory=Element)
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        element = cast(Element, builder.start(tag, attributes))
+        element.file, element.line = file, parser.CurrentLineNumber
+
+    parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = start, builder.end, builder.data
+    try:
+        parser.Parse(_text(file), True)
+    except expat.ExpatError as error:
+        cause = expat.ErrorString(error.code).replace("no element found", "the file ends too early")
+        raise ValueError(f"broken XML in line {error.lineno} of {file.name!r}: {cause}") from None
+    return builder.close()
+
+
+def serialised(root: ElementTree.Element, places: list[str]) -> str:
+    """The tree with one element to a line. It extends `places`, so that line n came from `places[n - 1]`.
+
+    Lines count on from the trees written before, because MuJoCo's errors give a line but no file.
+    """
+    before = "\n" * len(places)
+    for element in root.iter():
+        places.append(place(element))
+        if element.tag == "text" and (element.text or "").strip():  # MJCF's only element with content
+            element.set("data", element.text or "")
+        element.text = "\n" if len(element) else None
+        for child in element:
+            child.tail = None if child is element[-1] else "\n"
+    return before + ElementTree.tostring(root, "unicode")
