@@ -10,7 +10,8 @@ from jaxsleep._devices import distribute
 from jaxsleep._diagnostics import check
 from jaxsleep._edits.bodies import apply_force, apply_impulse, get_body, put_to_sleep, set_body, wake_up
 from jaxsleep._edits.colliders import add_collider, remove_collider, set_collider
-from jaxsleep._edits.handles import Body
+from jaxsleep._edits.handles import Body, Joint, Site
+from jaxsleep._edits.joints import get_joint, remove_joint, set_joint
 from jaxsleep._edits.lifetime import is_valid, remove, spawn
 from jaxsleep._events import detect_collisions, events
 from jaxsleep._geometry.shapes import (
@@ -26,12 +27,17 @@ from jaxsleep._geometry.shapes import (
     Plane,
     Sphere,
 )
+from jaxsleep._joints.kinds import BallJoint, DistanceJoint, FixedJoint, HingeJoint, Motor, SliderJoint
+from jaxsleep._loading import load_model
+from jaxsleep._models.coordinates import get_coordinates, set_control, set_coordinates
+from jaxsleep._models.model import Model
 from jaxsleep._profile import profile
 from jaxsleep._queries.casts import cast_ray, cast_shape, overlap
 from jaxsleep._queries.distance import distance
 from jaxsleep._resize import resize
 from jaxsleep._rollout import advance, rollout
 from jaxsleep._scene import Scene
+from jaxsleep._sites import get_site
 from jaxsleep._state import State
 from jaxsleep._status import FormatError, InvalidHandle, SimulationError, Status
 from jaxsleep._step import step
@@ -40,6 +46,7 @@ from jaxsleep._viewer.plot import plot_sleep
 from jaxsleep._viewer.replay import show
 
 __all__ = [
+    "BallJoint",
     "Body",
     "Box",
     "Capacity",
@@ -48,16 +55,24 @@ __all__ = [
     "Cone",
     "ConvexHull",
     "Cylinder",
+    "DistanceJoint",
     "Ellipsoid",
+    "FixedJoint",
     "FormatError",
     "HeightField",
+    "HingeJoint",
     "Hooks",
     "InvalidHandle",
+    "Joint",
     "Mesh",
+    "Model",
+    "Motor",
     "Plane",
     "Scene",
     "SimulationError",
+    "Site",
     "Sleep",
+    "SliderJoint",
     "Sphere",
     "State",
     "Status",
@@ -76,8 +91,12 @@ __all__ = [
     "distribute",
     "events",
     "get_body",
+    "get_coordinates",
+    "get_joint",
+    "get_site",
     "is_valid",
     "load",
+    "load_model",
     "move_and_slide",
     "overlap",
     "plot_sleep",
@@ -85,12 +104,16 @@ __all__ = [
     "put_to_sleep",
     "remove",
     "remove_collider",
+    "remove_joint",
     "replicate",
     "resize",
     "rollout",
     "save",
     "set_body",
     "set_collider",
+    "set_control",
+    "set_coordinates",
+    "set_joint",
     "show",
     "spawn",
     "stages",

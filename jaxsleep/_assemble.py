@@ -6,12 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsleep._collision.filters import filter_words
 from jaxsleep._collision.tree import Levels
 from jaxsleep._constants import PAIRS_PER_BODY, TRIANGLES
 from jaxsleep._edits.arguments import Values, namespace
 from jaxsleep._geometry.hierarchy import EMPTY
 from jaxsleep._geometry.kinds import has_meshes
 from jaxsleep._records import Anchor, Load, Manifold, Material
+from jaxsleep._rig import Rig
 from jaxsleep._sleep.notice import fingerprint, settings
 from jaxsleep._state import Bodies, Colliders, Faults, Ledger, Pairs, State, Static, Tree
 from jaxsleep._status import Status
@@ -48,13 +50,13 @@ def blank_pairs(count: int, dtype: Any, static: Static, parts: bool) -> Pairs:
     )
 
 
-def blank_tree(colliders: int, dtype: Any) -> Tree:
+def blank_tree(colliders: int, dtype: Any, rig: Rig | None) -> Tree:
     arrays: Values = {name: np.arange(colliders, dtype="int32") for name in ("order", "place")}
     arrays |= {
         "nodes": np.full((Levels.of(colliders).nodes, 6), EMPTY, dtype),
         "paired_box": np.full((colliders, 6), EMPTY, dtype),
     }
-    return Tree(**arrays, paired_filter=np.zeros((colliders, 3), "uint32"))  # type: ignore[arg-type]
+    return Tree(**arrays, paired_filter=np.zeros((colliders, filter_words(rig)), "uint32"))  # type: ignore[arg-type]
 
 
 def bodies_of(rows: Values) -> Bodies:
@@ -64,14 +66,14 @@ def bodies_of(rows: Values) -> Bodies:
 
 
 def assemble(rows: Values, colliders: Values, pairs: int, **world: Any) -> State:
-    """`world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`."""
+    """`world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`, and may give `rig` and `sites`."""
     count, dtype = len(colliders["kind"]), rows["mass"].dtype
     zero: Any = np.int32(0)
     ledger: Values = {"seen": None, "time_residual": np.zeros((), dtype), "paused": np.False_, "eventful": np.False_}
     state = State(
         bodies=bodies_of(rows),
         colliders=Colliders(**colliders),
-        tree=blank_tree(count, dtype),
+        tree=blank_tree(count, dtype, world.get("rig")),
         pairs=blank_pairs(pairs, dtype, world["static"], "body" in colliders),
         ledger=Ledger(
             pairs=zero,

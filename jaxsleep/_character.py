@@ -13,7 +13,6 @@ from flax import struct
 from jax import Array, lax
 
 from jaxsleep._batch import per_world
-from jaxsleep._collision.placing import Pose
 from jaxsleep._devices import spans_hosts
 from jaxsleep._edits.arguments import NOT_NEGATIVE, VECTOR, is_traced
 from jaxsleep._edits.bodies import apply_impulse, set_body
@@ -23,6 +22,7 @@ from jaxsleep._geometry.hierarchy import rows_of
 from jaxsleep._geometry.rays import Ray
 from jaxsleep._geometry.support import furthest, half_box
 from jaxsleep._math import (
+    Pose,
     Scalar,
     Vec,
     clip,

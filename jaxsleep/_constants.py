@@ -36,3 +36,14 @@ DEEP_OVERLAP = 0.04  # widths; bodies that overlap more are still being pushed a
 STEADY_RATE = 0.2  # 1/s; a quiet body's velocity may change by this share of the linear threshold per second
 STEADY_WINDOW = (0.05, 0.5)  # s; the sleep time is clamped to this range for that test
 SUPPORT_SLOPE = 0.1  # a contact whose normal opposes gravity by this cosine supports a body
+
+# Joints
+JOINT_RATE = 0.2  # of the error of a locked axis, corrected per substep
+# A path's equations are solved directly, with this share of each one's own compliance added. It bounds the stress that
+# rounding causes in redundant rows, and slows only loads that are heavier than their links by its inverse.
+OPEN_SLACK = 2e-6
+CLOSED_SLACK = 1e-4  # for a path that is held at both ends, and so may have such rows
+LINK_SLACK = 2e-3  # of a link's compliance, given to the directions in which it cannot move
+LIMIT_MARGIN = 0.02  # rad or m; axes this close to a limit share the work of a sweep
+MOTOR_REST = 5e-4  # rad or m; a motor that would still move further than this keeps its island awake
+JOINT_STRAIN = 0.01  # rad or m; so does a locked axis that is off by more

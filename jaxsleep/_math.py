@@ -11,7 +11,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -155,7 +155,7 @@ def _select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     return lax.select(full(condition, bool), full(a, dtype), full(b, dtype))
 
 
-def select(condition: Scalar, a: T, b: Any) -> T:
+def select(condition: Scalar, a: Any, b: Any) -> Any:
     """`a` where the condition holds and `b` elsewhere, for any pytree. One number may stand for all of `b`."""
     if isinstance(b, int | float):
         return jax.tree.map(lambda x: _select(condition, x, b), a)
@@ -316,8 +316,44 @@ def turned(q: Vec, angle: Vec) -> Vec:
     return unit(compose(vec(1.0, *angle * (0.5 + square * (1 / 24 + square * (1 / 240 + square * 17 / 40320)))), q))
 
 
+def exponential(angle: Vec) -> Vec:
+    """The rotation by a vector of any length."""
+    square = dot(angle, angle)
+    small, size = square < 1e-6, root(square)
+    cosine, sine = lax.cos(0.5 * size), lax.sin(0.5 * size)
+    return vec(select(small, 1 - square / 8, cosine), *angle * select(small, 0.5 - square / 48, ratio(sine, size)))
+
+
+def logarithm(q: Vec) -> Vec:
+    """The shortest vector of which this rotation is the `exponential`."""
+    axis = q[1:] * sign(q[0])
+    square = dot(axis, axis)
+    small = square < 1e-8
+    size = root(select(small, 1.0, square))
+    return axis * select(small, 2 + square / 3, 2 * ratio(lax.atan2(size, abs(q[0])), size))
+
+
 def add_exactly(value: Any, residual: Any, increment: Any) -> tuple[Any, Any]:
     """Adds to a number that is held as `value + residual`, keeping what rounding would lose in the residual."""
     increment = increment + residual
     result = value + increment
     return result, lax.stop_gradient(increment - (result - value))
+
+
+class Pose(NamedTuple):
+    position: Vec
+    orientation: Vec
+
+    def then(self, inner: Pose | None) -> Pose:
+        """The pose of something that has the `inner` one in this frame."""
+        if inner is None:
+            return self
+        return Pose(
+            self.position + rotate(self.orientation, inner.position), compose(self.orientation, inner.orientation)
+        )
+
+    def inside(self, point: Vec) -> Vec:
+        return unrotate(self.orientation, point - self.position)
+
+    def inverted(self) -> Pose:
+        return Pose(-unrotate(self.orientation, self.position), conjugate(self.orientation))

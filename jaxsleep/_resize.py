@@ -66,7 +66,7 @@ def _grow(state: State, slots: int, colliders: int, pairs: int) -> State:
 
     bodies = append(state.bodies, bodies_of(blank_rows(slots - old_slots, dtype, parts)))
     columns = jax.tree.map(overlay, Colliders(**blank_colliders(colliders, dtype, parts)), state.colliders)
-    tree, blank = state.tree, blank_tree(colliders, dtype)
+    tree, blank = state.tree, blank_tree(colliders, dtype, state.rig)
     if colliders > old_colliders:
         start, leaves = (
             Levels.of(colliders).starts[-1],
@@ -86,6 +86,12 @@ def _grow(state: State, slots: int, colliders: int, pairs: int) -> State:
     table = state.pairs.replace(colliders=jnp.asarray(moved)[state.pairs.colliders]) if parts else state.pairs
     table = append(table, dataclasses.replace(more, free=more.free + old_pairs))
     state = dataclasses.replace(state, bodies=bodies, colliders=columns, tree=tree, pairs=table)
+
+    if state.rig is not None:
+        links = jax.tree.map(
+            lambda x: append(x, jnp.full((slots - old_slots, *x.shape[1:]), -1, x.dtype)), state.rig.links
+        )
+        state = state.replace(rig=state.rig.replace(links=links))
 
     # Pairs that found no room are not searched for again, so after an overflow all pairs are found anew.
     lost = has(state.status, int(Status.CONTACT_OVERFLOW))

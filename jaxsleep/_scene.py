@@ -1,6 +1,8 @@
 """The mutable builder."""
 
+import copy
 import math
+import os
 from typing import Any
 
 import jax
@@ -14,16 +16,18 @@ from jaxsleep._describe import SHOWN, and_more, counted, is_readable, numbers, s
 from jaxsleep._edits.arguments import (
     NOT_NEGATIVE,
     POSITIVE,
+    RULES,
     SURFACE,
     VECTOR,
     Reader,
     Rule,
     Values,
+    check_concrete,
     is_traced,
     namespace,
 )
 from jaxsleep._edits.bodies import require_solid
-from jaxsleep._edits.handles import Body
+from jaxsleep._edits.handles import Body, Joint, Site, as_handle
 from jaxsleep._edits.rows import (
     blank_body,
     blank_colliders,
@@ -38,8 +42,15 @@ from jaxsleep._edits.shapes import completed, is_compound, is_simple, joined, re
 from jaxsleep._geometry.assets import Asset, Assets
 from jaxsleep._geometry.kinds import is_mesh, is_scenery
 from jaxsleep._geometry.shapes import Plane, Shape
-from jaxsleep._math import wide_floats
+from jaxsleep._math import Pose, columns, wide_floats
+from jaxsleep._models.convert import convert
+from jaxsleep._models.file import File, compile_file
+from jaxsleep._models.model import Model
+from jaxsleep._rigging.joints import read_joints, unit_rows
+from jaxsleep._rigging.layout import rigged
+from jaxsleep._rigging.plan import UPRIGHT, Naming, Plan
 from jaxsleep._state import Kind, State, Static
+from jaxsleep._status import InvalidHandle
 from jaxsleep._table import Table
 
 # Arguments are checked in double precision, and rounded when the scene is built.
@@ -62,7 +73,7 @@ def _read_color(reader: Reader, color: Any) -> np.ndarray:
 
 
 class Scene:
-    """Collects bodies, and builds a `State` from them.
+    """Collects bodies and joints, and builds a `State` from them.
 
     Args:
         dt: The time step in seconds.
@@ -105,7 +116,8 @@ class Scene:
         self._names: dict[str, int] = {}
         self._assets: dict[Asset, int] = {}
         self._drawn: list[tuple[int, int]] = []  # how many bodies were given a registered shape, of how many parts
-        self._count = 0
+        self._count, self._plan = 0, Plan()
+        self.models: list[Model] = []
 
     def __repr__(self) -> str:
         settings = [f"{name}={numbers(x) if is_readable(x) else 'traced'}" for name, x in self._world.items()]
@@ -151,15 +163,8 @@ class Scene:
         other keywords are those of `set_body`; `awake=False` adds the body parked. A `Plane` or a `HeightField` is
         static by default. `shape` may be a list of `Collider`s.
         """
-        first, names = self._count, [name] if isinstance(name, str) else name
-
-        def describe(row: int) -> str:
-            return (
-                f"body {names[row]!r}"
-                if isinstance(names, list | tuple) and row < len(names)
-                else f"body {first + row}"
-            )
-
+        first, names = self._count, Naming("body", self._names, self._count, name)
+        describe = names.describe
         lead, keywords = shape_of_group(Reader(_EXACT, None, describe), shape, position, keywords)
         reader, count = Reader(_EXACT, lead, describe), int(np.prod(lead))
         assets = dict(self._assets)  # a call that raises leaves the scene as it was
@@ -168,13 +173,11 @@ class Scene:
             given["parts"] = self._registered(reader, given.pop("shape_index"))
         given = with_defaults(given, count, _EXACT) | ({} if color is None else {"color": _read_color(reader, color)})
         require_solid(reader, given["kind"], given["parts"]["kind"])
-        if names is not None:
-            self._check_names(names, count)
-            self._names |= {name: first + i for i, name in enumerate(names)}
+        names.claim(count)
         self._groups.append(given)
         self._drawn += [given["parts"]["kind"].shape] * drawn
         self._count, self._assets = self._count + count, assets
-        return Body(np.arange(first, first + count, dtype="int32").reshape(lead)[()], np.zeros(lead, "int32")[()])
+        return Body.first(np.arange(first, first + count).reshape(lead))
 
     def add_character(
         self,
@@ -206,16 +209,101 @@ class Scene:
         self._groups[-1]["character"] = namespace(limits).stack(limits, -1)
         return body
 
-    def _check_names(self, names: Any, count: int) -> None:
-        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-            raise TypeError(f"name must be a string, or a list of them, got {names!r}")
-        if len(names) != count:
-            raise ValueError(f"name must be a list with one name for each of the {count} bodies, got {names!r}")
-        seen = set()
-        for name in names:
-            if name in self._names or name in seen:
-                raise ValueError(f"name {name!r} is already taken by another body; names must be unique")
-            seen.add(name)
+    def add_joint(
+        self,
+        joint: Any,
+        parent: Any,
+        child: Any,
+        *,
+        anchor: Any,
+        reduced: bool | None = None,
+        name: Any = None,
+        child_anchor: Any = None,
+        collide: Any = None,
+    ) -> Joint:
+        """Joins two bodies, or n pairs of them; all numbers broadcast against `child`. `parent=None` is the world.
+
+        Args:
+            anchor: Where they meet. Like a joint's axis, it is in the world frame, with the bodies as they were added.
+            reduced: True for reduced coordinates, False for impulses, and None for reduced coordinates in a tree with
+                a motor. A `DistanceJoint`, and a joint that closes a loop, always uses impulses.
+            child_anchor: The other end of a `DistanceJoint`; by default the child's origin.
+            collide: Whether the two bodies touch each other. By default only those of a `DistanceJoint` do.
+        """
+        plan, slots = self._plan, (self._slots(parent), self._slots(child))
+        if slots[0].shape not in ((), slots[1].shape):
+            raise ValueError(f"parent must be one body or one for each child, got {slots[0].size} for {slots[1].size}")
+        names = Naming("joint", plan.joint_names, plan.joint_count, name)
+        bodies, reader = (
+            np.stack(np.broadcast_arrays(*slots), -1).reshape(-1, 2),
+            Reader(_EXACT, slots[1].shape, names.describe),
+        )
+        rows = read_joints(
+            reader, joint, bodies, list(map(self._poses, bodies.T)), anchor, child_anchor, reduced, collide
+        )
+        names.claim(len(bodies))
+        return Joint.first(plan.add_joints(rows).reshape(slots[1].shape))
+
+    def add_site(self, body: Any, position: Any, orientation: Any = (1, 0, 0, 0), *, name: Any = None) -> Site:
+        """Adds a frame for `get_site`, or n of them, with this pose in the frame of `body`. `None` is the world."""
+        names, slots = Naming("site", self._plan.site_names, self._plan.site_count, name), self._slots(body)
+        lead = slots.shape or Reader(_EXACT, None, names.describe).array("position", position).shape[:-1][:1]
+        reader = Reader(_EXACT, lead, names.describe)
+        pose = (
+            reader.numbers("position", position, VECTOR),
+            unit_rows(reader.numbers("orientation", orientation, RULES["orientation"])),
+        )
+        names.claim(len(pose[0]))
+        return Site.first(
+            self._plan.add_sites(reader.rows("body", slots), namespace(pose).concatenate(pose, 1)).reshape(lead)
+        )
+
+    def add_model(
+        self,
+        path: str | os.PathLike[str],
+        position: Any = (0, 0, 0),
+        *,
+        orientation: Any = (1, 0, 0, 0),
+        prefix: str = "",
+    ) -> Model:
+        """Adds the contents of an MJCF or URDF file, with its world frame at this pose, and `prefix` before its names.
+
+        The scene keeps its own time step, gravity and `friction_mix`. One warning lists what is not simulated.
+        """
+        self._add_file(file := compile_file(path), position, orientation, prefix)
+        file.warn()
+        return self.models[-1]
+
+    def _add_file(self, file: File, position: Any, orientation: Any, prefix: str) -> None:
+        draft = copy.copy(self)  # a call that raises leaves the scene as it was
+        vars(draft).update({name: copy.copy(x) for name, x in vars(self).items() if isinstance(x, list | dict)})
+        draft._plan = Plan(**{name: copy.copy(x) for name, x in vars(self._plan).items()})
+        draft.models.append(convert(file, draft.add_body, draft._plan, position, orientation, prefix))
+        vars(self).update(vars(draft))
+
+    def _slots(self, body: Any) -> np.ndarray:
+        index = as_handle(Body, self._names.items(), -1 if body is None else body).index
+        check_concrete("choosing the bodies of a joint or a site", index)
+        if (index := np.asarray(index)).ndim > 1:
+            raise ValueError(f"bodies must be given singly or as one list, got shape {index.shape}")
+        if (outside := (index < -1) | (index >= self._count)).any():
+            raise InvalidHandle(
+                f"body {index[outside][0]} does not exist: this scene has {counted(self._count, 'body', 'bodies')}"
+            )
+        return index
+
+    def _poses(self, slots: np.ndarray) -> Pose:
+        """As they were added."""
+        starts, rows = np.cumsum([0, *(len(group["kind"]) for group in self._groups)]), [UPRIGHT]
+        for slot, number in zip(slots, np.searchsorted(starts, slots.clip(0), "right") - 1, strict=True):
+            group, row = self._groups[number], max(slot, 0) - starts[number]
+            pose = (
+                group["position"][row],
+                unit_rows(group["orientation"][row]) if "orientation" in group else UPRIGHT[3:],
+            )
+            rows.append(namespace(pose).concatenate(pose) if slot >= 0 else UPRIGHT)
+        table = columns(namespace(rows).stack(rows)[1:])
+        return Pose(table[:3], table[3:])
 
     def _shape_table(self, parts: bool) -> Values:
         shapes = [{"kind": np.zeros((0, 1), "int8"), "size": np.zeros((0, 1, 3), _EXACT)}, *self._shapes]
@@ -244,7 +332,7 @@ class Scene:
         if (slots := self._count + spares) == 0:
             raise ValueError("the scene has no bodies: call add_body, or give it Capacity(spare_bodies=...)")
         shapes, assets = self._shapes + [group["parts"] for group in self._groups], Assets(tuple(self._assets))
-        parts = self._capacity.spare_colliders > 0 or not all(map(is_simple, shapes))
+        parts = self._capacity.spare_colliders > 0 or bool(self._plan.frictionless) or not all(map(is_simple, shapes))
         groups = [_tables(_rounded(given, dtype), assets, parts) for given in self._groups]
         rows = joined([*(rows for rows, _ in groups), blank_rows(spares, dtype, parts)], 0)
         rows["island"] = namespace(rows).where(rows["kind"] == Kind.DYNAMIC, np.arange(slots, dtype="int32"), -1)
@@ -253,7 +341,9 @@ class Scene:
         kinds = [shape["kind"][completed(shape)["used"]] for shape in shapes if not is_traced(shape["kind"])]
         geometries = tuple(np.unique(np.concatenate([np.zeros(0, "int8"), *kinds])).tolist())
         numbers = {name: x if name == "enabled" else x.astype(dtype) for name, x in vars(self._sleep).items()}
-        names = tuple(self._names.items())
+        names, plan = tuple(self._names.items()), self._plan
+        further = tuple(plan.joint_names.items()), tuple(plan.site_names.items()), bool(plan.frictionless)
+        rows, colliders, tables = rigged(plan, rows, colliders, dtype)
         return assemble(
             _rounded(rows, dtype),
             _rounded(colliders, dtype),
@@ -261,7 +351,8 @@ class Scene:
             **_rounded(self._world, dtype),
             sleep=Sleep(**numbers),
             shapes=_rounded(self._shape_table(parts), dtype),
-            static=Static(names, geometries, self._substeps, self._friction_mix, assets, self._hooks),
+            static=Static(names, geometries, self._substeps, self._friction_mix, assets, self._hooks, *further),
+            **tables,
         )
 
 

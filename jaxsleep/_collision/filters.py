@@ -1,4 +1,7 @@
-"""Which colliders may form a pair. A filter is three words: a layer, a mask, and the bits of a role."""
+"""Which colliders may form a pair. A filter is three words: a layer, a mask, and the bits of a role.
+
+In a scene with joints it goes on with the slot of the collider's body, and those which that body shuns.
+"""
 
 import jax.numpy as jnp
 from jax import Array
@@ -7,6 +10,7 @@ from jaxsleep._active import owners
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._pool.access import take
 from jaxsleep._pool.pool import Pool
+from jaxsleep._rig import Rig
 from jaxsleep._state import Kind, State, bits_of, has
 
 DYNAMIC = 1
@@ -18,14 +22,23 @@ CONVEX = 8  # neither a plane nor a mesh
 def filters(worlds: State, pool: Pool, rows: Array) -> Array:
     """Those of these colliders, along a new last axis."""
     own = worlds.colliders.rows(rows, "kind", "sensor", "collision_layer", "collision_mask")
-    kind = take(worlds.bodies.kind, owners(pool, worlds.colliders, rows))
+    bodies = owners(pool, worlds.colliders, rows)
+    kind = take(worlds.bodies.kind, bodies)
     role = bits_of(
         (kind == Kind.DYNAMIC, DYNAMIC),
         (kind != Kind.STATIC, MOVABLE),
         (own["sensor"], SENSOR),
         (~is_scenery(own["kind"]), CONVEX),
     )
-    return jnp.stack([own["collision_layer"], own["collision_mask"], role.astype("uint32")], -1)
+    words = jnp.stack([own["collision_layer"], own["collision_mask"], role.astype("uint32")], -1)
+    if worlds.rig is None:
+        return words
+    slots = [(bodies % pool.slots)[..., None], take(worlds.rig.links.shuns, bodies)]
+    return jnp.concatenate([words, *(x.astype("uint32") for x in slots)], -1)
+
+
+def filter_words(rig: Rig | None) -> int:
+    return 3 if rig is None else 4 + rig.links.shuns.shape[-1]
 
 
 def _either(both: Array, bit: int) -> Array:
@@ -33,11 +46,13 @@ def _either(both: Array, bit: int) -> Array:
 
 
 def senses(both: Array) -> Array:
-    """`both` has the shape (2, lane, 3)."""
+    """`both` has the shape (2, lane, word)."""
     return _either(both, SENSOR)
 
 
 def may_pair(both: Array) -> Array:
     a, b = both
     layers = ((a[..., 0] & b[..., 1]) != 0) & ((b[..., 0] & a[..., 1]) != 0)
+    if both.shape[-1] > 3:
+        layers &= (a[..., 3:4] != b[..., 4:]).all(-1) & (b[..., 3:4] != a[..., 4:]).all(-1)
     return layers & _either(both, CONVEX) & (_either(both, DYNAMIC) | (senses(both) & _either(both, MOVABLE)))

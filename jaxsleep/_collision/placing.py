@@ -10,6 +10,7 @@ from jaxsleep._constants import FEATURE_MARGIN
 from jaxsleep._geometry.kinds import rank
 from jaxsleep._geometry.support import Duo, Solid
 from jaxsleep._math import (
+    Pose,
     Scalar,
     Vec,
     compose,
@@ -24,22 +25,6 @@ from jaxsleep._pool.access import take
 from jaxsleep._pool.pool import Pool
 from jaxsleep._records import Snapshot
 from jaxsleep._state import Colliders, Pairs
-
-
-class Pose(NamedTuple):
-    position: Vec
-    orientation: Vec
-
-    def then(self, inner: "Pose | None") -> "Pose":
-        """The pose of something that has the `inner` one in this frame."""
-        if inner is None:
-            return self
-        return Pose(
-            self.position + rotate(self.orientation, inner.position), compose(self.orientation, inner.orientation)
-        )
-
-    def inside(self, point: Vec) -> Vec:
-        return unrotate(self.orientation, point - self.position)
 
 
 class Part(NamedTuple):

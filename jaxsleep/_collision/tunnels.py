@@ -11,17 +11,17 @@ from jax import Array
 
 from jaxsleep._active import Active, listed_parts, owners, pair_ends
 from jaxsleep._collision.filters import may_pair, senses
-from jaxsleep._collision.placing import Pose, parts_at
+from jaxsleep._collision.placing import parts_at
 from jaxsleep._collision.tree import search
 from jaxsleep._constants import SWIFT
 from jaxsleep._geometry.nearest import first_entry
 from jaxsleep._geometry.rays import Ray
 from jaxsleep._geometry.support import Kinds
-from jaxsleep._math import Scalar, Vec, dot, maximum, norm, ratio, stacked, unstacked
+from jaxsleep._math import Pose, Scalar, Vec, dot, maximum, norm, ratio, stacked, unstacked
 from jaxsleep._pool.access import combine, only, put, take, used
 from jaxsleep._pool.pool import Pool
 from jaxsleep._records import Material, Snapshot
-from jaxsleep._state import State, has_parts, kit_of, with_bodies
+from jaxsleep._state import State, has_parts, has_trees, kit_of, with_bodies
 
 
 def _ray(_: Kinds, ends: tuple[Vec, Vec], frames: tuple[Pose, Pose], part: Pose | None) -> Ray:
@@ -44,6 +44,8 @@ def stop_tunnelling(worlds: State, pool: Pool, active: Active) -> State:
         return worlds
     bodies, colliders, kit = worlds.bodies, worlds.colliders, kit_of(worlds, pool.mode)
     watched = bodies.mobile & ~_hooked(worlds, pool, active) if worlds.static.hooks.names else bodies.mobile
+    if has_trees(worlds):  # a link cannot be moved by itself
+        watched &= worlds.rig.links.tree < 0
 
     def way(parts: Array) -> tuple[tuple[Pose, Pose], Scalar]:
         """The poses of the colliders' bodies before and after the step, and how far they may go unseen."""

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsleep._devices import spans_hosts
 from jaxsleep._math import UPPER
 from jaxsleep._state import Kind
 
@@ -53,6 +54,11 @@ KEYWORDS = (*RULES, "shape", "kind", "can_sleep", "awake", "user_data", "ccd", *
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def is_known(tree: Any) -> bool:
+    """Whether this process can read all of it now."""
+    return not is_traced(tree) and not spans_hosts(tree)
 
 
 def check_concrete(user: str, tree: Any, advice: str = "") -> None:

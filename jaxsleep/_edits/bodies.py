@@ -10,12 +10,13 @@ from jax import Array
 
 from jaxsleep._batch import per_world
 from jaxsleep._devices import spans_hosts
-from jaxsleep._edits.arguments import VECTOR, Reader, Values, is_traced
+from jaxsleep._edits.arguments import VECTOR, Reader, Values, is_known, is_traced
 from jaxsleep._edits.handles import Body, look_up, select_bodies
 from jaxsleep._edits.rows import per_row
 from jaxsleep._edits.shapes import is_simple, read_body
+from jaxsleep._edits.trees import concerns_trees, edit_with_trees, forces_link
 from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
-from jaxsleep._edits.write import edit, park, read_rows, resolve
+from jaxsleep._edits.write import park, read_rows, resolve
 from jaxsleep._geometry.assets import Asset
 from jaxsleep._geometry.kinds import Geometry, is_scenery
 from jaxsleep._math import columns, cross, inverse, rotate, stacked, symmetric, unit, unrotate
@@ -61,6 +62,7 @@ def _view(state: State, handle: Body) -> BodyView:
     rows = read_rows(state, jnp.ravel(handle.index))
     tensor = symmetric(columns(rows["inertia"] * rows["mass"][:, None]))
     rows |= {"inertia": jnp.stack(list(map(stacked, tensor)), 1), "density": rows["mass"] / rows["volume"]}
+    rows |= {"friction": abs(rows["friction"])} if state.static.frictionless else {}
 
     def shaped(x: Array) -> Array:
         return jnp.where(per_row(exists, x), x, jnp.zeros_like(x)).reshape(jnp.shape(handle.index) + x.shape[1:])
@@ -144,7 +146,16 @@ def require_solid_body(state: State, handle: Body, reader: Reader, given: Values
     require_solid(reader, np.where(handle.index < 0, Kind.STATIC, given.get("kind", kinds[handle.index])), geometry)
 
 
-_edit = per_world(edit)
+_edit, _forces_link = per_world(edit_with_trees), per_world(forces_link)
+
+
+def _require_free(state: State, handle: Body, reader: Reader, given: Values) -> None:
+    if concerns_trees(state, given) and is_known((state.bodies, state.rig, handle, given)):
+        for *_, row in np.argwhere(_forces_link(state, handle, given)):
+            raise ValueError(
+                f"{reader.describe(row)} is a link of a reduced-coordinate tree, which sets its motion and its kind. "
+                "Use set_joint or set_coordinates, move the tree's base, or add its joints with reduced=False."
+            )
 
 
 def set_body(state: State, body: Any, *, wake: Any = True, **keywords: Any) -> State:
@@ -162,6 +173,7 @@ def set_body(state: State, body: Any, *, wake: Any = True, **keywords: Any) -> S
     handle, _, reader = select_bodies(state, body)
     given = read_keywords(state, reader, keywords)
     require_solid_body(state, handle, reader, given)
+    _require_free(state, handle, reader, given)
     awake = given.pop("awake", None)
     state = wake_neighbours(_edit(state, handle, given, reader.flags("wake", wake)))
     if awake is None:

@@ -1,8 +1,8 @@
 """Handles, and the other ways of saying which bodies are meant."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,85 +21,118 @@ ANY_GENERATION = -1  # an index stands for whichever body has the slot
 IF_ALIVE = -2  # and a mask may cover free slots
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Body:
-    """A handle: a slot, and how often that slot had been freed when the body got it.
-
-    One that stands for several bodies has `len`, indexing and iteration. A concrete single one is hashable.
-    """
+class Handle:
+    """One that stands for several things has `len`, indexing and iteration. A concrete single one is hashable."""
 
     index: Any
     generation: Any
 
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(cls)
+
+    @classmethod
+    def first(cls, index: Any) -> Self:
+        """For what has had these rows since the scene was built."""
+        return cls(np.asarray(index, "int32")[()], np.zeros(np.shape(index), "int32")[()])
+
+    @classmethod
+    def noun(cls) -> str:
+        return cls.__name__.lower()
+
     def __len__(self) -> int:
         if not np.shape(self.index):
-            raise TypeError("this Body stands for a single body, so it has no length")
+            raise TypeError(f"this {type(self).__name__} stands for a single {self.noun()}, so it has no length")
         return len(self.index)
 
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, key: Any) -> "Body":
+    def __getitem__(self, key: Any) -> Self:
         len(self)
         xp = namespace(self, key)
-        return Body(xp.asarray(self.index)[key], xp.asarray(self.generation)[key])
+        return type(self)(xp.asarray(self.index)[key], xp.asarray(self.generation)[key])
 
-    def __iter__(self) -> Iterator["Body"]:
+    def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Body):
+        if not isinstance(other, type(self)):
             return NotImplemented
         return np.array_equal(self.index, other.index) and np.array_equal(self.generation, other.generation)
 
     def __hash__(self) -> int:
         if is_traced(self) or np.shape(self.index):
-            raise TypeError("only a concrete Body that stands for a single body is hashable")
+            raise TypeError(f"only a concrete {type(self).__name__} that stands for a single {self.noun()} is hashable")
         return hash((int(self.index), int(self.generation)))
 
     def __repr__(self) -> str:
         with np.printoptions(threshold=SHOWN):
-            return f"Body(index={self.index}, generation={self.generation})"
+            return f"{type(self).__name__}(index={self.index}, generation={self.generation})"
 
     def _repr_html_(self) -> str:
         if not is_readable(self):
             return Table(repr(self)).html()
         slots, generations = (x.ravel() for x in np.broadcast_arrays(self.index, self.generation))
         rows = [[str(a), str(b)] for a, b in zip(slots[:SHOWN], generations, strict=False)]
-        title = f"Body({counted(len(slots), 'handle', 'handles')})"
+        title = f"{type(self).__name__}({counted(len(slots), 'handle', 'handles')})"
         return Table(title, ("index", "generation"), rows, and_more(len(slots), "handles")).html()
 
 
+class Body(Handle):
+    """A handle: a slot, and how often that slot had been freed when the body got it.
+
+    One that stands for several bodies has `len`, indexing and iteration. A concrete single one is hashable.
+    """
+
+
+class Joint(Handle):
+    """A handle for one joint or several, like a `Body`."""
+
+
+class Site(Handle):
+    """A handle for one site or several, like a `Body`."""
+
+
+H = TypeVar("H", bound=Handle)
+Names = Iterable[tuple[str, int]]
+
+
+def label(noun: str, names: Names, row: int) -> str:
+    name = next((name for name, named in names if named == row), None)
+    return f"{noun} {row}" if name is None else f"{noun} {name!r}"
+
+
 def name_of(state: State, slot: int) -> str:
-    name = next((name for name, named in state.static.names if named == slot), None)
-    return f"body {slot}" if name is None else f"body {name!r}"
+    return label("body", state.static.names, slot)
 
 
-def _as_handle(state: State, body: Any, masks: bool) -> Body:
-    if isinstance(body, Body):
-        return body
-    if isinstance(body, str):
-        names = dict(state.static.names)
-        if body not in names:
-            raise ValueError(f"body {body!r} is not a name in this scene.{suggestion(body, names)}")
-        return Body(np.int32(names[body]), np.int32(0))
-    if isinstance(body, np.ndarray) and body.dtype.kind in "UO":
-        body = body.tolist()
-    if isinstance(body, list | tuple) and (
-        not body or any(isinstance(item, Body | str | list | tuple) for item in body)
+def as_handle(kind: type[H], names: Names, given: Any, slots: int | None = None) -> H:
+    """With `slots`, it may be a mask over so many."""
+    noun, masks = kind.noun(), slots is not None
+    if isinstance(given, kind):
+        return given
+    if isinstance(given, str):
+        if given not in (known := dict(names)):
+            raise ValueError(f"{noun} {given!r} is not a name in this scene.{suggestion(given, known)}")
+        return kind.first(known[given])
+    if isinstance(given, Handle):
+        raise TypeError(f"{noun} must be a {kind.__name__}, a name or an index, got a {type(given).__name__}")
+    if isinstance(given, np.ndarray) and given.dtype.kind in "UO":
+        given = given.tolist()
+    if isinstance(given, list | tuple) and (
+        not given or any(isinstance(item, Handle | str | list | tuple) for item in given)
     ):
-        parts = [_as_handle(state, item, False) for item in body] + [Body(*np.zeros((2, 0), "int32"))]
+        parts = [as_handle(kind, names, item) for item in given] + [kind.first([])]
         xp = namespace(parts)
         return jax.tree.map(lambda *leaves: xp.concatenate([xp.ravel(x) for x in leaves]), *parts)
     wants = "a handle, a name, an index or a list of them" + (", or a mask over all slots" if masks else "")
-    index = Reader(None, None, lambda _: "this call").array("body", body, "iub" if masks else "iu", wants)
-    if index.dtype.kind != "b":
-        return Body(index, np.full(index.shape, ANY_GENERATION, "int32"))
-    slots = state.bodies.alive.shape[-1]
+    index = Reader(None, None, lambda _: "this call").array(noun, given, "iub" if masks else "iu", wants)
+    if slots is None or index.dtype.kind != "b":
+        return kind(index, np.full(index.shape, ANY_GENERATION, "int32"))
     if index.shape != (slots,):
-        raise ValueError(f"a mask for body must have one entry per slot, shape ({slots},), got shape {index.shape}")
-    return Body(namespace(index).where(index, np.arange(slots, dtype="int32"), -1), np.full(slots, IF_ALIVE, "int32"))
+        raise ValueError(f"a mask for {noun} must have one entry per slot, shape ({slots},), got shape {index.shape}")
+    return kind(namespace(index).where(index, np.arange(slots, dtype="int32"), -1), np.full(slots, IF_ALIVE, "int32"))
 
 
 class Selection(NamedTuple):
@@ -125,7 +158,7 @@ def _skipped_rows(state: State, index: np.ndarray, generation: np.ndarray) -> np
 
 
 def select_bodies(state: State, body: Any, *, masks: bool = True, strict: bool = True) -> Selection:
-    handle = _as_handle(state, body, masks)
+    handle = as_handle(Body, state.static.names, body, state.bodies.alive.shape[-1] if masks else None)
     xp, shape = namespace(handle), np.shape(handle.index)
     index, generation = (xp.broadcast_to(xp.asarray(x), shape).reshape(-1) for x in (handle.index, handle.generation))
     skipped = _skipped_rows(state, index, generation) if strict and xp is np else False
@@ -145,3 +178,16 @@ def look_up(state: State, handle: Body) -> tuple[Array, Array]:
     exists = (index >= 0) & (index < len(bodies.alive)) & take(bodies.alive, index)
     exists &= (generation < 0) | (take(bodies.generation, index) == generation)
     return exists, ~exists & (index != -1) & (generation != IF_ALIVE)
+
+
+def select_rows(kind: type[Handle], names: Names, given: Any, count: int, dtype: Any) -> tuple[Any, Reader]:
+    """The flat indices of joints or sites, of which there are so many, and a reader for their arguments."""
+    index, noun = as_handle(kind, names, given).index, kind.noun()
+    shape, index = np.shape(index), namespace(index).asarray(index).reshape(-1)
+    if (known := not is_traced(index)) and (outside := (index < -1) | (index >= count)).any():
+        raise InvalidHandle(f"{noun} {index[outside][0]} does not exist: this state has {noun}s 0 to {count - 1}")
+
+    def describe(row: int) -> str:
+        return label(noun, names, index[row]) if known and row < len(index) and index[row] >= 0 else f"the given {noun}"
+
+    return index.astype("int32"), Reader(dtype, shape, describe, known and index < 0)

@@ -4,20 +4,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsleep._batch import per_world
-from jaxsleep._edits.arguments import Reader, Values
+from jaxsleep._edits.arguments import Reader, Values, is_known
 from jaxsleep._edits.bodies import read_keywords, require_solid
+from jaxsleep._edits.cuts import detach, needed_by_models
 from jaxsleep._edits.handles import Body, look_up, select_bodies
 from jaxsleep._edits.parts import belonging, has_room, lowest_free, release, write_colliders, write_columns
 from jaxsleep._edits.rows import blank_body, blank_colliders, blank_rows, new_rows, shape_of_group, with_defaults
 from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, wake_neighbours, with_woken
-from jaxsleep._edits.write import checked, non_finite, relabelled, resolve, write_rows
+from jaxsleep._edits.write import checked, non_finite, relabelled, report, resolve, write_rows
 from jaxsleep._pool.access import only, take, used
 from jaxsleep._pool.lists import arange
 from jaxsleep._sleep.notice import fingerprint
-from jaxsleep._state import Health, Kind, Pending, State, check_state, has_parts, with_bodies, with_fault
+from jaxsleep._state import Health, Kind, Pending, State, check_state, has_parts, has_trees, with_bodies, with_fault
 from jaxsleep._status import Status
 
 
@@ -72,8 +74,11 @@ def spawn(
 @per_world
 def _remove(state: State, handle: Body, wake: Array) -> State:
     state, rows = resolve(state, handle)
+    if has_trees(state):
+        needed = needed_by_models(state, rows)
+        state, rows = report(state, Status.INVALID_VALUE, needed, rows), only(~needed, rows)
     mates, woken = islands_of(state.bodies, rows), islands_of(state.bodies, only(wake, rows))
-    state = wake_neighbours(disturbance(state, only(wake, rows), None))
+    state = detach(wake_neighbours(disturbance(state, only(wake, rows), None)), rows)
     blank = blank_rows(len(rows), state.dt.dtype, has_parts(state))
     blank |= {"seen": fingerprint(blank), "generation": take(state.bodies.generation, rows) + 1}
     colliders = only(used(belonging(state, rows)), arange(len(state.colliders.kind))) if has_parts(state) else rows
@@ -82,10 +87,24 @@ def _remove(state: State, handle: Body, wake: Array) -> State:
     return with_woken(with_bodies(state, **relabelled(state.bodies, mates)), woken)
 
 
+@per_world
+def _needed_by_models(state: State, handle: Body) -> Array:
+    return needed_by_models(*resolve(state, handle))
+
+
 def remove(state: State, body: Any, *, wake: Any = True) -> State:
-    """Frees the slots of these bodies, which makes their handles and names invalid, and wakes what touched them."""
+    """Frees the slots of these bodies, which makes their handles and names invalid, and wakes what touched them.
+
+    Their joints go too.
+    """
     check_state(state)
     handle, _, reader = select_bodies(state, body)
+    if has_trees(state) and is_known((state.bodies, state.rig, handle)):
+        for *_, row in np.argwhere(_needed_by_models(state, handle)):
+            raise ValueError(
+                f"{reader.describe(row)} is part of a model's tree, which cannot be taken apart. "
+                "Remove all its links in one call, as in remove(state, model.bodies)."
+            )
     return _remove(state, handle, reader.flags("wake", wake))
 
 

@@ -98,17 +98,17 @@ def differs(a: Any, b: Any) -> Any:
     return (a != b).any(tuple(range(1, a.ndim)))
 
 
-def _keep(xp: Any, same: Any, new: Any, old: Any) -> Any:
+def keep(xp: Any, same: Any, new: Any, old: Any) -> Any:
     """The old bits where nothing really changes, but always the derivative of the new value."""
     if xp is np:
         return np.where(per_row(same, new), old, new)
     return xp.where(per_row(same, new), jax.lax.stop_gradient(old) + (new - jax.lax.stop_gradient(new)), new)
 
 
-def _unless_rounding(xp: Any, new: Any, old: Any) -> Any:
+def unless_rounding(xp: Any, new: Any, old: Any) -> Any:
     """Writing back what `get_body` returned must not count as a change."""
     axes = tuple(range(1, new.ndim))
-    return _keep(xp, abs(new - old).max(axes) <= 8 * np.finfo(new.dtype).eps * abs(old).max(axes), new, old)
+    return keep(xp, abs(new - old).max(axes) <= 8 * np.finfo(new.dtype).eps * abs(old).max(axes), new, old)
 
 
 def updated(xp: Any, old: Values, given: Values, form: Form | None, reshaped: Any) -> Values:
@@ -125,17 +125,17 @@ def updated(xp: Any, old: Values, given: Values, form: Form | None, reshaped: An
         center = old["bounds"][:, :3] if "bounds" in old else shape_mass(xp, old["shape_kind"], old["size"]).center
         follow = {"center_of_mass": form.center + (old["center_of_mass"] - center), "inertia": form.inertia}
         follow |= {"volume": form.volume} | ({"bounds": form.bounds} if "bounds" in old else {})
-        new = {name: _keep(xp, ~reshaped & old["alive"], x, old[name]) for name, x in follow.items()} | new
+        new = {name: keep(xp, ~reshaped & old["alive"], x, old[name]) for name, x in follow.items()} | new
         new |= {"parts_made": form.parts} if "bounds" in old else {}
         if "mass" not in given:
-            scaled = _unless_rounding(xp, old["mass"] * (new["volume"] / old["volume"]), old["mass"])
+            scaled = unless_rounding(xp, old["mass"] * (new["volume"] / old["volume"]), old["mass"])
             new["mass"] = xp.where(old["mass_given"], old["mass"], scaled)
     if "density" in given:
-        new["mass"] = _unless_rounding(xp, given["density"] * (old | new)["volume"], old["mass"])
+        new["mass"] = unless_rounding(xp, given["density"] * (old | new)["volume"], old["mass"])
     if "mass" in given or "density" in given:
         new["mass_given"] = xp.full(len(new["mass"]), "mass" in given)
     if "inertia" in given:
-        new["inertia"] = _unless_rounding(xp, given["inertia"] / (old | new)["mass"][:, None], old["inertia"])
+        new["inertia"] = unless_rounding(xp, given["inertia"] / (old | new)["mass"][:, None], old["inertia"])
     return new
 
 

@@ -9,11 +9,24 @@ from jax import Array
 from jaxsleep._active import owners, pairs_of, per_part
 from jaxsleep._collision.filters import filters, may_pair, senses
 from jaxsleep._collision.measure import touch_margin
-from jaxsleep._collision.placing import Pose
 from jaxsleep._collision.tree import search
 from jaxsleep._constants import FAR, TOUCH_MOST
 from jaxsleep._geometry.kinds import Geometry, is_round, reach, width
-from jaxsleep._math import Vec, columns, dot, maximum, minimum, most, rotation_matrix, select, sign, stacked, unit, vec
+from jaxsleep._math import (
+    Pose,
+    Vec,
+    columns,
+    dot,
+    maximum,
+    minimum,
+    most,
+    rotation_matrix,
+    select,
+    sign,
+    stacked,
+    unit,
+    vec,
+)
 from jaxsleep._pool.access import only, put, take, used
 from jaxsleep._pool.lanes import Groups
 from jaxsleep._pool.lists import Rows, when

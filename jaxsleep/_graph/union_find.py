@@ -1,23 +1,27 @@
 """Connected components inside `jit`."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsleep._math import any_of
 from jaxsleep._pool.access import combine, only, put, take, used
 from jaxsleep._pool.lists import Rows
 
+_Ends = Callable[[Array], Array]
 
-def components(parent: Array, nodes: Rows, edges: Rows, ends: Callable[[Array], Array]) -> Array:
+
+def components(parent: Array, nodes: Rows, edges: Sequence[tuple[Rows, _Ends]]) -> Array:
     """Points each listed node at the lowest node of its component.
 
-    Each must start at the lowest node of a set already known to be connected, such as itself. `ends` gives the
-    (2, lane) nodes of a chunk of edges, or nowhere for a row that is no edge. Hooking roots and then jumping pointers
-    takes a logarithmic number of rounds, where spreading labels takes as many as the graph is wide.
+    Each must start at the lowest node of a set already known to be connected, such as itself. Each list of edges has
+    a function that gives the (2, lane) nodes of a chunk, or nowhere for a row that is no edge. Hooking roots and then
+    jumping pointers takes a logarithmic number of rounds, where spreading labels takes as many as the graph is wide.
     """
 
-    def hook(rows: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def hook(ends: _Ends, rows: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         parent, changed = carry
         nodes = ends(rows)
         a, b = take(parent, nodes)
@@ -31,8 +35,10 @@ def components(parent: Array, nodes: Rows, edges: Rows, ends: Callable[[Array], 
         return put(parent, rows, new), changed | (used(rows) & (new != old)).any()
 
     def merge(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        parent, hooked = edges.fold(hook, (carry[0], jnp.bool_(False)))
+        parent, hooked = carry[0], jnp.bool_(False)
+        for listed, ends in edges:
+            parent, hooked = listed.fold(functools.partial(hook, ends), (parent, hooked))
         flatten = lax.while_loop(lambda c: c[1], lambda c: nodes.fold(jump, (c[0], jnp.bool_(False))), (parent, hooked))
         return flatten[0], hooked
 
-    return lax.while_loop(lambda c: c[1], merge, (parent, edges.count > 0))[0]
+    return lax.while_loop(lambda c: c[1], merge, (parent, any_of(listed.count > 0 for listed, _ in edges)))[0]

@@ -9,6 +9,7 @@ from jaxsleep._models.phrases import counted, named
 
 FILTER_BITS = 15  # of contype and conaffinity
 _SHOWN_GROUPS = 3  # MuJoCo draws the geoms of groups 0 to 2
+_GREY = (0.5, 0.5, 0.5, 1)  # a geom of this colour takes that of its material
 _READ_OPTIONS = {"timestep", "gravity", "disableflags", "enableflags", "disableactuator"}
 _FLUID_OPTIONS = {"density", "viscosity", "wind"}
 _READ_FLAGS = {
@@ -60,14 +61,14 @@ def simulated_equalities(m: Any) -> np.ndarray:
     return _among(m.eq_type, "mjtEq", "CONNECT", "WELD", "JOINT") & m.eq_active0.astype(bool)
 
 
-def _on_joint(m: Any) -> np.ndarray:
+def on_joint(m: Any) -> np.ndarray:
     return _among(m.actuator_trntype, "mjtTrn", "JOINT", "JOINTINPARENT")  # the same for hinges and sliders
 
 
 def _actuator_obstacles(m: Any) -> dict[str, np.ndarray]:
     """Each reason to leave an actuator out, and the actuators that have it."""
     target, group = m.actuator_trnid[:, 0], m.actuator_group
-    on_joint, on_tendon = _on_joint(m), _among(m.actuator_trntype, "mjtTrn", "TENDON")
+    direct, on_tendon = on_joint(m), _among(m.actuator_trntype, "mjtTrn", "TENDON")
     on_scalar = np.isin(target, np.flatnonzero(_among(m.jnt_type, "mjtJoint", "HINGE", "SLIDE")))
     on_fixed = np.isin(target, np.flatnonzero(simulated_tendons(m)))
     muscle = _among(m.actuator_gaintype, "mjtGain", "MUSCLE")
@@ -78,9 +79,9 @@ def _actuator_obstacles(m: Any) -> dict[str, np.ndarray]:
         "plugin actuators": m.actuator_plugin >= 0,
         "muscles": muscle,
         "adhesion actuators": _among(m.actuator_trntype, "mjtTrn", "BODY"),
-        "actuators on ball or free joints": on_joint & ~on_scalar,
+        "actuators on ball or free joints": direct & ~on_scalar,
         "actuators on spatial tendons": on_tendon & ~on_fixed,
-        "actuators on sites, slider-cranks or orientations": ~on_joint & ~on_tendon,
+        "actuators on sites, slider-cranks or orientations": ~direct & ~on_tendon,
         "actuators with activation dynamics": ~_among(m.actuator_dyntype, "mjtDyn", "NONE") | (m.actuator_actnum > 0),
         "actuators with a varying gain or a nonlinear bias": ~linear,
         "actuators without exactly one control and one force": (m.actuator_ctrlnum != 1) | (m.actuator_outnum != 1),
@@ -142,9 +143,9 @@ def _joints(m: Any, plain: Any) -> list[str]:
     def of_dofs(mask: np.ndarray) -> np.ndarray:
         return np.isin(np.arange(m.njnt), m.dof_jntid[mask])
 
-    kept, on_joint, target = simulated_actuators(m), _on_joint(m), m.actuator_trnid[:, 0]
-    shared = np.bincount(target[kept & on_joint], minlength=m.njnt) > 1
-    for tendon in target[kept & ~on_joint]:
+    kept, direct, target = simulated_actuators(m), on_joint(m), m.actuator_trnid[:, 0]
+    shared = np.bincount(target[kept & direct], minlength=m.njnt) > 1
+    for tendon in target[kept & ~direct]:
         shared[m.wrap_objid[m.tendon_adr[tendon] :][: m.tendon_num[tendon]]] = True
     limited = m.jnt_limited.astype(bool)
     soft_friction = of_dofs((m.dof_frictionloss > 0) & _softened(m.dof_solref, m.dof_solimp, plain))
@@ -203,11 +204,17 @@ def _actuators(m: Any) -> list[str]:
     return phrases + _named(m, "actuator", features, kept)
 
 
-def _looks(m: Any, plain: Any) -> list[str]:
+def geom_colours(m: Any) -> tuple[np.ndarray, np.ndarray]:
+    """(geom, 4), and whether MuJoCo shows each."""
     colours = m.geom_rgba.copy()
-    inherits = (m.geom_matid >= 0) & ~_rows(colours != plain.geom_rgba)
+    inherits = (m.geom_matid >= 0) & ~_rows(colours != _GREY)
     colours[inherits] = m.mat_rgba[m.geom_matid[inherits]]
-    shown = (m.geom_group < _SHOWN_GROUPS) & (colours[:, 3] > 0)
+    return colours, (m.geom_group < _SHOWN_GROUPS) & (colours[:, 3] > 0)
+
+
+def _looks(m: Any, plain: Any) -> list[str]:
+    colours, shown = geom_colours(m)
+    shown &= m.geom_bodyid > 0  # each geom of the world is a body of its own
     painted = np.unique(np.column_stack([m.geom_bodyid, colours])[shown], axis=0)[:, 0].astype(int)
     fields = ("emission", "specular", "shininess", "reflectance", "metallic", "roughness")
     finish = np.column_stack([getattr(m, f"mat_{field}") != getattr(plain, f"mat_{field}") for field in fields])

@@ -59,10 +59,17 @@ def combine(operation: str, table: Array, index: Array, rows: Any) -> Array:
     return getattr(table.at[index], operation)(jnp.asarray(rows, table.dtype), mode="drop", wrap_negative_indices=False)
 
 
-def only(condition: Array, index: Array) -> Array:
+def only(condition: Array | bool, index: Array) -> Array:
     """`index` where the condition holds, and nowhere elsewhere."""
     return lax.select(jnp.broadcast_to(condition, index.shape), index, lax.full_like(index, NOWHERE))
 
 
 def used(index: Array) -> Array:
     return index != NOWHERE
+
+
+def or_zero(rows: Array, index: Index) -> Array:
+    """Rows that were taken at this index, with zeros for those from nowhere."""
+    if not isinstance(index, Array):
+        return rows
+    return jnp.where(lax.expand_dims(used(index), range(index.ndim, rows.ndim)), rows, jnp.zeros((), rows.dtype))

@@ -65,3 +65,10 @@ def with_derivative(function: Callable[..., T], options: tuple[Any, ...], values
     return jax.tree.unflatten(
         like, _attached(lambda: program_of(function, options, structure, dtypes)[0], flat, arrays)
     )
+
+
+def fused(function: Callable[..., T], *arguments: Any) -> T:
+    """A function of one lane as one loop, for arrays that broadcast. Its results are floats, and have derivatives."""
+    arrays, structure = jax.tree.flatten(arguments)
+    program, results = program_of(function, (), structure, tuple(x.dtype for x in arrays))
+    return results.unflatten(_attached(lambda: program, _run(program, lax.stop_gradient(arrays)), arrays))[0]

@@ -14,7 +14,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxsleep._pool import lanes
-from jaxsleep._pool.access import Block, Index, add, lane_axis, put, take, used
+from jaxsleep._pool.access import Block, Index, add, lane_axis, or_zero, put, take
 from jaxsleep._pool.lanes import Groups, Kernel, Names, floats, merged
 from jaxsleep._pool.lists import count_up
 
@@ -80,6 +80,10 @@ def _gather(tables: Groups, visit: Visit) -> Groups:
     return {key: {name: take(table, visit.rows[key]) for name, table in group.items()} for key, group in tables.items()}
 
 
+def _unless_nowhere(rows: Groups, visit: Visit) -> Groups:
+    return {key: {name: or_zero(x, visit.rows[key]) for name, x in group.items()} for key, group in rows.items()}
+
+
 def _scatter(tables: Groups, visit: Visit, rows: Groups, adds: Names) -> Groups:
     def write(key: str, name: str) -> Array:
         return (add if (key, name) in adds else put)(tables[key][name], visit.rows[key], rows[key][name])
@@ -98,7 +102,7 @@ def _open(how: Any, settings: _Settings, step: Pass, visit: Visit, rows: Groups,
 
 
 def _inputs(settings: _Settings, step: Pass, visit: Visit, rows: Groups) -> Groups:
-    rows = rows | {"lane": visit.lane or {}}
+    rows = (_unless_nowhere(rows, visit) if step.kernel.whole else rows) | {"lane": visit.lane or {}}
     return rows | _open(lanes.apply, settings, step, visit, rows) if step.openings else rows
 
 
@@ -173,21 +177,14 @@ def _forward(settings: _Settings, phases: Sequence[Rounds], tables: Groups, reco
     return (changed, (phases, tables, tapes)) if record else changed
 
 
-def _unless_nowhere(rows: Array, index: Index) -> Array:
-    """A write to nowhere has no cotangent, but reading it back gives that of the last row."""
-    if not isinstance(index, Array):
-        return rows
-    return jnp.where(lax.expand_dims(used(index), range(index.ndim, rows.ndim)), rows, 0)
-
-
 def _undo_phase(settings: _Settings, phase: Rounds, final: Groups, tapes: list[Groups], cotangents: Groups) -> Groups:
     def undo_chunk(step: Pass, tape: Groups, round: Array, i: Array, cotangents: Groups) -> Groups:
         k, writes = step.chunks - 1 - i, step.kernel.writes
         visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
         rows = _gather(_without(_pick(final, step.reads), _names(tape)), visit)
         rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
-        incoming = _gather(_pick(cotangents, step.changes), visit)
-        incoming = {key: {n: _unless_nowhere(x, visit.rows[key]) for n, x in g.items()} for key, g in incoming.items()}
+        # A write to nowhere has no cotangent, but reading it back gives that of the last row.
+        incoming = _unless_nowhere(_gather(_pick(cotangents, step.changes), visit), visit)
         # XLA would fuse the read into the write that clears these rows, and copy the whole table for the kernel.
         cleared = _without(_pick(incoming, writes), step.reads)
         cleared = jax.tree.map(lanes.stored, cleared) if settings.cpu else cleared

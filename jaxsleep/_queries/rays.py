@@ -5,12 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._collision.placing import Pose
 from jaxsleep._geometry.hierarchy import Beam, Items, keep_lowest, rows_of
 from jaxsleep._geometry.nearest import first_entry
 from jaxsleep._geometry.rays import Ray, below, stretch_in
 from jaxsleep._geometry.support import Kinds
-from jaxsleep._math import Vec, dot, rotate, select, unit, unrotate
+from jaxsleep._math import Pose, Vec, dot, rotate, select, unit, unrotate
 from jaxsleep._pool.access import used
 from jaxsleep._pool.jacobians import with_derivative
 from jaxsleep._queries.sight import Chunk, Filter, Shaped, View

@@ -3,12 +3,13 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._active import Active, pair_ends, swapped
+from jaxsleep._active import Active, holds, joint_ends, pair_ends, swapped
 from jaxsleep._constants import SUPPORT_SLOPE
 from jaxsleep._math import columns, dot, nonzero, norm, rotate
 from jaxsleep._pool.access import only, put, take
 from jaxsleep._pool.pool import Pool
 from jaxsleep._records import Manifold, Snapshot
+from jaxsleep._rig import JointKind
 from jaxsleep._sleep.islands import whole_islands
 from jaxsleep._state import Contact, State, has
 
@@ -22,10 +23,17 @@ def _parked(worlds: State, pool: Pool, active: Active) -> Array:
         a, b = (Snapshot.unpack(columns(side)) for side in take(bodies.snapshot, ends))
         normal = rotate(a.orientation, Manifold.unpack(columns(take(pairs.manifold, rows))).normal)
         pull = b.acceleration - a.acceleration
-        holds = has(take(pairs.flags, rows), Contact.TOUCHING) & (dot(normal, pull) < -SUPPORT_SLOPE * norm(pull))
-        return put(supported, only((holds & ~take(bodies.mobile, ends).all(0))[None], ends), True)
+        bears = has(take(pairs.flags, rows), Contact.TOUCHING) & (dot(normal, pull) < -SUPPORT_SLOPE * norm(pull))
+        return put(supported, only((bears & ~take(bodies.mobile, ends).all(0))[None], ends), True)
 
-    supported = whole_islands(pool, bodies.island, active.pairs.fold(find_support, jnp.zeros(pool.size, bool)))
+    def find_hold(rows: Array, supported: Array) -> Array:
+        ends = joint_ends(worlds, pool, rows)
+        fixed = ~holds(bodies.mobile, ends).all(0) & (take(worlds.rig.joints.kind, rows) < JointKind.FREE)
+        return put(supported, only(fixed[None], ends), True)
+
+    supported = active.pairs.fold(find_support, jnp.zeros(pool.size, bool))
+    supported = supported if active.joints is None else active.joints.fold(find_hold, supported)
+    supported = whole_islands(pool, bodies.island, supported)
     now = Snapshot.unpack(columns(bodies.snapshot))
     fast = norm(now.velocity) + norm(now.spin) * now.radius > 2 * pool.spread(worlds.sleep.linear)
     return whole_islands(pool, bodies.island, (nonzero(now.acceleration) & ~supported) | fast)

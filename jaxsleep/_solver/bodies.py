@@ -27,6 +27,7 @@ from jaxsleep._math import (
 )
 from jaxsleep._pool.lanes import Groups, kernel
 from jaxsleep._records import Snapshot
+from jaxsleep._solver.response import Response
 from jaxsleep._state import Health, Kind
 
 
@@ -63,6 +64,12 @@ def load_body(substeps: int, body: Any, world: Any) -> Groups:
     return {
         "solver": rows | {"gain": vec(*now.acceleration * substep, *spin_up), "keep": Vec([linear] * 3 + [angular] * 3)}
     }
+
+
+@kernel(reads={"body": "snapshot"}, writes={"solver": "response"})
+def load_response(body: Any) -> Groups:
+    now = Snapshot.unpack(body.snapshot)
+    return {"solver": {"response": Response.of_free_body(now.inverse_mass, now.inverse_inertia).pack()}}
 
 
 @kernel(

@@ -2,7 +2,7 @@
 
 All seven rows of a manifold are functions of one relative twist, taken at its origin. Its *pressing* half is the
 speed along the normal and the two rates of tilt, and its *sliding* half the two tangential speeds and the spin about
-the normal. Only `Link` knows that the two sides are rigid bodies. Lengths along the normal are divided by the length
+the normal. Only a `Link` knows what the two sides are. Lengths along the normal are divided by the length
 of a substep, so the sweeps need no time step.
 """
 
@@ -12,7 +12,6 @@ from jaxsleep._collision.materials import MIXES
 from jaxsleep._collision.measure import Measure, measure, swing
 from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, POINTS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
 from jaxsleep._math import (
-    UPPER,
     Record,
     Scalar,
     Vec,
@@ -35,51 +34,10 @@ from jaxsleep._math import (
 )
 from jaxsleep._pool.lanes import Groups, kernel
 from jaxsleep._records import Load, Manifold, Material, Snapshot
+from jaxsleep._solver.links import Link
 from jaxsleep._state import Contact, has
 
 _LEAST_ARM = 1e-6  # m; keeps the twist row of a single point finite
-
-
-class Link(Record):
-    """J and M⁻¹Jᵀ: from the twists of the two sides to the relative one, and from an impulse back."""
-
-    axes: Vec = field(3, 3)  # the normal and two tangents
-    levers: Vec = field(2, 3)
-    inverse_mass: Vec = field(2)
-    inverse_inertia: Vec = field(2, 6)
-
-    def relative(self, twists: Vec) -> tuple[Vec, Vec]:
-        """The pressing and sliding halves."""
-        a, b = (twist[:3] + cross(twist[3:], lever) for twist, lever in zip(twists, self.levers, strict=True))
-        linear, angular = self.axes @ (b - a), self.axes @ (twists[1][3:] - twists[0][3:])
-        return vec(linear[0], *angular[1:]), vec(*linear[1:], angular[0])
-
-    def respond(self, pressing: Vec, sliding: Vec | None = None) -> Vec:
-        """The change of both twists."""
-        normal, tangent, other = self.axes
-        impulse, moment = normal * pressing[0], tangent * pressing[1] + other * pressing[2]
-        if sliding is not None:
-            impulse, moment = impulse + tangent * sliding[0] + other * sliding[1], moment + normal * sliding[2]
-        sides = zip(self.levers, self.inverse_mass, self.inverse_inertia, strict=True)
-        a, b = (vec(*impulse * mass, *symmetric(inertia) @ (cross(r, impulse) + moment)) for r, mass, inertia in sides)
-        return vec(-a, b)
-
-    def compliance(self, shares: Vec) -> tuple[Vec, Vec, Vec]:
-        """J M⁻¹Jᵀ in blocks: pressing, sliding from pressing, and sliding. Each side has 1 / share of its mass."""
-        order = (0, 4, 5, 1, 2, 3)
-        entries: dict[tuple[int, int], Scalar] = {}
-        for lever, mass, inertia, share in zip(
-            self.levers, self.inverse_mass, self.inverse_inertia, shares, strict=True
-        ):
-            arms = [*(cross(lever, axis) for axis in self.axes), *self.axes]
-            turns = [symmetric(inertia * share) @ arm for arm in arms]
-            for i in range(6):
-                for j in range(i, 6):
-                    entry = dot(arms[order[i]], turns[order[j]])
-                    entry = entry + mass * share if i == j and order[i] < 3 else entry
-                    entries[i, j] = entries[i, j] + entry if (i, j) in entries else entry
-        coupling = Vec(Vec(entries[j, 3 + i] for j in range(3)) for i in range(3))
-        return Vec(entries[at] for at in UPPER), coupling, Vec(entries[3 + i, 3 + j] for i, j in UPPER)
 
 
 class Pressing(Record):
@@ -134,13 +92,23 @@ def _roll(manifold: Manifold, measured: Measure, spin: Vec, warm: Load) -> Vec:
         "sides": "snapshot",
         "moment": "impact_time",
         "world": "gravity dt",
+        "solver": "response",
         "lane": "first_share second_share struck",
     },
     writes={"rows": "link pressing sliding targets impulses"},
-    adds={"solver": "free"},
+    adds={"solver": "free impulse"},
 )
 def load_contact(
-    substeps: int, mix: str, rolls: bool, pair: Any, sides: Any, moment: Any, world: Any, lane: Any
+    form: type[Link],
+    substeps: int,
+    mix: str,
+    rolls: bool,
+    pair: Any,
+    sides: Any,
+    moment: Any,
+    world: Any,
+    lane: Any,
+    solver: Any = None,
 ) -> Groups:
     a, b = map(Snapshot.unpack, sides.snapshot)
     rate, substep = substeps * reciprocal(world.dt), world.dt / substeps
@@ -157,12 +125,7 @@ def load_contact(
     if rolls:
         ahead = _roll(manifold, measured, b.spin, warm) * select(lane.struck, 0 * substep, 0.5 * world.dt)
         origin = origin + ahead
-    link = Link(
-        axes,
-        vec(measured.between + origin, origin),
-        vec(a.inverse_mass, b.inverse_mass),
-        vec(a.inverse_inertia, b.inverse_inertia),
-    )
+    link = form.of(axes, vec(measured.between + origin, origin), a, b, solver)
     drift = link.relative(Vec(select(side.inverse_mass == 0, vec(*side.velocity, *side.spin), 0.0) for side in (a, b)))
     if rolls:  # the swings already have what that adds to the speeds
         drift = vec(drift[0][0] - dot(axes[0], cross(b.spin - a.spin, ahead)), *drift[0][1:]), drift[1]
@@ -183,7 +146,7 @@ def load_contact(
     _, center_x, center_y = pressing.center(warm.normal)
     along, across = axes[1:] @ warm.friction
     impulses = Impulses(warm.normal, vec(along, across, warm.twist + center_x * across - center_y * along))
-    warm_start = link.respond(pressing.resultant(impulses.normal), impulses.sliding)
+    warm_start = link.respond("impulse", pressing.resultant(impulses.normal), impulses.sliding)
 
     # The least speeds that the points may have after an impact at this moment, carried back to the start of the step.
     time = select(lane.struck, moment.impact_time, 0.0)
@@ -195,7 +158,7 @@ def load_contact(
         for hit, up, late, speed in zip(hits, bounce, arrive, measured.speeds, strict=True)
     )
     rows = {"link": link.pack(), "pressing": pressing.pack(), "sliding": sliding.pack(), "targets": targets}
-    return {"rows": rows | {"impulses": impulses.pack()}, "solver": {"free": -warm_start}}
+    return {"rows": rows | {"impulses": impulses.pack()}, "solver": {"free": -warm_start.pop("twist")} | warm_start}
 
 
 def _press(rows: Pressing, twist: Vec, old: Vec, biases: Vec, leak: float = 0) -> Vec:
@@ -232,63 +195,65 @@ def _gaps(link: Link, rows: Pressing, solver: Any, lane: Any) -> Vec:
     return straight + rows.swings * (0.5 * lane.elapsed * lane.elapsed)
 
 
-def _sweep_with_friction(rows: Any, solver: Any, old: Impulses, biases: Vec) -> tuple[Impulses, Vec]:
-    link, pressing, sliding = Link.unpack(rows.link), Pressing.unpack(rows.pressing), Sliding.unpack(rows.sliding)
+def _sweep_with_friction(
+    form: type[Link], tally: str, rows: Any, solver: Any, old: Impulses, biases: Vec
+) -> tuple[Impulses, dict[str, Vec]]:
+    link, pressing, sliding = form.unpack(rows.link), Pressing.unpack(rows.pressing), Sliding.unpack(rows.sliding)
     approach, slip = link.relative(solver.twist)
     normal = _press(pressing, approach + pressing.drift, old.normal, biases)
     pressed = pressing.resultant(normal - old.normal)
     friction = _rub(pressing, sliding, slip + sliding.drift + sliding.coupling @ pressed, old.sliding, normal)
-    return Impulses(normal, friction), link.respond(pressed, friction - old.sliding)
+    return Impulses(normal, friction), link.respond(tally, pressed, friction - old.sliding)
 
 
 @kernel(
     reads={"rows": "link pressing sliding targets total", "solver": "twist"},
     writes={"rows": "total"},
-    adds={"solver": "twist"},
+    adds={"solver": "twist blow"},
 )
-def strike(rows: Any, solver: Any) -> Groups:
+def strike(form: type[Link], rows: Any, solver: Any) -> Groups:
     """One sweep of an impact. Its impulses count towards the step's total, but do not warm start anything."""
-    impulses, change = _sweep_with_friction(rows, solver, Impulses.unpack(rows.total), -rows.targets)
-    return {"rows": {"total": impulses.pack()}, "solver": {"twist": change}}
+    impulses, change = _sweep_with_friction(form, "blow", rows, solver, Impulses.unpack(rows.total), -rows.targets)
+    return {"rows": {"total": impulses.pack()}, "solver": change}
 
 
 @kernel(
     reads={"rows": "link pressing impulses", "solver": "twist travel", "lane": "elapsed"},
     writes={"rows": "impulses"},
-    adds={"solver": "twist"},
+    adds={"solver": "twist impulse"},
 )
-def push(rows: Any, solver: Any, lane: Any) -> Groups:
+def push(form: type[Link], rows: Any, solver: Any, lane: Any) -> Groups:
     """The biased sweep: overlaps act as springs, and gaps may close. Friction here would topple stacks."""
-    link, pressing, old = Link.unpack(rows.link), Pressing.unpack(rows.pressing), Impulses.unpack(rows.impulses)
+    link, pressing, old = form.unpack(rows.link), Pressing.unpack(rows.pressing), Impulses.unpack(rows.impulses)
     gaps = _gaps(link, pressing, solver, lane)
     biases = Vec(select(gap > 0, gap, maximum(PUSH_RATE * gap, -PUSH_SPEED)) for gap in gaps)
     biases = biases + pressing.swings * (lane.elapsed + 0.5)
     # It leaks across a gap too. Otherwise it would close gaps exactly, and rounding would decide whether it leaks.
     normal = _press(pressing, link.relative(solver.twist)[0] + pressing.drift, old.normal, biases, LEAK)
-    change = link.respond(pressing.resultant(normal - old.normal))
-    return {"rows": {"impulses": old.replace(normal=normal).pack()}, "solver": {"twist": change}}
+    change = link.respond("impulse", pressing.resultant(normal - old.normal))
+    return {"rows": {"impulses": old.replace(normal=normal).pack()}, "solver": change}
 
 
 @kernel(
     reads={"rows": "link pressing sliding impulses", "solver": "twist travel", "lane": "elapsed"},
     writes={"rows": "impulses"},
-    adds={"rows": "total", "solver": "twist"},
+    adds={"rows": "total", "solver": "twist impulse"},
 )
-def relax(rows: Any, solver: Any, lane: Any) -> Groups:
+def relax(form: type[Link], rows: Any, solver: Any, lane: Any) -> Groups:
     """The sweep without springs, which takes their energy out again, and with friction."""
     pressing = Pressing.unpack(rows.pressing)
-    biases = Vec(maximum(gap, 0.0) for gap in _gaps(Link.unpack(rows.link), pressing, solver, lane))
+    biases = Vec(maximum(gap, 0.0) for gap in _gaps(form.unpack(rows.link), pressing, solver, lane))
     biases = biases + pressing.swings * (lane.elapsed - 0.5) + Sliding.unpack(rows.sliding).exempt
-    impulses, change = _sweep_with_friction(rows, solver, Impulses.unpack(rows.impulses), biases)
-    return {"rows": {"impulses": impulses.pack(), "total": impulses.pack()}, "solver": {"twist": change}}
+    impulses, change = _sweep_with_friction(form, "impulse", rows, solver, Impulses.unpack(rows.impulses), biases)
+    return {"rows": {"impulses": impulses.pack(), "total": impulses.pack()}, "solver": change}
 
 
 @kernel(
     reads={"rows": "link pressing impulses total", "pair": "warm", "world": "gravity dt", "lane": "struck"},
     writes={"pair": "warm load"},
 )
-def store_contact(substeps: int, rows: Any, pair: Any, world: Any, lane: Any) -> Groups:
-    axes, pressing = Link.unpack(rows.link).axes, Pressing.unpack(rows.pressing)
+def store_contact(form: type[Link], substeps: int, rows: Any, pair: Any, world: Any, lane: Any) -> Groups:
+    axes, pressing = form.unpack(rows.link).axes, Pressing.unpack(rows.pressing)
 
     def load(impulses: Impulses) -> Vec:
         (along, across, torque), (_, x, y) = impulses.sliding, pressing.center(impulses.normal)

@@ -28,13 +28,15 @@ from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._geometry.shapes import checked_asset
 from jaxsleep._math import wide_floats
+from jaxsleep._rig import Sites
+from jaxsleep._rigging.layout import Sizes, blank_rig
 from jaxsleep._state import State, Static, batch_shape, check_state, has_parts, pair_capacity, with_user
 from jaxsleep._status import FormatError
 from jaxsleep._storage.migrations import migrated
 from jaxsleep._storage.user import NeedsExample, describe_user, restore_user
 
 FORMAT = "jaxsleep state"
-VERSION = 2
+VERSION = 3
 MOST_BYTES = 2**32  # of all arrays together, unpacked
 _MOST_HEADER_BYTES = 2**26
 _HEADER = "header.json"
@@ -63,6 +65,22 @@ _CACHES = (
     "ledger.pair_reach",
     "ledger.tree_moves",
 )
+
+
+# Arrays that have the sizes which the header gives. They are checked before any memory is taken on its word.
+_WITNESSES = {
+    "data/bodies.alive.npy": "slots",
+    "data/colliders.kind.npy": "colliders",
+    "cache/pairs.flags.npy": "pairs",
+    "data/shapes.kind.npy": "shapes shape_parts",
+}
+_RIG_WITNESSES = {
+    "data/rig.joints.kind.npy": "joints",
+    "data/rig.trees.ancestry.npy": "trees nodes nodes",
+    "data/rig.trees.coupling.npy": "trees derived freedoms",
+    "data/rig.paths.joints.npy": "paths places",
+    "data/rig.links.shuns.npy": "slots shuns",
+}
 
 
 class _NeedsHooks(Exception):
@@ -108,6 +126,8 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         "parts": has_parts(state),
         "shapes": state.shapes["kind"].shape[-2],
         "shape_parts": state.shapes["kind"].shape[-1],
+        "rig": None if state.rig is None else Sizes.of(state.rig)._asdict(),
+        "sites": 0 if state.sites is None else state.sites.body.shape[-1],
         "static": vars(static) | {"assets": [asset.kind for asset in static.assets.items], "hooks": static.hooks.names},
         "user": describe_user(state.user, arrays),
     }
@@ -173,15 +193,25 @@ def _read_header(archive: zipfile.ZipFile) -> dict[str, Any]:
 def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
     """One world with the shapes and types that the file must have."""
     dtype, settings = {"float32": np.float32, "float64": np.float64}[header["dtype"]], header["static"]
-    names, parts = tuple((str(name), int(slot)) for name, slot in settings["names"]), bool(header["parts"])
+    parts, sizes, sites = bool(header["parts"]), header["rig"] and Sizes(**header["rig"]), header["sites"]
+    counts = {"names": header["slots"], "joint_names": sizes.joints if sizes else 0, "site_names": sites}
+    names: Any = {key: tuple((str(name), int(row)) for name, row in settings[key]) for key in counts}
     geometries = tuple(settings["geometries"])
-    static = Static(names, geometries, int(settings["substeps"]), settings["friction_mix"], assets, hooks)
+    static = Static(
+        geometries=geometries,
+        substeps=int(settings["substeps"]),
+        friction_mix=settings["friction_mix"],
+        assets=assets,
+        hooks=hooks,
+        frictionless=bool(settings["frictionless"]),
+        **names,
+    )
     known = static.friction_mix in MIXES and set(geometries) <= set(range(len(Geometry.NAMES)))
     if (
         not known
         or static.substeps < 1
         or header["version"] < 1
-        or not all(0 <= slot < header["slots"] for _, slot in names)
+        or not all(0 <= row < count for key, count in counts.items() for _, row in names[key])
         or {kind for kind in geometries if kind >= Geometry.HULL} != {asset.kind for asset in assets.items}
         or not (header["colliders"] >= header["slots"] if parts else header["colliders"] == header["slots"])
     ):
@@ -197,18 +227,16 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
         sleep=Sleep(enabled=np.True_, linear=zero, angular=zero, time=zero),
         shapes=completed(shapes) if parts else shapes,
         static=static,
+        rig=blank_rig(sizes, header["slots"], dtype) if sizes else None,
+        sites=Sites(*(np.zeros(*x) for x in ((sites, "int32"), ((sites, 7), dtype)))) if sites else None,  # type: ignore[arg-type]
     )
 
 
 def _read(archive: zipfile.ZipFile, hooks: Hooks | None, user_like: Any) -> State:
     header, member = migrated(_read_header(archive), functools.partial(_read_array, archive))
-    for counts, name in (
-        (["slots"], "data/bodies.alive.npy"),
-        (["colliders"], "data/colliders.kind.npy"),
-        (["pairs"], "cache/pairs.flags.npy"),
-        (["shapes", "shape_parts"], "data/shapes.kind.npy"),
-    ):
-        shape = tuple(header[count] for count in counts)
+    witnesses = _WITNESSES | ({"data/sites.body.npy": "sites"} if header["sites"] else {})
+    for name, counts in (witnesses | (_RIG_WITNESSES if header["rig"] else {})).items():
+        shape = tuple((header | (header["rig"] or {}))[count] for count in counts.split())
         if member(name).shape[-len(shape) :] != shape or math.prod(shape) > min(member(name).size, MOST_BYTES // 128):
             raise FormatError(f"it is damaged: {name} does not match its header")
     if hooks is None and (lacking := header["static"]["hooks"]):

@@ -43,5 +43,14 @@ def _from_version_1(header: Header, read: Members) -> tuple[Header, Members]:
     return header | {"colliders": header["slots"], "parts": False, "shape_parts": 1, "static": static}, member
 
 
+def _from_version_2(header: Header, read: Members) -> tuple[Header, Members]:
+    """It had no joints or sites."""
+    static = header["static"] | {"joint_names": [], "site_names": [], "frictionless": False}
+    return header | {"rig": None, "sites": 0, "static": static}, read
+
+
 def migrated(header: Header, read: Members) -> tuple[Header, Members]:
-    return _from_version_1(header, read) if header["version"] == 1 else (header, read)
+    for version, migrate in enumerate((_from_version_1, _from_version_2), 1):
+        if 1 <= header["version"] <= version:
+            header, read = migrate(header, read)
+    return header, read

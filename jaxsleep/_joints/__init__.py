@@ -1,0 +1,1 @@
+"""The mechanics of joints, shared by the solver and by edits."""

@@ -1,0 +1,88 @@
+"""The equations of motion of trees, at one pose."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsleep._joints.algebra import contract, picked
+from jaxsleep._joints.kinematics import Placed, Skeleton, shifted
+from jaxsleep._math import (
+    Scalar,
+    Vec,
+    columns,
+    cross,
+    rotated_tensor,
+    rotation_matrix,
+    select,
+    stacked,
+    symmetric,
+    vec,
+)
+from jaxsleep._pool.jacobians import fused
+from jaxsleep._rig import JointKind
+
+
+class Inertia(NamedTuple):
+    mass: Scalar  # kg
+    tensor: Vec  # kg m², symmetric, about the centre of mass, along the axes of the world
+
+    @classmethod
+    def of(cls, orientation: Vec, mass: Scalar, inertia: Vec) -> "Inertia":
+        return cls(mass, rotated_tensor(rotation_matrix(orientation), symmetric(inertia * mass)))
+
+    def times(self, twist: Vec) -> Vec:
+        return vec(*twist[:3] * self.mass, *symmetric(self.tensor) @ twist[3:])
+
+
+def _acceleration(free: Scalar, motion: Vec, own: Vec, base: Vec, pivot: Vec) -> Vec:
+    """What a node adds to the acceleration of its links while no speed changes. A base turns about its `pivot`."""
+    mover = shifted(select(free, own, base), pivot)
+    linear = cross(motion[3:], own[:3]) + cross(motion[:3], own[3:]) - cross(mover[3:], mover[:3])
+    return vec(*linear, *cross(motion[3:], own[3:]))
+
+
+def _wrench(inertia: Inertia, center: Vec, motion: Vec, acceleration: Vec) -> Vec:
+    twist, rate = shifted(motion, center), shifted(acceleration, center)
+    wrench = inertia.times(vec(*rate[:3] + cross(twist[3:], twist[:3]), *rate[3:]))
+    return vec(*wrench[:3], *wrench[3:] + cross(twist[3:], inertia.times(twist)[3:]))
+
+
+def twists_of(jacobian: Array, velocity: Array) -> Array:
+    return contract("tckn,tn->tck", jacobian, velocity).swapaxes(1, 2)
+
+
+def forces_of(jacobian: Array, wrenches: Array) -> Array:
+    return contract("tckn,tck->tn", jacobian, wrenches.swapaxes(1, 2))
+
+
+class Dynamics(NamedTuple):
+    skeleton: Skeleton
+    placed: Placed
+    inertia: Inertia
+    motions: Array  # (tree, freedom, 6)
+    jacobian: Array  # (tree, 6, node, freedom), to the twists of the links
+
+    @classmethod
+    def of(cls, skeleton: Skeleton, placed: Placed, mass: Array, inertia: Array) -> "Dynamics":
+        motions = skeleton.motions(placed)
+        moves = picked(skeleton.tree.ancestry.swapaxes(1, 2), skeleton.nodes).swapaxes(1, 2)
+        entries = shifted(columns(motions[:, None]), Vec(x[..., None] for x in placed.center))
+        jacobian = jnp.stack([select(moves, x, 0.0) for x in entries], 1)
+        return cls(
+            skeleton, placed, fused(Inertia.of, placed.pose.orientation, mass, columns(inertia)), motions, jacobian
+        )
+
+    def mass_matrix(self) -> Array:
+        """A sum of squares about each link's own centre, in which a light link loses no digits to a heavy one."""
+        inertia = Inertia(self.inertia.mass[..., None], Vec(x[..., None] for x in self.inertia.tensor))
+        momenta = jnp.stack(list(inertia.times(Vec(self.jacobian[:, i] for i in range(6)))), 1)
+        return contract("tckn,tckm->tnm", self.jacobian, momenta)
+
+    def bias(self, velocity: Array, bases: Array, pivots: Vec) -> Array:
+        """The wrench that each link needs to keep all speeds as they are. `bases` are the motions of those."""
+        skeleton = self.skeleton
+        own, free = skeleton.own_motions(self.motions, velocity), skeleton.joint.kind == JointKind.FREE
+        motion = columns(skeleton.downwards(own + bases))
+        added = stacked(fused(_acceleration, free, motion, columns(own), columns(bases), pivots))
+        return stacked(fused(_wrench, self.inertia, self.placed.center, motion, columns(skeleton.downwards(added))))

@@ -1,0 +1,114 @@
+"""The tables of joints and sites. Shapes are given for one world, and -1 stands for no row.
+
+Every joint has seven *axes*: three that slide along its frame, three that turn about it, and one derived from others,
+which is the whole angle of a ball joint or the length of a tendon. An axis whose limits are equal is locked.
+"""
+
+from jax import Array
+
+from jaxsleep._math import Record, Scalar
+from jaxsleep._node import Node
+
+AXES = 7
+SLIDE, TURN, DERIVED = 0, 3, 6  # a slider moves along x, and a hinge turns about it
+
+
+class JointKind:
+    """The numbers are part of the file format."""
+
+    FIXED, HINGE, SLIDER, BALL, DISTANCE = range(5)
+    # Users have no handles for these.
+    FREE = 5  # the root of a floating tree; its axes are those of the world, through the centre of mass
+    TIE = 6  # only an island edge, whose derived axis may be a tendon
+    NAMES = ("FixedJoint", "HingeJoint", "SliderJoint", "BallJoint", "DistanceJoint")
+    MOVING = ((), (TURN,), (SLIDE,), (3, 4, 5), (SLIDE,), tuple(range(6)), ())  # the axes that take springs and motors
+    MAIN = (DERIVED, TURN, SLIDE, DERIVED, SLIDE, DERIVED, DERIVED)  # the one that takes limits, and is the `position`
+
+
+class Law(Record):
+    """What acts on one axis, in m and N or in rad and N m."""
+
+    stiffness: Scalar
+    damping: Scalar
+    rest: Scalar
+    friction: Scalar
+    armature: Scalar
+    lower: Scalar
+    upper: Scalar
+    force: Scalar
+    motor_stiffness: Scalar
+    motor_damping: Scalar
+    target: Scalar
+    target_velocity: Scalar
+    feed: Scalar  # a force that is part of the motor's
+    least_force: Scalar
+    most_force: Scalar
+
+
+LAW = tuple(Law.__annotations__)
+
+
+class Joints(Node):
+    kind: Array  # (joint,), a JointKind
+    alive: Array  # (joint,)
+    tree: Array  # (joint,), or -1 if it acts through impulses
+    bodies: Array  # (joint, 2), the slots of the parent and the child; -1 is the world
+    frames: Array  # (joint, 2, 7), a position and an orientation in each of those
+    shun: Array  # (joint,), its column in the child's `Links.shuns`
+    reaction: Array  # (joint, 6), N and N m about the anchor, on the child, averaged over the last step
+    restless: Array  # (joint,), it was driven or strained in the last step
+
+
+class Axes(Node):
+    law: Array  # (axis, Law)
+    position: Array  # (axis,); a ball joint's is a rotation vector. With impulses it only counts a hinge's turns.
+    velocity: Array  # (axis,), in a tree
+    warm: Array  # (axis, 4), the forces of the limit, the friction, the motor and a path's equation in the last substep
+
+
+class Trees(Node):
+    """Joints in reduced coordinates. Each is a *node*; trees that a tendon couples share a row.
+
+    The *coordinates* are the axes that a tree uses: first its degrees of freedom, and then derived ones.
+    """
+
+    alive: Array  # (tree,)
+    breakable: Array  # (tree,), its joints also have paths, to fall back on when one is removed
+    joints: Array  # (tree, node), parents first
+    links: Array  # (tree, node), the slot that each carries; -1 if another joint of that body follows
+    above: Array  # (tree, node), the node before it
+    ancestry: Array  # (tree, node, node), whether the second moves the first
+    coordinates: Array  # (tree, coordinate), node * AXES + axis; -1 for a tendon
+    axes: Array  # (tree, coordinate), their rows
+    coupling: Array  # (tree, derived, freedom); a tendon's length is this sum,
+    curved: Array  # (tree, derived), less a polynomial in this degree of freedom,
+    curve: Array  # (tree, derived, 6), with its origin and then its coefficients
+    twists: Array  # (tree, node, 2, 6), of the link and of a root's base, when the links were last placed
+
+
+class Paths(Node):
+    """Joints that act through impulses, in runs in which each shares a body with the next."""
+
+    joints: Array  # (path, place)
+    forward: Array  # (path, place), whether the run enters at the parent
+    closed: Array  # (path,)
+
+
+class Links(Node):
+    """Further columns for bodies."""
+
+    tree: Array  # (body,)
+    shuns: Array  # (body, column), the slots that it does not collide with
+
+
+class Rig(Node):
+    joints: Joints
+    axes: Axes
+    trees: Trees
+    paths: Paths
+    links: Links
+
+
+class Sites(Node):
+    body: Array  # (site,); -1 is the world
+    pose: Array  # (site, 7), in its frame

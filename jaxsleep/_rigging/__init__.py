@@ -1,0 +1,1 @@
+"""Collects the joints and sites of a scene, and lays them out in tables."""

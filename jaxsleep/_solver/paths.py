@@ -1,0 +1,331 @@
+"""The kernels for joints that act through impulses. Each lane is a path, and arrays go on with its places.
+
+The equations of a path couple each joint to its two neighbours only. They are solved directly, in time linear in their
+number, so a light chain does not stretch under a heavy load. Paths that meet at a body share its mass.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsleep._constants import CLOSED_SLACK, JOINT_RATE, JOINT_STRAIN, OPEN_SLACK, PUSH_SPEED
+from jaxsleep._joints import laws
+from jaxsleep._joints.algebra import diagonal, inverted, pose_of, product, times, upright
+from jaxsleep._joints.laws import Bounded, Sweep
+from jaxsleep._joints.relation import Relation, Side, relation
+from jaxsleep._math import Scalar, Vec, clip, columns, cross, nonzero, norm, reciprocal, select, stacked, total, vec
+from jaxsleep._pool.jacobians import fused
+from jaxsleep._pool.lanes import Groups, kernel
+from jaxsleep._records import Snapshot
+from jaxsleep._rig import AXES, DERIVED, TURN, JointKind, Law, Paths
+from jaxsleep._solver.response import ENTRIES
+from jaxsleep._state import Kind
+
+_PLACES = np.array([[ENTRIES.index((min(i, j), max(i, j))) for j in range(6)] for i in range(6)], "int32")
+_LIGHTEST = 1e-6  # of its own mass; what an axis on which nothing acts is given in the matrix
+_FASTEST = 4 * PUSH_SPEED  # m/s or rad/s, at which an error is corrected
+
+
+def scratch_shapes(paths: Paths) -> dict[str, tuple[int, ...]]:
+    """Of one lane."""
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("jacobian", "answers"), (2, 6, 6))
+    shapes |= dict.fromkeys(("own", "lower", "factor", "pivot"), (6, 6))
+    shapes |= dict.fromkeys(("give", "curvature", "drift", "speed", "pull", "direct"), (6,))
+    shapes |= dict.fromkeys(("position", "compliance", "saturates", "wanted"), (AXES,))
+    shapes |= {"law": (AXES, Law.size()), "substep": (1,), "tilt": (3,), "total": (6,)}
+    shapes |= dict.fromkeys(("held", "blows"), (AXES, 3))
+    return {name: (paths.joints.shape[-1], *shape) for name, shape in shapes.items()}
+
+
+def _relations(kind: Scalar, a: Side, b: Side, angle: Scalar, lead: Scalar) -> Relation:
+    """The positions of now, with the directions of the moment at which the substeps' forces act on average."""
+    later = relation(kind, a.after(lead), b.after(lead), angle)
+    return later._replace(position=relation(kind, a, b, angle).position)
+
+
+def _jacobian(related: Relation) -> Array:
+    """(path, place, side, axis, 6)"""
+
+    def rows(lever: Vec) -> Array:
+        slides = [vec(*axis, *cross(lever, axis)) for axis in related.sliding]
+        return jnp.stack([stacked(row) for row in slides + [vec(*0 * axis, *axis) for axis in related.turning]], -2)
+
+    return jnp.stack([-rows(related.levers[0]), rows(related.levers[1])], 2)
+
+
+def _before(values: Array) -> Array:
+    return jnp.concatenate([jnp.zeros_like(values[:, :1]), values[:, :-1]], 1)
+
+
+def _after(values: Array) -> Array:
+    return jnp.concatenate([values[:, 1:], jnp.zeros_like(values[:, :1])], 1)
+
+
+def _along(body: Any, *arrays: Array, reverse: bool = False) -> Array:
+    """`result[i] = body(result[i - 1], *(x[i] for x in arrays))`, shaped like the first array."""
+
+    def visit(previous: Array, items: tuple[Array, ...]) -> tuple[Array, Array]:
+        return (result := body(previous, *items)), result
+
+    items = tuple(x.swapaxes(0, 1) for x in arrays)
+    return lax.scan(visit, jnp.zeros_like(items[0][0]), items, reverse=reverse)[1].swapaxes(0, 1)
+
+
+def _solved(system: Any, speeds: Array) -> Array:
+    """The impulses that cause these changes of speed, by the block form of the Thomas algorithm."""
+
+    def eliminate(previous: Array, own: Array, factor: Array) -> Array:
+        return own - times(factor, previous)
+
+    forward = times(system.pivot, _along(eliminate, speeds, system.factor))
+    return _along(eliminate, forward, _after(system.factor).mT, reverse=True)
+
+
+def _with_derived(tilt: Array, values: Array) -> Array:
+    return jnp.concatenate([values, (tilt * values[..., TURN:]).sum(-1, keepdims=True)], -1)
+
+
+def _on_rows(tilt: Array, impulses: Array) -> Array:
+    return impulses[..., :DERIVED] + jnp.concatenate([0 * tilt, tilt * impulses[..., DERIVED:]], -1)
+
+
+def _speeds(jacobian: Array, twists: Array) -> Array:
+    return times(jacobian, twists).sum(2)
+
+
+def _on_sides(matrices: Array, impulses: Array) -> Array:
+    return (matrices * impulses[:, :, None, :, None]).sum(3)
+
+
+class _Rows(NamedTuple):
+    """The linear laws of the six axes that are rows of the matrix."""
+
+    locked: Array
+    pull: Array
+    inertia: Array
+    mass: Array
+
+    @classmethod
+    def of(cls, law: Law, position: Array, substep: Array, saturates: Array) -> "_Rows":
+        spring, motor = laws.spring(law, position, substep), laws.motor(law, position, substep)
+        pull = select(motor.mass > 0, motor.pull, laws.within_force(law, motor.pull, substep))
+        own = [(spring.pull, pull), (spring.inertia, motor.inertia), (spring.mass, motor.mass)]
+        return cls(
+            *(x[..., :DERIVED] for x in (law.lower == law.upper, *(a + select(saturates, 0.0, b) for a, b in own)))
+        )
+
+
+def _steadying(kind: Array, related: Relation, moves: Array, force: Array, own: Array, dt: Array) -> Array:
+    levers = total(select(moves[..., i], norm(lever), 0.0) for i, lever in enumerate(related.levers))
+    across = select(kind == JointKind.DISTANCE, 4 * reciprocal(related.position[0], 1e-4), 0.0)
+    lengths = stacked(vec(0 * across, across, across, levers, levers, levers))
+    lacking = laws.steadying(norm(columns(force))[..., None], lengths, dt[..., None], reciprocal(own))
+    return jnp.pad(lacking, ((0, 0), (0, 0), (0, 1)))
+
+
+@kernel(
+    reads={
+        "joint": "kind frames reaction",
+        "axis": "law position warm",
+        "sides": "snapshot center_of_mass kind",
+        "body": "push",
+        "solver": "response",
+        "world": "dt",
+        "lane": "active moves forward closed shares struck",
+    },
+    writes={
+        "path": "jacobian answers own lower factor pivot give curvature drift speed direct position compliance "
+        "saturates law substep tilt held",
+        "joint": "restless",
+    },
+    adds={"solver": "free impulse"},
+    whole=True,
+)
+def load_path(
+    substeps: int, joint: Any, axis: Any, sides: Any, body: Any, solver: Any, world: Any, lane: Any
+) -> Groups:
+    dt, now = jnp.broadcast_to(world.dt[:, None], lane.active.shape), Snapshot.unpack(columns(sides.snapshot))
+    twists = select((sides.kind != Kind.STATIC)[..., None], stacked(vec(*now.velocity, *now.spin)), 0.0)
+    substep, struck = (dt / substeps)[..., None], lane.struck[..., None]
+
+    def side(i: int) -> Side:
+        position, offset, orientation = (Vec(x[..., i] for x in v) for v in (now.position, now.offset, now.orientation))
+        center, frame = columns(sides.center_of_mass[:, :, i]), pose_of(joint.frames[:, :, i])
+        return Side(position, offset, upright(orientation), center, columns(twists[:, :, i]), frame)
+
+    related = fused(_relations, joint.kind, side(0), side(1), axis.position[..., TURN], (dt - dt / substeps) / 2)
+    jacobian = select(lane.active[:, :, None, None, None], _jacobian(related), 0.0)
+    answers = product(jacobian, solver.response[..., _PLACES])
+    shared = answers * lane.shares[..., None, None]
+    own = product(shared, jacobian.mT).sum(2)
+    forward = lane.forward[..., None, None]
+    leaving = _before(select(forward, jacobian[:, :, 1], jacobian[:, :, 0]))
+    lower = product(select(forward, shared[:, :, 0], shared[:, :, 1]), leaving.mT)
+
+    position, tilt, scale = stacked(related.position), stacked(related.tilt), jnp.diagonal(own, axis1=2, axis2=3)
+    law, speed = Law.unpack(columns(axis.law)), _speeds(jacobian, twists)
+    lacking = _steadying(joint.kind, related, lane.moves, joint.reaction[..., :3], scale, dt)
+    law, speeds = law.replace(armature=jnp.maximum(law.armature, lacking)), _with_derived(tilt, speed)
+    saturates = laws.may_saturate(law, position, speeds, substep, struck | (body.push != 0).any((2, 3))[..., None])
+    rows, scale = _Rows.of(law, position, substep, saturates), select(scale > 0, scale, 1.0)
+    slack = select(lane.closed[:, None, None], CLOSED_SLACK * scale, OPEN_SLACK * scale)
+    give = select(rows.locked, slack, slack + scale * reciprocal(jnp.maximum(rows.mass * scale, _LIGHTEST)))
+    matrix = own + diagonal(give)
+    pivot = _along(lambda last, block, low: inverted(block - product(product(low, last), low.mT)), matrix, lower)
+
+    # A bounded axis knows the other axes of its joint. Of the neighbours it only knows that they may push too.
+    alone = give[..., None] * product(inverted(matrix), own)
+    alone = _with_derived(tilt[:, :, None], _with_derived(tilt[:, :, None], alone).mT)
+    crowd = 1 + (_before(lane.active) | _after(lane.active)).astype(dt.dtype)[..., None]
+    opens = law.lower != law.upper
+    busy = opens & laws.is_busy(law, position, speeds, dt[..., None], saturates)
+    drive = laws.within_force(law, laws.motor(law, position, substep).explicit(speeds), substep)
+    limit, friction, _, direct = columns(axis.warm * substep[..., None])
+    held = select(opens[..., None], stacked(vec(limit, friction, select(saturates, drive, 0.0))), 0.0)
+    direct = direct[..., :DERIVED]
+    impulses = direct + _on_rows(tilt, held.sum(-1))
+    system = {
+        "jacobian": jacobian,
+        "answers": answers,
+        "own": own,
+        "lower": lower,
+        "factor": product(lower, _before(pivot)),
+        "pivot": pivot,
+        "give": give,
+        "curvature": select(struck, 0.0, stacked(related.curvature) * substep),
+        "drift": _speeds(jacobian, select(lane.moves[..., None], 0.0, twists)),
+        "speed": speed,
+        "direct": direct,
+        "position": position,
+        "compliance": select(opens, laws.shared_compliance(alone, busy) * crowd, 0.0),
+        "saturates": saturates.astype(dt.dtype),
+        "law": stacked(law.pack()),
+        "substep": substep,
+        "tilt": tilt,
+        "held": held,
+    }
+    strained = (~opens & (abs(position - law.lower) > JOINT_STRAIN)).any(-1)
+    carried = (~lane.moves & nonzero(columns(twists))).any(-1)
+    return {
+        "path": system,
+        "joint": {"restless": strained | carried | laws.is_driven(law, speeds).any(-1)},
+        "solver": {"free": -_on_sides(answers, impulses), "impulse": _on_sides(jacobian, impulses)},
+    }
+
+
+def _positions(substeps: int, path: Any, travel: Array, elapsed: Array) -> Array:
+    bend = path.curvature * (0.5 * elapsed * (elapsed - (substeps - 1)))
+    way = _speeds(path.jacobian, travel) + path.drift * elapsed + bend
+    return path.position + _with_derived(path.tilt, way) * path.substep
+
+
+_SYSTEM = "jacobian answers own lower factor pivot give curvature drift position compliance saturates law substep tilt"
+
+
+def _swept(
+    sweep: Sweep, dense: bool, path: Any, wanted: Array, position: Array, speed: Array, lacking: Array, held: Array
+) -> tuple[Array, ...]:
+    """Solves for the speeds that are `lacking`, and then sweeps the bounded axes.
+
+    Returns the change of all impulses, that of the direct ones, the bounded ones, and the speeds.
+    """
+
+    def caused(impulses: Array) -> Array:
+        return times(path.own, impulses) + times(path.lower, _before(impulses)) + _after(times(path.lower.mT, impulses))
+
+    change = _solved(path, lacking)
+    bounded = Bounded(Law.unpack(columns(path.law)), path.compliance, path.saturates > 0, wanted, path.substep)
+    new = stacked(
+        fused(laws.SWEEPS[sweep], bounded, position, _with_derived(path.tilt, speed + caused(change)), columns(held))
+    )
+    new = select((path.compliance > 0)[..., None], new, 0.0)
+    extra = _on_rows(path.tilt, (new - held).sum(-1))
+    # The other axes answer it, so that what is left of it solves these equations.
+    left = path.give * extra
+    change += (
+        _solved(path, left) if dense else lax.cond((left != 0).any(), lambda x: _solved(path, x), lambda x: x, left)
+    )
+    return change, change - extra, new, speed + caused(change)
+
+
+@kernel(
+    reads={"path": _SYSTEM + " speed blows total", "solver": "twist", "lane": "struck"},
+    writes={"path": "speed blows total"},
+    adds={"solver": "nudge blow"},
+    whole=True,
+)
+def strike_path(dense: bool, path: Any, solver: Any, lane: Any) -> Groups:
+    law, struck = Law.unpack(columns(path.law)), lane.struck[..., None]
+    speed = _speeds(path.jacobian, solver.twist) + path.drift
+    lacking = select(struck & (law.lower == law.upper)[..., :DERIVED], -speed, 0.0)
+    change, _, blows, speed = _swept(
+        Sweep.STRIKE, dense, path, path.position, path.position, speed, lacking, path.blows
+    )
+    change = select(struck, change, 0.0)
+    return {
+        "path": {
+            "speed": select(struck, speed, path.speed),
+            "blows": select(struck[..., None], blows, 0.0),
+            "total": path.total + change,
+        },
+        "solver": {"nudge": _on_sides(path.answers, change), "blow": _on_sides(path.jacobian, change)},
+    }
+
+
+@kernel(
+    reads={"path": _SYSTEM + " speed pull wanted direct held total", "solver": "twist travel", "lane": "elapsed"},
+    writes={"path": "speed pull wanted direct held total"},
+    adds={"solver": "nudge impulse"},
+    whole=True,
+)
+def sweep_path(sweep: Sweep, substeps: int, dense: bool, path: Any, solver: Any, lane: Any) -> Groups:
+    law, elapsed, pushes = Law.unpack(columns(path.law)), lane.elapsed[:, None, None], sweep is Sweep.PUSH
+    position = _positions(substeps, path, solver.travel, elapsed)
+    # A velocity is that of the middle of the substep which it moves the body through.
+    moment = elapsed + (0.5 if pushes else -0.5) - (substeps - 1) / 2
+    rows = _Rows.of(law, position, path.substep, path.saturates > 0)
+    speed = _speeds(path.jacobian, solver.twist) + path.drift
+    bent = speed + path.curvature * moment
+    pull, wanted, error = path.pull, path.wanted, 0.0
+    if pushes:
+        pull = rows.pull + rows.inertia * path.speed
+        wanted = laws.motor(law, position, path.substep).wanted(_with_derived(path.tilt, path.speed))
+        error = (position - law.lower)[..., :DERIVED] * (JOINT_RATE * reciprocal(path.substep))
+        error = clip(error, -_FASTEST, _FASTEST) + path.give * path.direct
+    lacking = select(rows.locked, -(bent + error), (pull - rows.mass * speed - path.direct) * path.give)
+    change, direct, held, after = _swept(sweep, dense, path, wanted, position, bent, lacking, path.held)
+    direct += path.direct
+    new = {"speed": path.speed, "pull": pull, "wanted": wanted, "direct": direct, "held": held, "total": path.total}
+    if not pushes:
+        new |= {"speed": after - bent + speed, "total": path.total + direct + _on_rows(path.tilt, held.sum(-1))}
+    return {
+        "path": new,
+        "solver": {"nudge": _on_sides(path.answers, change), "impulse": _on_sides(path.jacobian, change)},
+    }
+
+
+@kernel(reads={"solver": "twist nudge"}, writes={"solver": "twist nudge"}, elementwise=True)
+def take_nudges(solver: Any) -> Groups:
+    """Paths do not see each other within a sweep, so it does not matter how they fall into chunks."""
+    return {"solver": {"twist": solver.twist + solver.nudge, "nudge": 0 * solver.nudge}}
+
+
+@kernel(
+    reads={"path": "jacobian position law substep saturates speed tilt wanted direct held total", "world": "dt"},
+    writes={"axis": "position warm", "joint": "reaction"},
+    whole=True,
+)
+def store_path(path: Any, world: Any) -> Groups:
+    law, (limit, friction, bounded) = Law.unpack(columns(path.law)), columns(path.held)
+    drive = path.wanted - laws.motor(law, path.position, path.substep).mass * _with_derived(path.tilt, path.speed)
+    drive = select(path.saturates > 0, bounded, laws.within_force(law, drive, path.substep))
+    warm = vec(limit, friction, drive, jnp.pad(path.direct, ((0, 0), (0, 0), (0, 1)))) * reciprocal(path.substep)
+    forces, child = path.total * reciprocal(world.dt)[:, None, None], path.jacobian[:, :, 1]
+    reaction = [times(child[..., at, at].mT, forces[..., at]) for at in (slice(TURN), slice(TURN, None))]
+    new = {
+        "axis": {"position": path.position, "warm": stacked(warm)},
+        "joint": {"reaction": jnp.concatenate(reaction, -1)},
+    }
+    return {key: {name: select(jnp.isfinite(x), x, 0.0) for name, x in group.items()} for key, group in new.items()}
