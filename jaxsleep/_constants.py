@@ -41,8 +41,8 @@ SUPPORT_SLOPE = 0.1  # a contact whose normal opposes gravity by this cosine sup
 JOINT_RATE = 0.2  # of the error of a locked axis, corrected per substep
 # A path's equations are solved directly, with this share of each one's own compliance added. It bounds the stress that
 # rounding causes in redundant rows, and slows only loads that are heavier than their links by its inverse.
-OPEN_SLACK = 2e-6
-CLOSED_SLACK = 1e-4  # for a path that is held at both ends, and so may have such rows
+ROUNDING_SLACK = 1e-6
+LOOP_SLACK = 1e-4  # for a path that is held at both ends, and so may have such rows
 LINK_SLACK = 2e-3  # of a link's compliance, given to the directions in which it cannot move
 LIMIT_MARGIN = 0.02  # rad or m; axes this close to a limit share the work of a sweep
 MOTOR_REST = 5e-4  # rad or m; a motor that would still move further than this keeps its island awake

@@ -63,7 +63,9 @@ class Axes(Node):
     law: Array  # (axis, Law)
     position: Array  # (axis,); a ball joint's is a rotation vector. With impulses it only counts a hinge's turns.
     velocity: Array  # (axis,), in a tree
-    warm: Array  # (axis, 4), the forces of the limit, the friction, the motor and a path's equation in the last substep
+    # (axis, 4), forces of the last substep: of the limit, the friction and the motor; and of a path's equation, or of
+    # all joints and contacts of a tree
+    warm: Array
 
 
 class Trees(Node):

@@ -1,5 +1,6 @@
 """How joints move, and what they report."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.special import ellipk
@@ -147,7 +148,7 @@ def test_free_pair_keeps_its_momentum_and_its_energy(reduced):
     state = run(js.apply_impulse(settled(), station.bodies[1], (0.3, 1, 0.5)), DT)
 
     def totals(state):
-        view = js.get_body(state, station.bodies)
+        view = jax.device_get(js.get_body(state, station.bodies))
         spin = np.asarray(view.angular_velocity) * 0.2**2 / 6
         angular = np.cross(view.position - station.origin - np.array([0.4, 0, 2]), view.velocity) + spin
         return view.velocity.sum(0), angular.sum(0), (view.velocity**2 + spin * view.angular_velocity).sum() / 2

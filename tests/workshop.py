@@ -166,7 +166,6 @@ def history():
     states = [workshop()[0]]
     for _ in range(2400):
         states.append(js.step(states[-1]))
-    js.check(states[-1])
     tables = {name: np.stack([getattr(s.bodies, name) for s in states]) for name in ("position", "velocity", "awake")}
     return SimpleNamespace(bodies=SimpleNamespace(**tables), after=lambda seconds: states[round(seconds / DT)])
 

@@ -7,7 +7,7 @@ from jaxsleep._active import holds
 from jaxsleep._edits.trees import rows_at
 from jaxsleep._edits.wake import islands_of, slots_mask, with_woken
 from jaxsleep._pool.access import only, put, take
-from jaxsleep._rig import JointKind
+from jaxsleep._rig import AXES, JointKind
 from jaxsleep._state import Pending, State, has_joints, has_trees, with_bodies, with_rig
 
 
@@ -31,6 +31,7 @@ def cut(state: State, gone: Array, wake: Array) -> State:
         gone |= demoted & (joints.kind >= JointKind.FREE)
         state = with_rig(
             state,
+            axes={"warm": jnp.where(jnp.repeat(demoted, AXES)[:, None], 0, state.rig.axes.warm)},
             trees={"alive": state.rig.trees.alive & ~broken},
             joints={"tree": jnp.where(demoted, -1, joints.tree)},
             links={"tree": jnp.where(holds(broken, rows_at(links.tree)), -1, links.tree)},

@@ -34,7 +34,7 @@ MAIN = np.array(JointKind.MAIN)[:, None] == np.arange(AXES)
 
 def blank_laws(kind: np.ndarray) -> np.ndarray:
     """(joint, axis, Law): nothing acts, and the axes that each kind lacks are locked."""
-    reach = np.where(MOVING[kind] | (np.arange(AXES) == DERIVED), FAR, 0)
+    reach = np.where(MOVING[kind] | (np.arange(AXES) == DERIVED) | (kind == JointKind.DISTANCE)[:, None], FAR, 0)
     values: Values = {"lower": -reach, "upper": reach, "least_force": -FAR, "most_force": FAR}
     return np.stack([np.broadcast_to(values.get(name, 0.0), reach.shape) for name in LAW], -1)
 

@@ -50,7 +50,8 @@ def _slab(ray: Ray, axis: int, half: Scalar) -> Stretch:
     enter, leave = (ratio(end * side - across, along, 1e-12) for end in (-half, half))
     level = select(inside, -FAR + 0 * half, FAR)
     normal = Vec(-side if i == axis else 0 * side for i in range(3))
-    return Stretch(*select(abs(along) > 1e-12, (enter, leave), (level, -level)), normal)
+    enter, leave = select(abs(along) > 1e-12, (enter, leave), (level, -level))
+    return Stretch(enter, leave, normal)
 
 
 def _ball(ray: Ray, scale: Vec) -> Stretch:

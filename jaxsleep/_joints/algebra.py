@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
-from jaxsleep._math import Pose, Vec, columns, select, stacked, vec
+from jaxsleep._math import Pose, Vec, columns, maximum, reciprocal, root, select, stacked, total, vec
+from jaxsleep._pool.jacobians import fused
 
 
 def contract(indices: str, *arrays: Array) -> Array:
@@ -13,12 +14,17 @@ def contract(indices: str, *arrays: Array) -> Array:
 
 
 def times(matrix: Array, vector: Array) -> Array:
-    """For matrices so small that a call of a library would cost more."""
-    return (matrix * vector[..., None, :]).sum(-1)
+    return contract("...ij,...j->...i", matrix, vector)
 
 
 def product(a: Array, b: Array) -> Array:
-    return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
+    """Of matrices so small that a call of a library would cost more."""
+    return total(a[..., :, k, None] * b[..., None, k, :] for k in range(a.shape[-1]))
+
+
+def summed(array: Array, axis: int = -1) -> Array:
+    """Along a short axis, for which `sum` is many times slower on the CPU."""
+    return total(jnp.unstack(array, axis=axis))
 
 
 def diagonal(entries: Array) -> Array:
@@ -32,6 +38,25 @@ def identity(batch: tuple[int, ...], size: int, dtype: jnp.dtype) -> Array:
 def inverted(matrix: Array) -> Array:
     """Of positive definite ones."""
     return cho_solve((jnp.linalg.cholesky(matrix), True), identity(matrix.shape[:-2], matrix.shape[-1], matrix.dtype))
+
+
+def _whitening(matrix: Vec, least: Vec) -> Vec:
+    size = len(matrix)
+    lower, result = ([[0 * least[0]] * size for _ in range(size)] for _ in range(2))
+    for j in range(size):
+        column = [total([matrix[i][j], *(-lower[i][k] * lower[j][k] for k in range(j))]) for i in range(size)]
+        result[j][j] = reciprocal(root(maximum(column[j], least[j])))
+        for i in range(j + 1, size):
+            lower[i][j] = column[i] * result[j][j]
+        for k in range(j):
+            result[j][k] = -total(lower[j][i] * result[i][k] for i in range(k, j)) * result[j][j]
+    return Vec(map(Vec, result))
+
+
+def whitening(matrix: Array, least: Array) -> Array:
+    """The inverse of a small matrix's Cholesky factor. No pivot falls below its `least`, even if rounding would."""
+    rows = fused(_whitening, Vec(columns(matrix[..., i, :]) for i in range(matrix.shape[-1])), columns(least))
+    return jnp.stack(list(map(stacked, rows)), -2)
 
 
 def picked(table: Array, index: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._joints.algebra import contract, packed, picked, pose_of
+from jaxsleep._joints.algebra import contract, packed, picked, pose_of, times
 from jaxsleep._math import (
     Pose,
     Scalar,
@@ -155,7 +155,7 @@ class Skeleton(NamedTuple):
             return position, tree.coupling
         origin, a, b, c, d, e = columns(tree.curve)
         x = picked(position, tree.curved) - origin
-        length = (tree.coupling * position[:, None]).sum(-1) - (a + x * (b + x * (c + x * (d + x * e))))
+        length = times(tree.coupling, position) - (a + x * (b + x * (c + x * (d + x * e))))
         slope = b + x * (2 * c + x * (3 * d + x * 4 * e))
         rates = tree.coupling - select(
             tree.curved[..., None] == arange(self.freedoms)[None, None], slope[..., None], 0.0
@@ -170,13 +170,13 @@ class Skeleton(NamedTuple):
 
 def with_derived(rates: Array, values: Array) -> Array:
     """From the speeds of the degrees of freedom, or a like vector, to those of all coordinates."""
-    return jnp.concatenate([values, (rates * values[:, None]).sum(-1)], 1)
+    return jnp.concatenate([values, times(rates, values)], 1)
 
 
 def on_freedoms(rates: Array, impulses: Array) -> Array:
     """The transpose of `with_derived`."""
     freedoms = rates.shape[-1]
-    return impulses[:, :freedoms] + (rates * impulses[:, freedoms:, None]).sum(1)
+    return impulses[:, :freedoms] + contract("txn,tx->tn", rates, impulses[:, freedoms:])
 
 
 def bases_of(above: Array, kind: Array, bodies: Array) -> Array:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsleep._constants import CLOSED_SLACK, JOINT_RATE, JOINT_STRAIN, OPEN_SLACK, PUSH_SPEED
+from jaxsleep._constants import LOOP_SLACK, JOINT_RATE, JOINT_STRAIN, ROUNDING_SLACK, PUSH_SPEED
 from jaxsleep._joints import laws
-from jaxsleep._joints.algebra import diagonal, inverted, pose_of, product, times, upright
+from jaxsleep._joints.algebra import diagonal, summed, whitening, pose_of, product, times, upright
 from jaxsleep._joints.laws import Bounded, Sweep
 from jaxsleep._joints.relation import Relation, Side, relation
 from jaxsleep._math import Scalar, Vec, clip, columns, cross, nonzero, norm, reciprocal, select, stacked, total, vec
@@ -74,17 +74,17 @@ def _along(body: Any, *arrays: Array, reverse: bool = False) -> Array:
 
 
 def _solved(system: Any, speeds: Array) -> Array:
-    """The impulses that cause these changes of speed, by the block form of the Thomas algorithm."""
+    """The impulses that cause these changes of speed, by the blocks of a Cholesky factor."""
 
     def eliminate(previous: Array, own: Array, factor: Array) -> Array:
         return own - times(factor, previous)
 
-    forward = times(system.pivot, _along(eliminate, speeds, system.factor))
-    return _along(eliminate, forward, _after(system.factor).mT, reverse=True)
+    forward = _along(eliminate, times(system.pivot, speeds), system.factor)
+    return times(system.pivot.mT, _along(eliminate, forward, _after(system.factor).mT, reverse=True))
 
 
 def _with_derived(tilt: Array, values: Array) -> Array:
-    return jnp.concatenate([values, (tilt * values[..., TURN:]).sum(-1, keepdims=True)], -1)
+    return jnp.concatenate([values, summed(tilt * values[..., TURN:])[..., None]], -1)
 
 
 def _on_rows(tilt: Array, impulses: Array) -> Array:
@@ -92,11 +92,11 @@ def _on_rows(tilt: Array, impulses: Array) -> Array:
 
 
 def _speeds(jacobian: Array, twists: Array) -> Array:
-    return times(jacobian, twists).sum(2)
+    return summed(times(jacobian, twists), 2)
 
 
 def _on_sides(matrices: Array, impulses: Array) -> Array:
-    return (matrices * impulses[:, :, None, :, None]).sum(3)
+    return summed(matrices * impulses[:, :, None, :, None], 3)
 
 
 class _Rows(NamedTuple):
@@ -159,7 +159,7 @@ def load_path(
     jacobian = select(lane.active[:, :, None, None, None], _jacobian(related), 0.0)
     answers = product(jacobian, solver.response[..., _PLACES])
     shared = answers * lane.shares[..., None, None]
-    own = product(shared, jacobian.mT).sum(2)
+    own = summed(product(shared, jacobian.mT), 2)
     forward = lane.forward[..., None, None]
     leaving = _before(select(forward, jacobian[:, :, 1], jacobian[:, :, 0]))
     lower = product(select(forward, shared[:, :, 0], shared[:, :, 1]), leaving.mT)
@@ -170,13 +170,18 @@ def load_path(
     law, speeds = law.replace(armature=jnp.maximum(law.armature, lacking)), _with_derived(tilt, speed)
     saturates = laws.may_saturate(law, position, speeds, substep, struck | (body.push != 0).any((2, 3))[..., None])
     rows, scale = _Rows.of(law, position, substep, saturates), select(scale > 0, scale, 1.0)
-    slack = select(lane.closed[:, None, None], CLOSED_SLACK * scale, OPEN_SLACK * scale)
+    central = jnp.concatenate([summed(solver.response[..., :3], 2), scale[..., TURN:]], -1)  # without what levers add
+    slack = ROUNDING_SLACK * scale + select(lane.closed[:, None, None], LOOP_SLACK * central, 0.0)
     give = select(rows.locked, slack, slack + scale * reciprocal(jnp.maximum(rows.mass * scale, _LIGHTEST)))
     matrix = own + diagonal(give)
-    pivot = _along(lambda last, block, low: inverted(block - product(product(low, last), low.mT)), matrix, lower)
+
+    def factorise(last: Array, block: Array, low: Array, least: Array) -> Array:
+        return whitening(block - product(part := product(low, last.mT), part.mT), least)
+
+    pivot, local = _along(factorise, matrix, lower, give), whitening(matrix, give)
 
     # A bounded axis knows the other axes of its joint. Of the neighbours it only knows that they may push too.
-    alone = give[..., None] * product(inverted(matrix), own)
+    alone = give[..., None] * product(local.mT, product(local, own))
     alone = _with_derived(tilt[:, :, None], _with_derived(tilt[:, :, None], alone).mT)
     crowd = 1 + (_before(lane.active) | _after(lane.active)).astype(dt.dtype)[..., None]
     opens = law.lower != law.upper
@@ -185,13 +190,13 @@ def load_path(
     limit, friction, _, direct = columns(axis.warm * substep[..., None])
     held = select(opens[..., None], stacked(vec(limit, friction, select(saturates, drive, 0.0))), 0.0)
     direct = direct[..., :DERIVED]
-    impulses = direct + _on_rows(tilt, held.sum(-1))
+    impulses = direct + _on_rows(tilt, summed(held))
     system = {
         "jacobian": jacobian,
         "answers": answers,
         "own": own,
         "lower": lower,
-        "factor": product(lower, _before(pivot)),
+        "factor": product(pivot, product(lower, _before(pivot).mT)),
         "pivot": pivot,
         "give": give,
         "curvature": select(struck, 0.0, stacked(related.curvature) * substep),
@@ -241,7 +246,7 @@ def _swept(
         fused(laws.SWEEPS[sweep], bounded, position, _with_derived(path.tilt, speed + caused(change)), columns(held))
     )
     new = select((path.compliance > 0)[..., None], new, 0.0)
-    extra = _on_rows(path.tilt, (new - held).sum(-1))
+    extra = _on_rows(path.tilt, summed(new - held))
     # The other axes answer it, so that what is left of it solves these equations.
     left = path.give * extra
     change += (
@@ -299,7 +304,7 @@ def sweep_path(sweep: Sweep, substeps: int, dense: bool, path: Any, solver: Any,
     direct += path.direct
     new = {"speed": path.speed, "pull": pull, "wanted": wanted, "direct": direct, "held": held, "total": path.total}
     if not pushes:
-        new |= {"speed": after - bent + speed, "total": path.total + direct + _on_rows(path.tilt, held.sum(-1))}
+        new |= {"speed": after - bent + speed, "total": path.total + direct + _on_rows(path.tilt, summed(held))}
     return {
         "path": new,
         "solver": {"nudge": _on_sides(path.answers, change), "impulse": _on_sides(path.jacobian, change)},

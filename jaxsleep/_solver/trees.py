@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxsleep._constants import LINK_SLACK
 from jaxsleep._joints import laws
-from jaxsleep._joints.algebra import contract, diagonal, inverted, picked, upright
+from jaxsleep._joints.algebra import contract, diagonal, inverted, picked, times, upright
 from jaxsleep._joints.dynamics import Dynamics, Inertia, forces_of, twists_of
 from jaxsleep._joints.kinematics import LAYOUT, Skeleton, as_motions, on_freedoms, with_derived
 from jaxsleep._joints.laws import Bounded, Sweep
@@ -163,14 +163,12 @@ def load_tree(
     rounding = 4 * jnp.finfo(own.dtype).eps * own
     inverse = inverted(matrix + diagonal(select(skeleton.nodes < 0, 1.0, added[:, :freedoms] + rounding)))
 
-    def answer(wrenches: Array) -> Array:
-        return contract("tnm,tm->tn", inverse, forces_of(jacobian, wrenches))
-
-    first = velocity + answer(stacked(kick))
-    # One iteration of the midpoint rule, without which a tumbling tree would gain energy.
-    bias = dynamics.bias(first - answer(dynamics.bias(first, carrying, pivots)) * (dt / 2), carrying, pivots)
+    first = velocity + times(inverse, forces_of(jacobian, stacked(kick)))
     torque, damping = columns(body.torque + body.push[..., 3:]), vec(sides.linear_damping, sides.angular_damping)
-    applied = stacked(fused(_applied, inertia, now.acceleration, torque, twist, damping, dt)) - bias
+    applied = stacked(fused(_applied, inertia, now.acceleration, torque, twist, damping, dt))
+    # One iteration of the midpoint rule, without which a whirling tree would gain or lose energy.
+    guess = forces_of(jacobian, applied - dynamics.bias(first, carrying, pivots)) + axis.warm[:, :freedoms, 3]
+    applied -= dynamics.bias(first + times(inverse, guess) * (dt / 2), carrying, pivots)
 
     across = contract("txn,tnm->txm", rates, inverse)
     sideways = jnp.concatenate([inverse, across], 1)
@@ -208,14 +206,10 @@ def _positions(system: Any) -> Array:
     return system.position + with_derived(system.rates, system.travel) * system.substep
 
 
-def _answer(system: Any, forces: Array) -> Array:
-    return contract("tnm,tm->tn", system.inverse, forces)
-
-
 def _velocity(system: Any, start: Array, drive: Scalar, wrenches: Array, held: Array) -> Array:
     """Summed before they are answered, forces that balance leave no rounding that a light link would magnify."""
     forces = drive + forces_of(system.jacobian, wrenches) + on_freedoms(system.rates, total(columns(held)))
-    return start + _answer(system, forces)
+    return start + times(system.inverse, forces)
 
 
 def _swept(
@@ -226,7 +220,7 @@ def _swept(
     old = columns(held)
     for _ in range(_ROUNDS):
         new = fused(laws.SWEEPS[sweep], bounded, position, with_derived(system.rates, velocity), old)
-        velocity, old = velocity + _answer(system, on_freedoms(system.rates, total(new - old))), new
+        velocity, old = velocity + times(system.inverse, on_freedoms(system.rates, total(new - old))), new
     return velocity, stacked(old)
 
 
@@ -317,9 +311,9 @@ _MOTION = "position residual orientation velocity angular_velocity"
         "axis": "position velocity warm",
         "sides": "mass center_of_mass",
         "body": _MOTION,
-        "solver": "blow",
+        "solver": "blow impulse",
         "system": "jacobian rates law substep position first velocity travel held lacking received inertia places "
-        "wanted saturates",
+        "wanted saturates drive force",
     },
     writes={"body": _MOTION, "axis": "position velocity warm", "joint": "reaction restless", "tree": "twists"},
     whole=True,
@@ -338,7 +332,9 @@ def store_tree(
     law, speed = Law.unpack(columns(system.law)), with_derived(system.rates, system.velocity)
     drive = laws.within_force(law, system.wanted - laws.motor(law, system.position, substep).mass * speed, substep)
     limit, friction, bounded = columns(system.held)
-    warm = vec(limit, friction, select(system.saturates > 0, bounded, drive), 0 * drive) * reciprocal(substep)
+    others = system.drive - system.force * substep + forces_of(system.jacobian, solver.impulse)
+    others = with_derived(0 * system.rates, others + on_freedoms(system.rates, limit + friction + bounded))
+    warm = vec(limit, friction, select(system.saturates > 0, bounded, drive), others) * reciprocal(substep)
     links = add_exactly(bases.origin, 0.0, stacked(placed.pose.position)), stacked(placed.pose.orientation)
     new: Groups = {
         "body": dict(zip(_MOTION.split(), (*links[0], links[1], twists[..., :3], twists[..., 3:]), strict=True)),
