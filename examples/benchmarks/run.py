@@ -87,8 +87,16 @@ def terrain(_: int) -> Iterator[Row]:
         yield f"{what}, ten times the triangles, {how}", ms[f"{what}, {how}"] / ms[what], 2
 
 
+def robots(_: int) -> Iterator[Row]:
+    ms = run("robots.py")
+    yield "arm among 300 boxes / MuJoCo's", ms["300 boxes"] / ms["300 boxes, MuJoCo"], 2
+    yield "arm among 30 boxes / MJX's", ms["30 boxes"] / ms["30 boxes, MJX"], 0.1
+    if "humanoid" in ms:
+        yield "humanoid / MJX's", ms["humanoid"] / ms["humanoid, MJX"], 1
+
+
 def main() -> None:
-    sections = {section.__name__: section for section in (towers, warehouse, scaling, gradient, devices, terrain)}
+    sections = {section.__name__: section for section in (towers, warehouse, scaling, gradient, devices, terrain, robots)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="section", help=", ".join(sections))
     parser.add_argument("--mjx-worlds", type=int, default=1024, help="MJX needs about seven minutes for 1,024")

@@ -124,7 +124,7 @@ class Rigger:
             if m.eq_type[equality] != int(types.mjEQ_JOINT):
                 rows[equality] = self._add_closure(equality, m.eq_type[equality] == int(types.mjEQ_WELD))
                 continue
-            first, second = m.eq_obj1id[equality], m.eq_obj2id[equality]
+            first, second = int(m.eq_obj1id[equality]), int(m.eq_obj2id[equality])
             origin, polynomial = m.qpos0[m.jnt_qposadr[[first, second]]], m.eq_data[equality, :5].copy()
             polynomial[0] += origin[0]
             polynomial[1:] *= second >= 0

@@ -1,0 +1,155 @@
+"""Times robots in 64 worlds beside MuJoCo and MJX, which load the same files. Prints milliseconds per step.
+
+The arm does the whole job of examples/warehouse_robot.py, with a new control every ten steps. MJX, which costs the same
+at any moment, is timed on a part of it. The humanoid flails under random controls, with sleep off.
+"""
+
+import functools
+import json
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from mujoco.batch import Batch
+
+import jaxsleep as js
+
+sys.path.append(str(Path(__file__).parents[1]))
+import warehouse_robot as job  # noqa: E402
+
+WORLDS, HOLD, ROUNDS = 64, 10, 3
+HUMANOID = Path(__file__).parents[3] / "shared" / "data" / "models" / "humanoid.xml"
+Timed = Callable[[], float]
+
+
+def milliseconds(function: Callable[[], Any], steps: int) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(function())
+    return 1e3 * (time.perf_counter() - start) / steps
+
+
+class Task:
+    """A file, a first `qpos` for each world, and controls as (time, world, actuator)."""
+
+    def __init__(self, path: Path, qpos: np.ndarray, controls: np.ndarray, verify: Callable[[np.ndarray], float]) -> None:
+        self.path, self.qpos, self.controls, self.verify = path, qpos.astype("float32"), controls.astype("float32"), verify
+        self.steps = len(controls) * HOLD
+
+    def model(self, **options: Any) -> Any:
+        model = mujoco.MjModel.from_xml_path(str(self.path))
+        for name, value in options.items():
+            setattr(model.opt, name, value)
+        return model
+
+
+def warehouse(folder: Path, boxes: int) -> Task:
+    places = job.stock(boxes)
+    box = f'<freejoint/><geom type="box" size="{job.HALF} {job.HALF} {job.HALF}" mass="0.2" friction="0.5"/>'
+    bodies = "".join(f'<body pos="{x} {y} {z}">{box}</body>' for x, y, z in places.reshape(-1, 3))
+    caps = {"max_contact_points": 4 * boxes + 16, "max_geom_pairs": boxes + 8}  # only MJX reads these
+    custom = "".join(f'<numeric name="{name}" data="{value}"/>' for name, value in caps.items())
+    (path := folder / f"{boxes}.xml").write_text(
+        f'<mujoco><include file="{job.ARM.resolve()}"/><option integrator="implicitfast" jacobian="auto"/>'
+        f'<size memory="16M"/><custom>{custom}</custom>'
+        f'<worldbody><geom type="plane" size="0 0 1" friction="0.5"/>{bodies}</worldbody></mujoco>'
+    )
+    source, goals = job.orders(places, WORLDS)
+    tables, steps = jax.vmap(job.waypoints)(places[source, -1], goals), jnp.arange(0, 9 * job.PHASE, HOLD)
+    controls = np.asarray(jax.vmap(jax.vmap(job.control, (0, None)), (None, 0))(tables, steps))
+    qpos = np.tile(mujoco.MjModel.from_xml_path(str(path)).qpos0, (WORLDS, 1))
+    qpos[:, :9] = np.c_[controls[0], controls[0, :, -1]]
+
+    def placed(qpos: np.ndarray) -> float:
+        moved = qpos[:, 9:].reshape(WORLDS, -1, job.LEVELS, 7)[np.arange(WORLDS), source, -1, :3]
+        return float(np.mean(np.linalg.norm(moved - goals, axis=1) < 0.02))
+
+    return Task(path, qpos, controls, placed)
+
+
+def humanoid() -> Task:
+    qpos = np.tile(mujoco.MjModel.from_xml_path(str(HUMANOID)).qpos0, (WORLDS, 1))
+    controls = np.random.default_rng(0).uniform(-0.4, 0.4, (40, WORLDS, 21))
+    return Task(HUMANOID, qpos, controls, lambda qpos: float(np.mean((qpos[:, 2] > 0) & (qpos[:, 2] < 2))))
+
+
+def in_jaxsleep(task: Task, sleep: bool = True) -> tuple[Timed, float]:
+    """Also returns the share of worlds that end as they should."""
+    with warnings.catch_warnings(action="ignore"):
+        scene = js.load_model(task.path, sleep=js.Sleep(enabled=sleep))
+    model, state = scene.models[0], scene.build()
+
+    @jax.jit
+    def run(batch: js.State, controls: jax.Array, count: int) -> js.State:
+        def hold(i: int, batch: js.State) -> js.State:
+            return js.advance(jax.vmap(js.set_control, (0, None, 0))(batch, model, controls[i]), HOLD)
+
+        return jax.lax.fori_loop(0, count, hold, batch)
+
+    start = jax.vmap(js.set_coordinates, (None, None, 0))(state, model, task.qpos)
+    start = run(start, np.broadcast_to(task.controls[0], task.controls.shape), 30 * sleep)  # the boxes fall asleep
+    js.check(end := run(start, task.controls, len(task.controls)))
+    timed = functools.partial(milliseconds, lambda: run(start, task.controls, len(task.controls)), task.steps)
+    return timed, task.verify(np.asarray(js.get_coordinates(end, model)[0]))
+
+
+def in_mujoco(task: Task, sleep: bool = True) -> tuple[Timed, float]:
+    flags = int(mujoco.mjtEnableBit.mjENBL_SLEEP) * sleep
+    batch = Batch(task.model(enableflags=flags), WORLDS, nthread=2, persistent=True)
+    control = batch.bind("ctrl")
+
+    def work() -> None:
+        for control[:] in task.controls:
+            batch.step(nstep=HOLD)
+
+    def timed() -> float:
+        batch.reset()
+        batch.qpos[:], control[:] = task.qpos, task.controls[0]
+        if sleep:
+            batch.step(nstep=30 * HOLD)
+        return milliseconds(work, task.steps)
+
+    timed()
+    return timed, task.verify(np.array(batch.qpos))
+
+
+def in_mjx(task: Task, holds: int, iterations: int, searches: int) -> tuple[Timed, float]:
+    from mujoco import mjx
+
+    source = task.model(iterations=iterations, ls_iterations=searches)
+    model, blank = mjx.put_model(source, impl="jax"), mjx.make_data(source, impl="jax")
+
+    def step(carry: tuple[jax.Array, ...], control: jax.Array) -> tuple[tuple[jax.Array, ...], None]:
+        data = mjx.step(model, blank.replace(qpos=carry[0], qvel=carry[1], qacc_warmstart=carry[2], ctrl=control))
+        return (data.qpos, data.qvel, data.qacc_warmstart), None
+
+    run = jax.jit(lambda *arguments: jax.lax.scan(jax.vmap(step), *arguments)[0][0])
+    arguments = (task.qpos, *np.zeros((2, WORLDS, source.nv), "float32")), task.controls[:holds].repeat(HOLD, 0)
+    return lambda: milliseconds(lambda: run(*arguments), holds * HOLD), task.verify(np.asarray(run(*arguments)))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        large, small = warehouse(Path(folder), 300), warehouse(Path(folder), 30)
+        cases = {"300 boxes": in_jaxsleep(large), "300 boxes, MuJoCo": in_mujoco(large)}
+        cases |= {"30 boxes": in_jaxsleep(small), "30 boxes, MuJoCo": in_mujoco(small)}
+        cases["30 boxes, MJX"] = in_mjx(small, 1, 4, 8)[0], float("nan")  # with fewer iterations stacks explode
+    if HUMANOID.exists():
+        task = humanoid()
+        cases |= {"humanoid": in_jaxsleep(task, sleep=False), "humanoid, MuJoCo": in_mujoco(task, sleep=False)}
+        cases |= {"humanoid, MJX": in_mjx(task, 40, 4, 8), "humanoid, MJX with one iteration": in_mjx(task, 40, 1, 4)}
+    print("Worlds that ended as they should:", {name: share for name, (_, share) in cases.items()})
+    rounds = [{name: timed() for name, (timed, _) in cases.items()} for _ in range(ROUNDS)]
+    print(json.dumps({name: statistics.median(times[name] for times in rounds) for name in cases}))
+
+
+if __name__ == "__main__":
+    main()
