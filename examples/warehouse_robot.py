@@ -82,7 +82,9 @@ def main() -> None:
     moved = np.asarray(end.bodies.position)[np.arange(options.worlds), boxes.index.reshape(-1, LEVELS)[source, -1]]
     misses, awake = np.linalg.norm(moved - goals, axis=1), np.asarray(frames.awake)[..., boxes.index]
     print(f"{(misses < 0.005).sum()} of {options.worlds} boxes are within 5 mm of their goal.")
-    print(f"On average {awake.sum(-1).mean():.1f} of 300 boxes were awake, and {end.bodies.awake.sum()} bodies still are.")
+    print(
+        f"On average {awake.sum(-1).mean():.1f} of 300 boxes were awake, and {end.bodies.awake.sum()} bodies still are."
+    )
     print(f"That took {time.perf_counter() - start:.0f} s, compiling included.")
     if options.html:
         js.show(batch, frames).save(options.html)

@@ -1,8 +1,10 @@
 """The `jaxsleep` command."""
 
 import argparse
+import math
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,15 +13,21 @@ import numpy as np
 
 from jaxsleep._diagnostics import check
 from jaxsleep._edits.bodies import set_body
-from jaxsleep._frames import default_frame
+from jaxsleep._frames import Frames, default_frame
 from jaxsleep._geometry.shapes import Box, Sphere
+from jaxsleep._loading import load_model
+from jaxsleep._models.coordinates import set_control, set_coordinates
 from jaxsleep._rollout import advance
 from jaxsleep._scene import Scene
 from jaxsleep._state import State
+from jaxsleep._status import SimulationError
 from jaxsleep._viewer.extra import require
 from jaxsleep._viewer.replay import show
 
 _STEPS_PER_FRAME = 4  # 60 frames a second
+_FRAME_SECONDS = 1 / 30  # of a model's replay, unless it would get more frames than the most
+_MOST_FRAMES = 1000
+_LINES = 10  # of progress
 
 
 def _towers() -> State:
@@ -50,8 +58,11 @@ def _watch(state: State, steps: int) -> list[State]:
     return states[1:]
 
 
-def _check_replay_can_be_saved(path: Path) -> None:
+def _replay_path(given: Path | None) -> Path | None:
     """Fails now rather than after the compilation."""
+    if given is None:
+        return None
+    path = given.expanduser()
     try:
         require("viser", "--html")
     except ModuleNotFoundError as error:
@@ -62,12 +73,16 @@ def _check_replay_can_be_saved(path: Path) -> None:
         sys.exit(f"jaxsleep: {path} is a folder. Give --html a file, such as {path / 'towers.html'}.")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         sys.exit(f"jaxsleep: you may not write to {path}. Give --html another file.")
+    return path
+
+
+def _save_replay(path: Path, start: State, frames: list[Frames]) -> None:
+    show(start, jax.tree.map(lambda *parts: np.stack(parts), *frames)).save(path)
+    print(f"Saved the replay. Open {path} in a browser.")
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    path = None if arguments.html is None else arguments.html.expanduser()
-    if path is not None:
-        _check_replay_can_be_saved(path)
+    path = _replay_path(arguments.html)
     print("Compiling the step, which takes about half a minute ...", flush=True)
     start = advance(_towers(), 0)
     _tell(start, "Four towers of five boxes and a ball are set down.")
@@ -78,14 +93,55 @@ def _demo(arguments: argparse.Namespace) -> None:
     check(states[-1])
     _tell(states[-1], "The ball rolls on.")
 
-    frames = jax.tree.map(lambda *parts: np.stack(parts), *map(default_frame, states))
-    undisturbed = np.asarray(kicked.bodies.dynamic) & ~frames.awake[frames.time > float(kicked.time)].any(0)
+    woken = np.any([state.bodies.awake for state in states if state.time > kicked.time], 0)
+    undisturbed = np.asarray(kicked.bodies.dynamic) & ~woken
     print(f"{undisturbed.sum()} boxes slept through the crash, and were not simulated.")
     if path is None:
         print("To watch it, run: jaxsleep demo --html towers.html")
     else:
-        show(start, frames).save(path)
-        print(f"Saved the replay. Open {path} in a browser.")
+        _save_replay(path, start, list(map(default_frame, states)))
+
+
+def _load(path: Path, keyframe: str | None) -> State:
+    try:
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            scene = load_model(path)
+        for warning in caught:
+            print(f"jaxsleep: {warning.message}", file=sys.stderr)
+        state, model = scene.build(), scene.models[0]
+        key = None if keyframe is None else model.keyframes[keyframe]
+    except (OSError, ValueError, ModuleNotFoundError, KeyError) as error:
+        sys.exit(f"jaxsleep: {error.args[0] if isinstance(error, KeyError) else error}")
+    return state if key is None else set_control(set_coordinates(state, model, key.qpos, key.qvel), model, key.ctrl)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    path, start = _replay_path(arguments.html), _load(arguments.model, arguments.keyframe)
+    dt, state = float(start.dt), start
+    steps = max(1, round(arguments.seconds / dt))
+    every = max(1, round(_FRAME_SECONDS / dt), math.ceil(steps / _MOST_FRAMES))
+    print("Compiling the step, which takes about a minute ...", flush=True)
+    frames, told = [default_frame(start)], 0
+    for done in range(0, steps, every):
+        state = advance(state, min(every, steps - done))
+        frames += [default_frame(state)] * (path is not None)
+        if done + every >= steps or int(state.status) or _LINES * (done + every) >= (told + 1) * steps:
+            _tell(state, f"of {int(state.bodies.dynamic.sum())} bodies")
+            told = _LINES * (done + every) // steps
+        if int(state.status):
+            break
+    if path is not None:
+        _save_replay(path, start, frames)
+    try:
+        check(state)
+    except SimulationError as error:
+        sys.exit(f"jaxsleep: {error}")
+
+
+def _seconds(text: str) -> float:
+    if not 0 < (seconds := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a positive number, got {text}")
+    return seconds
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -93,8 +149,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(title="commands", required=True)
     about = "four towers fall asleep, and a ball wakes one"
     demo = commands.add_parser("demo", help=about, description=f"{about.capitalize()}.")
-    demo.add_argument("--html", metavar="FILE", type=Path, help="save the replay there (needs the viewer extra)")
-    demo.set_defaults(run=_demo)
+    about = "simulates an MJCF or URDF file (needs the models extra)"
+    run = commands.add_parser("run", help=about, description=f"It {about}.")
+    run.add_argument("model", metavar="MODEL", type=Path, help="the file")
+    run.add_argument("--seconds", metavar="S", type=_seconds, default=5.0, help="simulated time (default 5)")
+    run.add_argument("--keyframe", metavar="NAME", help="start from this keyframe")
+    for command, function in ((demo, _demo), (run, _run)):
+        command.add_argument("--html", metavar="FILE", type=Path, help="save the replay there (needs the viewer extra)")
+        command.set_defaults(run=function)
     parsed = parser.parse_args(arguments)
     parsed.run(parsed)
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from jaxsleep.__main__ import main
-from programs import python
+from programs import ROOT, python
 
 pytestmark = pytest.mark.xdist_group("command")
 
@@ -42,6 +42,20 @@ def test_demo_refuses_a_replay_it_cannot_save_before_it_compiles(file, missing, 
         monkeypatch.setitem(sys.modules, missing, None)
     with pytest.raises(SystemExit, match=message):
         main(["demo", "--html", str(tmp_path / file)])
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.xml"], "missing.xml"),
+        (["README.md"], "cannot load.*README.md"),
+        (["examples/warehouse_arm.xml", "--keyframe", "home"], "no keyframe 'home'"),
+    ],
+)
+def test_run_names_what_is_wrong_before_it_compiles(arguments, message, capsys):
+    with pytest.raises(SystemExit, match=message):
+        main(["run", str(ROOT / arguments[0]), *arguments[1:]])
     assert capsys.readouterr().out == ""
 
 

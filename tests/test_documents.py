@@ -16,7 +16,7 @@ def test_reference_names_everything_public():
     assert [name for name in js.__all__ if f"`{name}" not in reference] == []
 
 
-@pytest.mark.parametrize("name", ["1_tour", "2_batches", "3_gradients", "4_learning"])
+@pytest.mark.parametrize("name", ["1_tour", "2_batches", "3_gradients", "4_learning", "5_robots"])
 def test_notebook_is_stored_small_with_its_plots_and_no_errors(name):
     text = (ROOT / "notebooks" / f"{name}.ipynb").read_bytes()
     outputs = [output for cell in json.loads(text)["cells"] for output in cell.get("outputs", [])]

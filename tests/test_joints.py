@@ -50,7 +50,9 @@ def test_sleeping_bracket_reports_its_force_and_torque(reduced):
 
 
 @both_ways
-@pytest.mark.parametrize(("name", "limit", "allowed"), [("hinge limit", 0.3, 0.01), ("slider limit", -0.2, 0.002), ("ball limit", 0.4, 0.01)])
+@pytest.mark.parametrize(
+    ("name", "limit", "allowed"), [("hinge limit", 0.3, 0.01), ("slider limit", -0.2, 0.002), ("ball limit", 0.4, 0.01)]
+)
 def test_limit_holds_a_load_and_lets_it_sleep(name, limit, allowed, reduced):
     station = at(name, reduced)
     assert joint(settled(), station).position == pytest.approx(limit, abs=allowed)
@@ -94,7 +96,9 @@ def test_motor_spins_up_at_its_greatest_torque_and_counts_turns(reduced):
     state = run(js.set_joint(settled(), station.joints[0], target_velocity=20), 1)
     view = joint(state, station)
     assert (view.velocity, view.position, view.motor_force) == pytest.approx((rate, rate / 2, 0.1), rel=0.01)
-    assert js.get_body(state, station.bodies[0]).angular_velocity == pytest.approx(rate * np.array([-1, 2, 2]) / 3, rel=0.01)
+    assert js.get_body(state, station.bodies[0]).angular_velocity == pytest.approx(
+        rate * np.array([-1, 2, 2]) / 3, rel=0.01
+    )
     assert joint(run(state, 0.5), station).velocity == pytest.approx(20, rel=1e-3)
 
 

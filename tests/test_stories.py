@@ -62,6 +62,12 @@ def test_bins_keep_their_objects_and_each_stops_when_it_sleeps(tmp_path):
     assert len(set(re.findall(r"with (.*)", output))) == 3 and (tmp_path / "bin.html").exists()
 
 
+def test_robot_places_a_box_in_every_world_and_leaves_the_others_asleep(tmp_path):
+    output = python("examples/warehouse_robot.py", "--worlds", "16", "--html", tmp_path / "robot.html")
+    assert "16 of 16 boxes" in output and "and 0 bodies still are" in output and (tmp_path / "robot.html").exists()
+    assert found(r"average ([\d.]+)", output) < 7  # two stacks and one box
+
+
 def test_trick_shot_misses_at_first_and_then_bounces_and_puts_the_box_on_its_target():
     output = python("examples/trick_shot.py")
     misses, (bounce, hit) = found(r"([\d.]+) m off target", output), found(r"at ([\d.]+) s", output)
@@ -108,6 +114,10 @@ def test_gradient_notebook_hits_its_target_and_recovers_the_friction():
 def test_policy_learns_to_push_the_box_to_its_goal():
     first, last = found(r"([\d.]+) cm", printed_by("4_learning"))
     assert first > 50 and last < first / 4
+
+
+def test_robot_notebook_places_its_boxes():
+    assert "16 of 16 boxes" in printed_by("5_robots")
 
 
 def run(*command, cwd):

@@ -51,7 +51,11 @@ def chain(station, direction):
     top, parent = np.array([0, 0, 3.0]), None
     for i in range(LINKS + 1):
         last = i == LINKS
-        link = station.body(CUBE if last else BEAD, top + np.multiply(direction, 0.1 * i + (0.15 if last else 0.05)), mass=LOAD if last else LINK_MASS)
+        link = station.body(
+            CUBE if last else BEAD,
+            top + np.multiply(direction, 0.1 * i + (0.15 if last else 0.05)),
+            mass=LOAD if last else LINK_MASS,
+        )
         station.join(js.BallJoint(), parent, link, top + np.multiply(direction, 0.1 * i))
         parent = link
 
@@ -63,7 +67,12 @@ def arm(station, base=None):
 
 
 def pair(station, **keywords):
-    station.join(js.HingeJoint(Z), station.body(CUBE, (0, 0, 2), **keywords), station.body(CUBE, (0.4, 0, 2), **keywords), (0.2, 0, 2))
+    station.join(
+        js.HingeJoint(Z),
+        station.body(CUBE, (0, 0, 2), **keywords),
+        station.body(CUBE, (0.4, 0, 2), **keywords),
+        (0.2, 0, 2),
+    )
 
 
 def parallelogram(station):
@@ -83,7 +92,9 @@ def strung(station, joint, position):
 def cart(station):
     body = station.body(js.Box((0.3, 0.1, 0.03)), (0, 0, 0.1), mass=4)
     for at in [(x, y, 0.1) for x in (-0.2, 0.2) for y in (-0.22, 0.22)]:
-        station.join(js.HingeJoint(Y, motor=js.Motor(damping=20, max_force=2)), body, station.body(js.Sphere(0.1), at), at)
+        station.join(
+            js.HingeJoint(Y, motor=js.Motor(damping=20, max_force=2)), body, station.body(js.Sphere(0.1), at), at
+        )
 
 
 def scales(station):
@@ -108,7 +119,13 @@ def struck(station):
 STATIONS = {
     "pendulum": lambda s: s.hung(js.HingeJoint(Y), swung(10), BALL),
     "wide pendulum": lambda s: s.hung(js.HingeJoint(Y), swung(90), BALL),
-    "cone": lambda s: s.hung(js.BallJoint(), swung(30), BALL, velocity=(0, np.sqrt(G * 0.5 * np.tan(np.pi / 6)), 0), angular_velocity=(0, 0, np.sqrt(G / np.cos(np.pi / 6)))),
+    "cone": lambda s: s.hung(
+        js.BallJoint(),
+        swung(30),
+        BALL,
+        velocity=(0, np.sqrt(G * 0.5 * np.tan(np.pi / 6)), 0),
+        angular_velocity=(0, 0, np.sqrt(G / np.cos(np.pi / 6))),
+    ),
     "hanging": lambda s: s.hung(js.BallJoint(), (0, 0, 1.5)),
     "bracket": lambda s: s.hung(js.FixedJoint(), (0.5, 0, 2), mass=2),
     "hinge limit": lambda s: s.hung(js.HingeJoint(Y, limits=(-0.3, 0.3)), (0.5, 0, 2), gravity_scale=10),

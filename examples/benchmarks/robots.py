@@ -40,8 +40,15 @@ def milliseconds(function: Callable[[], Any], steps: int) -> float:
 class Task:
     """A file, a first `qpos` for each world, and controls as (time, world, actuator)."""
 
-    def __init__(self, path: Path, qpos: np.ndarray, controls: np.ndarray, verify: Callable[[np.ndarray], float]) -> None:
-        self.path, self.qpos, self.controls, self.verify = path, qpos.astype("float32"), controls.astype("float32"), verify
+    def __init__(
+        self, path: Path, qpos: np.ndarray, controls: np.ndarray, verify: Callable[[np.ndarray], float]
+    ) -> None:
+        self.path, self.qpos, self.controls, self.verify = (
+            path,
+            qpos.astype("float32"),
+            controls.astype("float32"),
+            verify,
+        )
         self.steps = len(controls) * HOLD
 
     def model(self, **options: Any) -> Any:

@@ -96,7 +96,9 @@ def robots(_: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (towers, warehouse, scaling, gradient, devices, terrain, robots)}
+    sections = {
+        section.__name__: section for section in (towers, warehouse, scaling, gradient, devices, terrain, robots)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="section", help=", ".join(sections))
     parser.add_argument("--mjx-worlds", type=int, default=1024, help="MJX needs about seven minutes for 1,024")

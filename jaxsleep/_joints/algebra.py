@@ -7,6 +7,8 @@ from jax.scipy.linalg import cho_solve
 from jaxsleep._math import Pose, Vec, columns, maximum, reciprocal, root, select, stacked, total, vec
 from jaxsleep._pool.jacobians import fused
 
+_SMALL = 10  # rows; up to here a matrix is factorised faster in one loop over the batch than by a library
+
 
 def contract(indices: str, *arrays: Array) -> Array:
     # By default an accelerator would round the factors to 8 or 11 bits.
@@ -37,6 +39,9 @@ def identity(batch: tuple[int, ...], size: int, dtype: jnp.dtype) -> Array:
 
 def inverted(matrix: Array) -> Array:
     """Of positive definite ones."""
+    if matrix.shape[-1] <= _SMALL:
+        half = whitening(matrix, jnp.finfo(matrix.dtype).eps * jnp.diagonal(matrix, axis1=-2, axis2=-1))
+        return product(half.mT, half)
     return cho_solve((jnp.linalg.cholesky(matrix), True), identity(matrix.shape[:-2], matrix.shape[-1], matrix.dtype))
 
 

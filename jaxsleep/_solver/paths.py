@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsleep._constants import LOOP_SLACK, JOINT_RATE, JOINT_STRAIN, ROUNDING_SLACK, PUSH_SPEED
+from jaxsleep._constants import JOINT_RATE, JOINT_STRAIN, LOOP_SLACK, PUSH_SPEED, ROUNDING_SLACK
 from jaxsleep._joints import laws
-from jaxsleep._joints.algebra import diagonal, summed, whitening, pose_of, product, times, upright
+from jaxsleep._joints.algebra import diagonal, pose_of, product, summed, times, upright, whitening
 from jaxsleep._joints.laws import Bounded, Sweep
 from jaxsleep._joints.relation import Relation, Side, relation
 from jaxsleep._math import Scalar, Vec, clip, columns, cross, nonzero, norm, reciprocal, select, stacked, total, vec
