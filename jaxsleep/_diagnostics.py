@@ -29,11 +29,13 @@ def _explain(frames: Frames, at: tuple[int, ...], bit: Status) -> str:
             "Check what was written to it, and reset the world with where().",
         ),
         Status.INVALID_HANDLE: (
-            f"skipped an edit of {body if slot >= 0 else 'a joint or a body'} at step {step}, because it does not exist.",
+            f"skipped an edit of {body if slot >= 0 else 'a joint or a body'} at step {step}, "
+            "because it does not exist.",
             "Test handles with is_valid(), or pass index -1 for no body.",
         ),
         Status.INVALID_VALUE: (
-            f"got a value that is out of range for {body if slot >= 0 else 'dt, a model or a spawned body'} at step {step}.",
+            f"got a value that is out of range for {body if slot >= 0 else 'dt, a model or a spawned body'} "
+            f"at step {step}.",
             "Masses, sizes and dt must be positive, friction and damping not negative, and restitution at most 1. "
             "A joint takes only the keywords of its kind, and the links of a tree move only through their joints.",
         ),

@@ -6,7 +6,8 @@ from flax import struct
 from jax import Array
 
 from jaxsleep._geometry.assets import Assets
-from jaxsleep._state import Faults, State, has_parts, pair_capacity
+from jaxsleep._rig import JointKind, Joints
+from jaxsleep._state import Faults, State, has_joints, has_parts, pair_capacity
 
 
 class Frames(struct.PyTreeNode):
@@ -26,6 +27,7 @@ class Frames(struct.PyTreeNode):
     size: Array  # (collider, 3), see `Geometry`
     sensor: Array  # (collider,)
     parts: dict[str, Array] | None  # the columns `used`, `body`, `asset`, `position` and `orientation` of `Colliders`
+    joints: dict[str, Array] | None  # the `bodies` and `anchors` of each, and whether it is `shown`
     color: Array  # (body, 4)
     can_sleep: Array  # (body,)
     generation: Array  # (body,); a name belongs to generation 0
@@ -47,6 +49,11 @@ class Frames(struct.PyTreeNode):
         return vars(self)[name]
 
 
+def _joints(joints: Joints) -> dict[str, Array]:
+    shown = joints.alive & (joints.kind < JointKind.FREE)
+    return {"shown": shown, "bodies": joints.bodies, "anchors": joints.frames[..., :3]}
+
+
 def default_frame(state: State) -> Frames:
     return Frames(
         **state.bodies.pick("position", "orientation", "awake", "island", "alive"),
@@ -56,6 +63,7 @@ def default_frame(state: State) -> Frames:
         size=state.colliders.size,
         sensor=state.colliders.sensor,
         parts=state.colliders.pick("used", "body", "asset", "position", "orientation") if has_parts(state) else None,
+        joints=_joints(state.rig.joints) if has_joints(state) else None,
         assets=state.static.assets,
         sleep_enabled=state.sleep.enabled,
         faults=state.faults,

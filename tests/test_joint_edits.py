@@ -94,6 +94,25 @@ def test_setting_coordinates_moves_the_links_at_once(reduced):
 
 
 @both_ways
+def test_new_position_keeps_the_speeds_of_all_joints(reduced):
+    joints = at("arm", reduced).joints
+    state = js.set_joint(settled(), joints, position=(0.3, 0.2), velocity=(2, -3))
+    view = js.get_joint(js.set_joint(state, joints, position=(-1, 1.5)), joints)
+    assert view.velocity == approx((2, -3), abs=1e-4)
+
+
+@both_ways
+def test_state_that_jit_closes_over_takes_every_edit(reduced):
+    state, station = workshop()[0], at("pair", reduced)
+
+    def edits():
+        moved = js.set_joint(state, station.joints, position=1), js.set_body(state, station.bodies[0], velocity=Y)
+        return *moved, js.remove(state, station.bodies[1]), js.remove_joint(state, station.joints)
+
+    assert [x.bodies.mass.shape for x in jax.eval_shape(edits)] == [state.bodies.mass.shape] * 4
+
+
+@both_ways
 @given(st.tuples(*[st.floats(-1.7, 1.7)] * 3))
 def test_ball_joint_takes_any_rotation(reduced, vector):
     station, turn = at("hanging", reduced), Rotation.from_rotvec(vector)
@@ -228,7 +247,8 @@ def test_any_graph_falls_into_connected_paths_and_a_forest(edges):
         steps = [edges[edge][:: 1 if forward else -1] for edge, forward in path]
         nodes = [node for node in (steps[0][0], *(b for _, b in steps)) if node >= 0]
         assert all(a[1] == b[0] >= 0 for a, b in zip(steps, steps[1:], strict=False)) and len(set(nodes)) == len(nodes)
-    parents = {edges[edge][1]: edges[edge][0] for edge in (kept := spanning(edges, range(len(edges))))}
+    kept = spanning(edges, range(len(edges)))
+    parents = {edges[edge][1]: edges[edge][0] for edge in kept}
     assert len(parents) == len(kept)
     for node in parents:
         for _ in range(8):

@@ -16,7 +16,8 @@ G, STEPS = 9.81, 120
 TIME = STEPS / 240
 START = {"target": 0.1, "stiffness": 400.0, "mass": 2.0, "control": 0.5, "angle": 0.05, "push": 8.0}
 PUSHER = """<mujoco><worldbody><body pos="0 9 0.1"><joint name="x" type="slide" axis="1 0 0"/>
-<geom size="0.05" mass="1" friction="0"/></body></worldbody><actuator><motor joint="x" gear="10"/></actuator></mujoco>"""
+<geom size="0.05" mass="1" friction="0"/></body></worldbody>
+<actuator><motor joint="x" gear="10"/></actuator></mujoco>"""
 
 
 @pytest.fixture(scope="module")

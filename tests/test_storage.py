@@ -116,7 +116,7 @@ def written_by(write):
         (lambda path: path.read_bytes()[:-200], "truncated"),
         (lambda path: b"<mujoco/>", "not a jaxsleep state"),
         (lambda path: written_by(lambda file: np.savez(file, a=1)), "not a jaxsleep state"),
-        (lambda path: rewritten(path, {"version": 3}), "newer format version 3"),
+        (lambda path: rewritten(path, {"version": 99}), "newer format version 99"),
         (lambda path: rewritten(path, {"slots": 10**12}), "damaged"),
         (lambda path: rewritten(path, {"dtype": "float64"}), "jax_enable_x64"),
         (

@@ -199,3 +199,22 @@ def test_state_and_frames_with_different_shapes_are_refused():
         js.show(rock, timed([brick]))
     with pytest.raises(ValueError, match="has 6 colliders"):
         js.show(table, timed([brick]))
+
+
+def test_joints_are_lines_that_follow_their_bodies_until_they_are_removed():
+    scene = js.Scene()
+    scene.add_body(js.Capsule(0.1, 0.01), RULER)
+    bob = scene.add_body(js.Box((0.1, 0.1, 0.1)), (1, 0, 0))
+    scene.add_joint(js.DistanceJoint(), None, bob, anchor=(1, 0, 2), child_anchor=(1, 0, 0.1))
+    state = scene.build()
+    turned = state.bodies.replace(orientation=np.float32([(1, 0, 0, 0), turn("y", 90)]))
+    picture = Picture(state, timed([state, state.replace(bodies=turned), js.remove_joint(state, 0)]))
+
+    def lines(time):
+        (node,) = picture.nodes("LineSegmentsMessage", time).values()
+        ends = picture.metres(picture.array(node["points"])).reshape(-1, 2, 3)
+        return ends[np.ptp(ends, axis=1).any(1)]
+
+    for time, knot in enumerate([(1, 0, 0.1), (1.1, 0, 0)]):
+        assert lines(time) == approx(np.array([[(1, 0, 2), knot], [knot, (1, 0, 0)]]), abs=1e-3)
+    assert len(lines(2)) == 0

@@ -150,8 +150,8 @@ _edit, _forces_link = per_world(edit_with_trees), per_world(forces_link)
 
 
 def _require_free(state: State, handle: Body, reader: Reader, given: Values) -> None:
-    if concerns_trees(state, given) and is_known((state.bodies, state.rig, handle, given)):
-        for *_, row in np.argwhere(_forces_link(state, handle, given)):
+    if concerns_trees(state, given) and is_known(forced := _forces_link(state, handle, given)):
+        for *_, row in np.argwhere(forced):
             raise ValueError(
                 f"{reader.describe(row)} is a link of a reduced-coordinate tree, which sets its motion and its kind. "
                 "Use set_joint or set_coordinates, move the tree's base, or add its joints with reduced=False."

@@ -25,6 +25,7 @@ from jaxsleep._math import (
     select,
     stacked,
     unit,
+    unrotate,
     vec,
 )
 from jaxsleep._pool.access import only, put, take, used
@@ -82,7 +83,7 @@ def _beyond(state: State, row: Array) -> tuple[Array, Array]:
 def _change(
     kind: Scalar, ends: list[tuple[dict[str, Vec], Pose]], angle: Scalar, position: Vec, velocity: Vec
 ) -> tuple[Vec, ...]:
-    """The anchor, and the shift, turn and twist about it that give a joint these coordinates."""
+    """The anchor, and the shift, turn and twist about it that give a joint these coordinates; and the parent's twist."""
     a, b = (_side(*end) for end in ends)
     related = relation(kind, a, b, angle)
     way, speed = (
@@ -97,17 +98,23 @@ def _change(
         exponential(related.turning.T @ way[3:]),
     )
     twist = vec(*related.sliding.T @ speed[:3], *rotate(turn, related.turning.T @ speed[3:]))
-    return b.position + b.offset + b.lever, related.sliding.T @ way[:3], turn, twist
+    anchor = b.position + b.offset + b.lever
+    base = vec(*a.twist[:3] + cross(a.twist[3:], anchor - a.position - a.offset), *a.twist[3:])
+    return anchor, related.sliding.T @ way[:3], turn, twist, base
 
 
-def _carried(body: dict[str, Vec], anchor: Vec, shift: Vec, turn: Vec, twist: Vec) -> dict[str, Vec]:
+def _carried(body: dict[str, Vec], anchor: Vec, shift: Vec, turn: Vec, twist: Vec, base: Vec) -> dict[str, Vec]:
+    """The motion against the parent turns with the body, so all joints keep their speeds."""
     arm, orientation = body["position"] - anchor, compose(turn, body["orientation"])
     lever = rotate(turn, arm) + rotate(orientation, body["center_of_mass"])
+    own = body["velocity"] - base[:3] - cross(base[3:], unrotate(turn, lever)), body["angular_velocity"] - base[3:]
+    change = [rotate(turn, x) - x for x in own]
+    change[0] += cross(base[3:], shift + lever - unrotate(turn, lever))
     values = (
         body["position"] + (shift + (rotate(turn, arm) - arm)),
         orientation,
-        body["velocity"] + twist[:3] + cross(twist[3:], lever),
-        body["angular_velocity"] + twist[3:],
+        body["velocity"] + change[0] + twist[:3] + cross(twist[3:], lever),
+        body["angular_velocity"] + change[1] + twist[3:],
     )
     return dict(zip(MOTION, values, strict=True))
 

@@ -62,10 +62,9 @@ def _select(state: State, joint: Any) -> tuple[Array, Reader]:
         raise ValueError("this scene has no joints. Add them before build(), with add_joint or add_model.")
     joints, names = state.rig.joints, state.static.joint_names
     index, reader = select_rows(Joint, names, joint, joints.kind.shape[-1], state.dt.dtype)
-    if is_known((index, joints.alive)):
-        exists: Any = (
-            np.asarray(joints.alive & (joints.kind < JointKind.FREE)).reshape(-1, joints.kind.shape[-1]).any(0)
-        )
+    if is_known((index, joints.alive, joints.kind)):
+        alive, kind = (np.asarray(x).reshape(-1, x.shape[-1]) for x in (joints.alive, joints.kind))
+        exists: Any = (alive & (kind < JointKind.FREE)).any(0)
         if (gone := (index >= 0) & ~exists[index]).any():
             raise InvalidHandle(f"{label('joint', names, index[gone][0])} was removed, or never existed")
     return index, reader

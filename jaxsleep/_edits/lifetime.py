@@ -99,8 +99,8 @@ def remove(state: State, body: Any, *, wake: Any = True) -> State:
     """
     check_state(state)
     handle, _, reader = select_bodies(state, body)
-    if has_trees(state) and is_known((state.bodies, state.rig, handle)):
-        for *_, row in np.argwhere(_needed_by_models(state, handle)):
+    if has_trees(state) and is_known(needed := _needed_by_models(state, handle)):
+        for *_, row in np.argwhere(needed):
             raise ValueError(
                 f"{reader.describe(row)} is part of a model's tree, which cannot be taken apart. "
                 "Remove all its links in one call, as in remove(state, model.bodies)."

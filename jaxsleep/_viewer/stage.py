@@ -10,6 +10,7 @@ from jaxsleep._state import Kind
 from jaxsleep._viewer.colliders import Placed, plane_normals, planes
 from jaxsleep._viewer.extra import require
 from jaxsleep._viewer.framing import CAMERA, FIELD_OF_VIEW, in_the_way, opening_view
+from jaxsleep._viewer.joints import joint_lines
 from jaxsleep._viewer.labels import anchors
 from jaxsleep._viewer.meshes import is_sheet, mesh_of, pieces
 from jaxsleep._viewer.recording import Recording
@@ -18,6 +19,7 @@ from jaxsleep._viewer.schedule import Layer, redrawn, schedule
 
 _SUN = (-0.5, -0.65, 1.0)
 _GROUND = (238, 240, 244)
+_JOINT = (60, 64, 72)
 _GLASS = 0.25  # the opacity of sensors, and of scenery that is in the way
 # A batched mesh needs an instance, so an empty one gets a single instance without size.
 _NOTHING = {
@@ -77,6 +79,9 @@ class _Stage:
             slot: self.scene.add_label(f"/world/names/{slot}", name, anchor="bottom-center") for name, slot in labels
         }
         self.layers: dict[Layer, dict[_Style, Any]] = {}
+        self.lines = self._staged(joint_lines(recording)).astype("float32")
+        if self.lines.size:
+            self.joints = self.scene.add_line_segments("/world/joints", self.lines[0], _JOINT, thickness=0.006)
 
     def _add_grid(self, collider: int) -> Any:
         metres = 10 ** np.round(np.log10(0.3 / self.view.scale))
@@ -162,6 +167,10 @@ class _Stage:
             grid.plane_color = tuple(own) if given else _GROUND
             grid.plane_opacity = self._plane_opacity(*at)
 
+    def draw_joints(self, frame: int) -> None:
+        if self.lines.size:
+            self.joints.points = self.lines[frame]
+
     def draw_labels(self, frame: int, slots: list[int]) -> None:
         points = anchors(self.placed, frame, slots, self.view.up)
         for slot in slots:
@@ -188,6 +197,7 @@ def viser_page(
             now = times[frame]
             for layer, colliders in layers.items():
                 stage.draw_layer(frame, layer, colliders)
+            stage.draw_joints(frame)
             for collider in stage.grids:
                 if changed[frame, collider]:
                     stage.draw_plane(frame, collider)
