@@ -90,7 +90,9 @@ def test_fit_to_real_tosses_ends_near_the_friction_that_their_authors_found():
 def printed_by(name):
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    NotebookClient(notebook, timeout=900).execute(env=os.environ | {"PYTHONPATH": str(ROOT), "PATH": path})
+    NotebookClient(notebook, timeout=900).execute(
+        cwd=ROOT / "notebooks", env=os.environ | {"PYTHONPATH": str(ROOT), "PATH": path}
+    )
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     return "".join(output.get("text", "") for output in outputs)
