@@ -83,7 +83,7 @@ def _beyond(state: State, row: Array) -> tuple[Array, Array]:
 def _change(
     kind: Scalar, ends: list[tuple[dict[str, Vec], Pose]], angle: Scalar, position: Vec, velocity: Vec
 ) -> tuple[Vec, ...]:
-    """The anchor, and the shift, turn and twist about it that give a joint these coordinates; and the parent's twist."""
+    """The anchor; the shift, turn and twist about it that give a joint these coordinates; and the parent's twist."""
     a, b = (_side(*end) for end in ends)
     related = relation(kind, a, b, angle)
     way, speed = (

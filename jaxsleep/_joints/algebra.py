@@ -1,7 +1,10 @@
 """Small dense matrices, in batches."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from jaxsleep._math import Pose, Vec, columns, maximum, reciprocal, root, select, stacked, total, vec
@@ -17,6 +20,18 @@ def contract(indices: str, *arrays: Array) -> Array:
 
 def times(matrix: Array, vector: Array) -> Array:
     return contract("...ij,...j->...i", matrix, vector)
+
+
+@jax.custom_jvp
+@jax.jit
+def combined(weights: Array, rows: Array) -> Array:
+    """The sum of a matrix's rows, with these weights. On the CPU it vectorises, and `times` inside a loop does not."""
+    return product(weights[..., None, :], rows)[..., 0, :]
+
+
+@combined.defjvp
+def _combined_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return jax.jvp(functools.partial(contract, "...i,...ij->...j"), primals, tangents)
 
 
 def product(a: Array, b: Array) -> Array:
@@ -42,7 +57,8 @@ def inverted(matrix: Array) -> Array:
     if matrix.shape[-1] <= _SMALL:
         half = whitening(matrix, jnp.finfo(matrix.dtype).eps * jnp.diagonal(matrix, axis1=-2, axis2=-1))
         return product(half.mT, half)
-    return cho_solve((jnp.linalg.cholesky(matrix), True), identity(matrix.shape[:-2], matrix.shape[-1], matrix.dtype))
+    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return cho_solve((lower, True), identity(matrix.shape[:-2], matrix.shape[-1], matrix.dtype))
 
 
 def _whitening(matrix: Vec, least: Vec) -> Vec:

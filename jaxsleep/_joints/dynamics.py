@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._joints.algebra import contract, picked
+from jaxsleep._joints.algebra import combined, contract, picked, summed
 from jaxsleep._joints.kinematics import Placed, Skeleton, shifted
 from jaxsleep._math import (
     Scalar,
@@ -48,12 +48,18 @@ def _wrench(inertia: Inertia, center: Vec, motion: Vec, acceleration: Vec) -> Ve
     return vec(*wrench[:3], *wrench[3:] + cross(twist[3:], inertia.times(twist)[3:]))
 
 
-def twists_of(jacobian: Array, velocity: Array) -> Array:
-    return contract("tckn,tn->tck", jacobian, velocity).swapaxes(1, 2)
+def by_freedom(jacobian: Array) -> Array:
+    """As (tree, freedom, node × 6)."""
+    return jacobian.transpose(0, 3, 2, 1).reshape(len(jacobian), jacobian.shape[3], -1)
+
+
+def twists_of(transposed: Array, velocity: Array) -> Array:
+    """It takes the Jacobian `by_freedom`."""
+    return combined(velocity, transposed).reshape(len(transposed), -1, 6)
 
 
 def forces_of(jacobian: Array, wrenches: Array) -> Array:
-    return contract("tckn,tck->tn", jacobian, wrenches.swapaxes(1, 2))
+    return summed(combined(wrenches.swapaxes(1, 2), jacobian), 1)
 
 
 class Dynamics(NamedTuple):

@@ -11,8 +11,8 @@ from jax import Array
 
 from jaxsleep._constants import LINK_SLACK
 from jaxsleep._joints import laws
-from jaxsleep._joints.algebra import contract, diagonal, inverted, picked, times, upright
-from jaxsleep._joints.dynamics import Dynamics, Inertia, forces_of, twists_of
+from jaxsleep._joints.algebra import combined, contract, diagonal, inverted, picked, times, upright
+from jaxsleep._joints.dynamics import Dynamics, Inertia, by_freedom, forces_of, twists_of
 from jaxsleep._joints.kinematics import LAYOUT, Skeleton, as_motions, on_freedoms, with_derived
 from jaxsleep._joints.laws import Bounded, Sweep
 from jaxsleep._math import (
@@ -45,7 +45,12 @@ _ROUNDS = 2  # over the bounded axes in each sweep; they cost little beside the 
 def scratch_shapes(trees: Trees) -> dict[str, tuple[int, ...]]:
     """Of one lane."""
     nodes, coordinates, freedoms = trees.above.shape[-1], trees.axes.shape[-1], trees.coupling.shape[-1]
-    shapes = {"jacobian": (6, nodes, freedoms), "inverse": (freedoms, freedoms), "rates": trees.coupling.shape[-2:]}
+    shapes = {
+        "jacobian": (6, nodes, freedoms),
+        "transposed": (freedoms, nodes * 6),
+        "inverse": (freedoms, freedoms),
+        "rates": trees.coupling.shape[-2:],
+    }
     shapes |= dict.fromkeys(("force", "first", "start", "drive", "velocity", "travel"), (freedoms,))
     shapes |= dict.fromkeys(("position", "compliance", "saturates", "wanted"), (coordinates,))
     shapes |= dict.fromkeys(("carried", "lacking", "received", "inertia", "places"), (nodes, 6))
@@ -126,8 +131,8 @@ _SKELETON = {"tree": LAYOUT + " twists", "base": "snapshot center_of_mass kind",
         "lane": "shares struck",
     },
     writes={
-        "system": "jacobian inverse rates force first velocity position compliance saturates carried lacking inertia "
-        "places law substep held",
+        "system": "jacobian transposed inverse rates force first velocity position compliance saturates carried "
+        "lacking inertia places law substep held",
         "solver": "twist travel response",
     },
     whole=True,
@@ -178,6 +183,7 @@ def load_tree(
     carried = skeleton.twists(placed, carrying)
     system = {
         "jacobian": jacobian,
+        "transposed": by_freedom(jacobian),
         "inverse": inverse,
         "rates": rates,
         "force": forces_of(jacobian, applied),
@@ -194,12 +200,12 @@ def load_tree(
         "substep": substep,
         "held": stacked(vec(axis.warm[..., 0] * substep, axis.warm[..., 1] * substep, drive)),
     }
-    twists = twists_of(jacobian, first) + carried
+    twists = twists_of(system["transposed"], first) + carried
     response = _responses(jacobian, inverse, sides.mass, now.radius, lane.shares)
     return {"system": system, "solver": {"twist": twists, "travel": twists, "response": response}}
 
 
-_SYSTEM = "jacobian inverse rates position carried law substep saturates"
+_SYSTEM = "jacobian transposed inverse rates position carried law substep saturates"
 
 
 def _positions(system: Any) -> Array:
@@ -209,7 +215,7 @@ def _positions(system: Any) -> Array:
 def _velocity(system: Any, start: Array, drive: Scalar, wrenches: Array, held: Array) -> Array:
     """Summed before they are answered, forces that balance leave no rounding that a light link would magnify."""
     forces = drive + forces_of(system.jacobian, wrenches) + on_freedoms(system.rates, total(columns(held)))
-    return start + times(system.inverse, forces)
+    return start + combined(forces, system.inverse)
 
 
 def _swept(
@@ -220,12 +226,12 @@ def _swept(
     old = columns(held)
     for _ in range(_ROUNDS):
         new = fused(laws.SWEEPS[sweep], bounded, position, with_derived(system.rates, velocity), old)
-        velocity, old = velocity + times(system.inverse, on_freedoms(system.rates, total(new - old))), new
+        velocity, old = velocity + combined(on_freedoms(system.rates, total(new - old)), system.inverse), new
     return velocity, stacked(old)
 
 
 def _twists(system: Any, velocity: Array) -> Array:
-    return twists_of(system.jacobian, velocity) + system.carried
+    return twists_of(system.transposed, velocity) + system.carried
 
 
 @kernel(
@@ -293,7 +299,7 @@ def settle_tree(sweep: Sweep, system: Any, solver: Any) -> Groups:
 def _reactions(skeleton: Skeleton, system: Any, mass: Array, blows: Array, dt: Array) -> Array:
     """Each joint gives the links beyond it what they needed and got from nowhere else."""
     change = Inertia(mass, columns(system.inertia)).times(
-        columns(twists_of(system.jacobian, system.velocity - system.first))
+        columns(twists_of(system.transposed, system.velocity - system.first))
     )
     wrench = columns(system.lacking) + (change - columns(system.received + blows)) * reciprocal(dt)
     center, anchor = columns(system.places[..., :3]), columns(system.places[..., 3:])
@@ -312,8 +318,8 @@ _MOTION = "position residual orientation velocity angular_velocity"
         "sides": "mass center_of_mass",
         "body": _MOTION,
         "solver": "blow impulse",
-        "system": "jacobian rates law substep position first velocity travel held lacking received inertia places "
-        "wanted saturates drive force",
+        "system": "jacobian transposed rates law substep position first velocity travel held lacking received "
+        "inertia places wanted saturates drive force",
     },
     writes={"body": _MOTION, "axis": "position velocity warm", "joint": "reaction restless", "tree": "twists"},
     whole=True,
