@@ -10,9 +10,10 @@ from jaxsleep._devices import distribute
 from jaxsleep._diagnostics import check
 from jaxsleep._edits.bodies import apply_force, apply_impulse, get_body, put_to_sleep, set_body, wake_up
 from jaxsleep._edits.colliders import add_collider, remove_collider, set_collider
-from jaxsleep._edits.handles import Body, Joint, Site
+from jaxsleep._edits.handles import Body, Joint, Site, SoftBody
 from jaxsleep._edits.joints import get_joint, remove_joint, set_joint
 from jaxsleep._edits.lifetime import is_valid, remove, spawn
+from jaxsleep._edits.soft import get_soft_body, set_soft_body
 from jaxsleep._events import detect_collisions, events
 from jaxsleep._geometry.shapes import (
     Box,
@@ -44,6 +45,7 @@ from jaxsleep._step import step
 from jaxsleep._storage.files import load, save
 from jaxsleep._viewer.plot import plot_sleep
 from jaxsleep._viewer.replay import show
+from jaxsleep._weaving.shapes import Cloth, Rope, SoftSolid
 
 __all__ = [
     "BallJoint",
@@ -51,6 +53,7 @@ __all__ = [
     "Box",
     "Capacity",
     "Capsule",
+    "Cloth",
     "Collider",
     "Cone",
     "ConvexHull",
@@ -68,11 +71,14 @@ __all__ = [
     "Model",
     "Motor",
     "Plane",
+    "Rope",
     "Scene",
     "SimulationError",
     "Site",
     "Sleep",
     "SliderJoint",
+    "SoftBody",
+    "SoftSolid",
     "Sphere",
     "State",
     "Status",
@@ -94,6 +100,7 @@ __all__ = [
     "get_coordinates",
     "get_joint",
     "get_site",
+    "get_soft_body",
     "is_valid",
     "load",
     "load_model",
@@ -114,6 +121,7 @@ __all__ = [
     "set_control",
     "set_coordinates",
     "set_joint",
+    "set_soft_body",
     "show",
     "spawn",
     "stages",

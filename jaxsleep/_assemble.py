@@ -66,7 +66,7 @@ def bodies_of(rows: Values) -> Bodies:
 
 
 def assemble(rows: Values, colliders: Values, pairs: int, **world: Any) -> State:
-    """`world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`, and may give `rig` and `sites`."""
+    """`world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`, and may give `rig`, `sites` and `soft`."""
     count, dtype = len(colliders["kind"]), rows["mass"].dtype
     zero: Any = np.int32(0)
     ledger: Values = {"seen": None, "time_residual": np.zeros((), dtype), "paused": np.False_, "eventful": np.False_}

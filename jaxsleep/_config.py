@@ -84,7 +84,8 @@ class Capacity:
 
     `spare_bodies` are free slots for `spawn`, each with colliders for the largest compound shape that can move.
     `spare_colliders` are further ones. `contacts` counts pairs of colliders whose bounding boxes overlap; `None` picks
-    a size that ordinary scenes never exceed. `spare_particles` is for soft bodies, which this version lacks.
+    a size that ordinary scenes never exceed. `spare_particles` are used up by tears; `None` gives one for every two
+    vertices that may tear.
     """
 
     spare_bodies: int = 0

@@ -47,3 +47,18 @@ LINK_SLACK = 2e-3  # of a link's compliance, given to the directions in which it
 LIMIT_MARGIN = 0.02  # rad or m; axes this close to a limit share the work of a sweep
 MOTOR_REST = 5e-4  # rad or m; a motor that would still move further than this keeps its island awake
 JOINT_STRAIN = 0.01  # rad or m; so does a locked axis that is off by more
+
+# Soft bodies. A *radius* is that of a rope, half the thickness of a cloth, or the skin of a solid.
+SOFT_MARGIN = 0.5  # radii; a touch this close is solved
+SOFT_TOUCH = 0.1  # radii; one this close joins an island, and points that differ by less are equally deep
+DRIFT = 0.5  # radii that the sides of a touch may slide before it is found anew
+FLEETING = 0.5  # of the stiffness is added against quick changes of strain, and fades; that is the internal damping
+SOLID_MARGIN = 1.5  # by which a solid may stiffen as it is squeezed
+SLOW_BENDING = 0.15  # squared radians per substep; slower bending is evaluated once in each
+# With these, a smoothed stiffness is at most 2.64 masses per squared substep, and 2.86 would be unstable.
+FLEX_DAMPING = 1.0  # the polynomial stays within 1 / cosh of this
+FLEX_SHORTENING = 1.6  # the squared substep over the squared time that the force is averaged for
+FLEX_LEAD = 0.2  # substeps ahead, at which forces are evaluated; it damps the fastest vibrations
+FLEX_REACH = 2.43  # squared radians per substep that one round bears: 2 tanh(damping) / damping × shortening
+FLEX_ROUNDS = 128  # in a substep, at most; a gradient keeps room for as many
+SPARE_PIECES = 8  # free slots that a scene gets for each soft body that may tear

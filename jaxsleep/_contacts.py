@@ -13,7 +13,9 @@ from jaxsleep._constants import POINTS
 from jaxsleep._edits.handles import Body, look_up, select_bodies
 from jaxsleep._geometry.hierarchy import EMPTY
 from jaxsleep._math import Vec, columns, cross, dot, minimum, ratio, reciprocal, rotate, select, stacked, total, unit
+from jaxsleep._matter import TOUCHES, Touch
 from jaxsleep._pool.access import add, only, put, take
+from jaxsleep._pool.lists import arange
 from jaxsleep._records import Load, Manifold, Snapshot
 from jaxsleep._state import Contact, State, check_state, has
 
@@ -84,16 +86,42 @@ def contacts(state: State) -> Contacts:
     return _contacts(state)
 
 
+def soft_pairs(state: State) -> Array | bool:
+    """Those in which a soft body touches something."""
+    if state.soft is None:
+        return False
+    pairs = state.pairs
+    present = (
+        take(state.tree.paired_box[:, 0], pairs.bodies if pairs.colliders is None else pairs.colliders) != EMPTY
+    ).all(1)
+    return has(pairs.flags, Contact.TOUCHING) & (take(state.soft.pieces.soft, pairs.bodies) >= 0).any(1) & present
+
+
+def _touch_forces(state: State) -> Array:
+    touches, pairs = state.soft.touches, state.pairs
+    piece = take(
+        state.soft.particles.piece, take(state.soft.facets.particles[:, 0], arange(len(touches.flags)) // TOUCHES)
+    )
+    counts = has(touches.flags, Touch.USED) & ~has(touches.flags, Touch.NEW) & (touches.pair >= 0)
+    force = jnp.where((take(pairs.bodies[:, 1], touches.pair) == piece)[:, None], touches.load, -touches.load)
+    return add(jnp.zeros((len(pairs.flags), 3), force.dtype), only(counts, touches.pair), force)
+
+
 def pair_forces(state: State) -> Array:
-    """For each pair that is NEAR, the force on its second body."""
+    """For each pair that is NEAR or one of the `soft_pairs`, the force on its second body."""
     load = Load.unpack(columns(state.pairs.load))
     force = _normal(state, _sides(state)[1]) * total(load.normal) + load.friction
-    return stacked(select(state.pairs.flipped, -force, force))
+    rigid = stacked(select(state.pairs.flipped, -force, force))
+    return (
+        rigid
+        if state.soft is None
+        else jnp.where(has(state.pairs.flags, Contact.NEAR)[:, None], rigid, _touch_forces(state))
+    )
 
 
 @per_world
 def _contact_force(state: State, body: Body, other: Body | None) -> Array:
-    counts, force, (first, second) = _sides(state)[0], pair_forces(state), state.pairs.bodies.T
+    counts, force, (first, second) = _sides(state)[0] | soft_pairs(state), pair_forces(state), state.pairs.bodies.T
     sources = state.bodies.alive
     if other is not None:
         sources = put(jnp.zeros_like(sources), only(look_up(state, other)[0], jnp.asarray(other.index)), True)

@@ -15,6 +15,7 @@ def _explain(frames: Frames, at: tuple[int, ...], bit: Status) -> str:
     step, slot = (int(np.asarray(x)[at][list(Status).index(bit)]) for x in (frames.faults.step, frames.faults.body))
     body = next((f"body {name!r} (slot {slot})" for name, named in frames.names if named == slot), f"body {slot}")
     needed = frames.pair_capacity + int(np.asarray(frames.pairs_lost)[at])
+    soft = frames.soft is not None and slot >= 0 and np.asarray(gathered(frames.soft["number"]))[at][slot] >= 0
     what, remedy = {
         Status.CONTACT_OVERFLOW: (
             f"ran out of contact slots at step {step} (needs {needed}, has {frames.pair_capacity}).",
@@ -23,6 +24,11 @@ def _explain(frames: Frames, at: tuple[int, ...], bit: Status) -> str:
         Status.BODY_OVERFLOW: (
             f"had no free slot for a spawned body, or no spare collider for a part, at step {step}.",
             "Build with more Capacity(spare_bodies=..., spare_colliders=...), call resize(), or remove() a body first.",
+        )
+        if not soft
+        else (
+            f"had no spare particle to tear {body} with at step {step}, so it stretched instead.",
+            "Build with more Capacity(spare_particles=...), or call resize().",
         ),
         Status.NON_FINITE: (
             f"met NaN or infinity in {body} at step {step}, and froze its island.",
@@ -36,7 +42,10 @@ def _explain(frames: Frames, at: tuple[int, ...], bit: Status) -> str:
         Status.INVALID_VALUE: (
             f"got a value that is out of range for {body if slot >= 0 else 'dt, a model or a spawned body'} "
             f"at step {step}.",
-            "Masses, sizes and dt must be positive, friction and damping not negative, and restitution at most 1. "
+            "A soft body takes no torque, and is moved with set_soft_body. If it is too stiff for its mass and its "
+            "smallest elements, lower its stiffness or dt."
+            if soft
+            else "Masses, sizes and dt must be positive, friction and damping not negative, and restitution at most 1. "
             "A joint takes only the keywords of its kind, and the links of a tree move only through their joints.",
         ),
     }[bit]

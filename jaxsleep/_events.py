@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxsleep import stages
 from jaxsleep._batch import per_world
-from jaxsleep._contacts import pair_forces
+from jaxsleep._contacts import pair_forces, soft_pairs
 from jaxsleep._edits.arguments import NOT_NEGATIVE, Reader
 from jaxsleep._math import columns, norm
 from jaxsleep._pool.access import NOWHERE, combine, only, take
@@ -27,9 +27,13 @@ class PairEvents(struct.PyTreeNode):
 
 
 class Torn(struct.PyTreeNode):
-    """It has no rows in a scene without soft bodies."""
+    """A row for each soft body. One that is not `valid` has -1 and zeros."""
 
     valid: Array
+    body: Array  # the slot of the piece that has `particle` now
+    particle: Array  # the one that was split
+    new_particle: Array
+    point: Array  # (3,), m
 
 
 class Events(struct.PyTreeNode):
@@ -46,6 +50,12 @@ def _groups(bodies: Array, kind: Array) -> Array:
     *keys, order = lax.sort([bodies[:, 0], bodies[:, 1], kind, arange(len(kind))], num_keys=3)
     starts = (jnp.stack(keys) != jnp.roll(jnp.stack(keys), 1, 1)).any(0)
     return jnp.zeros_like(order).at[order].set(lax.cummax(jnp.where(starts, arange(len(kind)), 0)))
+
+
+def _torn(state: State) -> Torn:
+    old, new = (jnp.zeros((0, 2), "int32") if state.soft is None else state.soft.matter.torn).T
+    body, point = (x[old] for x in (state.particles.body, state.particles.position))
+    return Torn(old >= 0, jnp.where(old >= 0, body, -1), old, new, jnp.where((old >= 0)[:, None], point, 0))
 
 
 @per_world
@@ -67,6 +77,7 @@ def _events(state: State, threshold: Array) -> Events:
         return take(combine("min", jnp.full_like(group, NOWHERE), only(mask, group), arange(2 * count)), group)
 
     solved, blank = fresh & (pairs.colour >= 0), jnp.zeros((2 * count, 3), state.dt.dtype)
+    solved |= fresh & soft_pairs(state) & take(state.bodies.awake, pairs.bodies).any(1)
     force = norm(columns(take(combine("add", blank, only(solved, group[:count]), pair_forces(state)), group)))
     is_now, was = first(met & now), first(met & ~now)
     leads, struck = is_now == arange(2 * count), first(jnp.pad(solved & has(pairs.flags, Contact.HIT), (0, count)))
@@ -80,14 +91,14 @@ def _events(state: State, threshold: Array) -> Events:
         began=rows(began, present),
         ended=rows((was == arange(2 * count)) & (is_now == NOWHERE), slice(count, None)),
         impacts=rows(leads & (began | (struck != NOWHERE)) & (force > threshold), present),
-        torn=Torn(jnp.zeros(0, bool)),
+        torn=_torn(state),
         woke=state.bodies.was_awake == 1,
         fell_asleep=state.bodies.was_awake == 2,
     )
 
 
 def events(state: State, *, force_threshold: Any = 0) -> Events:
-    """What happened in the last step: `began`, `ended`, `impacts`, and the masks `woke` and `fell_asleep`.
+    """What happened in the last step: `began`, `ended`, `impacts`, `torn`, and the masks `woke` and `fell_asleep`.
 
     The first three have `valid`, `body_a`, `body_b`, `sensor` and `force`, in arrays of a fixed size. An impact is a
     collision whose force, averaged over the step, is above `force_threshold` newtons. Falling asleep ends no contact.

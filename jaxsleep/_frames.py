@@ -6,6 +6,7 @@ from flax import struct
 from jax import Array
 
 from jaxsleep._geometry.assets import Assets
+from jaxsleep._matter import Soft
 from jaxsleep._rig import JointKind, Joints
 from jaxsleep._state import Faults, State, has_joints, has_parts, pair_capacity
 
@@ -28,6 +29,7 @@ class Frames(struct.PyTreeNode):
     sensor: Array  # (collider,)
     parts: dict[str, Array] | None  # the columns `used`, `body`, `asset`, `position` and `orientation` of `Colliders`
     joints: dict[str, Array] | None  # the `bodies` and `anchors` of each, and whether it is `shown`
+    soft: dict[str, Array] | None  # particles' `position` and `piece`, `faces`, bodies' soft `number`, and its `radius`
     color: Array  # (body, 4)
     can_sleep: Array  # (body,)
     generation: Array  # (body,); a name belongs to generation 0
@@ -54,6 +56,11 @@ def _joints(joints: Joints) -> dict[str, Array]:
     return {"shown": shown, "bodies": joints.bodies, "anchors": joints.frames[..., :3]}
 
 
+def _soft(soft: Soft, faces: int) -> dict[str, Array]:
+    shown = {"faces": soft.facets.particles[..., :faces, :], "number": soft.pieces.soft, "radius": soft.matter.radius}
+    return soft.particles.pick("position", "piece") | shown
+
+
 def default_frame(state: State) -> Frames:
     return Frames(
         **state.bodies.pick("position", "orientation", "awake", "island", "alive"),
@@ -64,6 +71,7 @@ def default_frame(state: State) -> Frames:
         sensor=state.colliders.sensor,
         parts=state.colliders.pick("used", "body", "asset", "position", "orientation") if has_parts(state) else None,
         joints=_joints(state.rig.joints) if has_joints(state) else None,
+        soft=None if state.soft is None else _soft(state.soft, state.static.soft.faces),
         assets=state.static.assets,
         sleep_enabled=state.sleep.enabled,
         faults=state.faults,

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array
 
 from jaxsleep._config import Sleep, check_sleep
-from jaxsleep._pool.access import take
+from jaxsleep._pool.access import Index, take
 
 
 def _like(name: str, old: Any, new: Any) -> Any:
@@ -51,6 +51,6 @@ class Node(struct.PyTreeNode):
     def pick(self, *names: str) -> dict[str, Array]:
         return {name: getattr(self, name) for name in names}
 
-    def rows(self, index: Array, *names: str) -> dict[str, Array]:
+    def rows(self, index: Index, *names: str) -> dict[str, Array]:
         """Of those tables that this scene has."""
         return {name: take(table, index) for name in names if (table := getattr(self, name)) is not None}

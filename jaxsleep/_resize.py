@@ -29,8 +29,10 @@ from jaxsleep._state import (
     with_bodies,
     with_ledger,
     with_pairs,
+    with_soft,
 )
 from jaxsleep._status import Status
+from jaxsleep._weaving.layout import grown
 
 
 def _with_parts(state: State) -> State:
@@ -50,7 +52,7 @@ def _with_parts(state: State) -> State:
     )
 
 
-def _grow(state: State, slots: int, colliders: int, pairs: int) -> State:
+def _grow(state: State, slots: int, colliders: int, pairs: int, particles: int) -> State:
     state = _with_parts(state) if colliders > slots and not has_parts(state) else state
     dtype, parts, old_pairs = state.dt.dtype, has_parts(state), pair_capacity(state)
     old_slots, old_colliders = len(state.bodies.alive), len(state.colliders.kind)
@@ -93,6 +95,14 @@ def _grow(state: State, slots: int, colliders: int, pairs: int) -> State:
         )
         state = state.replace(rig=state.rig.replace(links=links))
 
+    if state.soft is not None:
+        softness = state.static.soft._replace(
+            tears=state.static.soft.tears or particles > len(state.soft.particles.soft)
+        )
+        soft, static = grown(state.soft, softness, particles, slots), dataclasses.replace(state.static, soft=softness)
+        other = jnp.where(soft.touches.other >= 0, jnp.asarray(moved)[soft.touches.other], -1)
+        state = with_soft(dataclasses.replace(state, soft=soft, static=static), touches={"other": other})
+
     # Pairs that found no room are not searched for again, so after an overflow all pairs are found anew.
     lost = has(state.status, int(Status.CONTACT_OVERFLOW))
     state = state.replace(tree=tree.replace(paired_box=jnp.where(lost, blank.paired_box, tree.paired_box)))
@@ -118,15 +128,17 @@ def _enclosing(nodes: jax.Array, levels: Levels) -> jax.Array:
     return nodes
 
 
-_resize = jax.jit(lambda state, *sizes: each_world(lambda world: _grow(world, *sizes), state), static_argnums=(1, 2, 3))
+_resize = jax.jit(
+    lambda state, *sizes: each_world(lambda world: _grow(world, *sizes), state), static_argnums=(1, 2, 3, 4)
+)
 
 
 def resize(state: State, capacity: Capacity) -> State:
     """The same simulation with at least this much room in every world, and its overflow bits cleared.
 
-    `spare_bodies` and `spare_colliders` count those that are free afterwards; each new slot also brings colliders for
-    the largest registered shape. Nothing shrinks, and handles stay valid. Under `jit`, where it is not known which are
-    free, that many are added.
+    The spare bodies, colliders and particles count those that are free afterwards; each new slot also brings colliders
+    for the largest registered shape. Nothing shrinks, and handles stay valid. Under `jit`, where it is not known which
+    are free, that many are added.
     """
     check_state(state)
     if not isinstance(capacity, Capacity):
@@ -142,7 +154,10 @@ def resize(state: State, capacity: Capacity) -> State:
     further = max(old_colliders - old_slots, further + capacity.spare_colliders)
     colliders = slots + further + (slots - old_slots) * (state.shapes["kind"].shape[-1] - 1)
     default = default_pairs(colliders, sum(map(is_mesh, (asset.kind for asset in state.static.assets.items))))
-    return _resize(state, slots, colliders, capacity.contacts or max(pairs, default))
+    particles = state.particles.alive.shape[-1]
+    if state.soft is not None and capacity.spare_particles is not None:
+        particles = max(particles, _most_in_use(state.soft.particles.soft >= 0) + capacity.spare_particles)
+    return _resize(state, slots, colliders, capacity.contacts or max(pairs, default), particles)
 
 
 def _most_in_use(mask: jax.Array) -> int:

@@ -27,7 +27,7 @@ from jaxsleep._edits.arguments import (
     namespace,
 )
 from jaxsleep._edits.bodies import require_solid
-from jaxsleep._edits.handles import Body, Joint, Site, as_handle
+from jaxsleep._edits.handles import Body, Joint, Site, SoftBody, as_handle
 from jaxsleep._edits.rows import (
     blank_body,
     blank_colliders,
@@ -41,7 +41,7 @@ from jaxsleep._edits.rows import (
 from jaxsleep._edits.shapes import completed, is_compound, is_simple, joined, read_body, read_shape
 from jaxsleep._geometry.assets import Asset, Assets
 from jaxsleep._geometry.kinds import is_mesh, is_scenery
-from jaxsleep._geometry.shapes import Plane, Shape
+from jaxsleep._geometry.shapes import Box, Plane, Shape
 from jaxsleep._math import Pose, columns, wide_floats
 from jaxsleep._models.convert import convert
 from jaxsleep._models.file import File, compile_file
@@ -52,6 +52,8 @@ from jaxsleep._rigging.plan import UPRIGHT, Naming, Plan
 from jaxsleep._state import Kind, State, Static
 from jaxsleep._status import InvalidHandle
 from jaxsleep._table import Table
+from jaxsleep._weaving.adding import piece_keywords, read_soft_body
+from jaxsleep._weaving.plan import SoftPlan
 
 # Arguments are checked in double precision, and rounded when the scene is built.
 _EXACT = np.float64
@@ -116,7 +118,7 @@ class Scene:
         self._names: dict[str, int] = {}
         self._assets: dict[Asset, int] = {}
         self._drawn: list[tuple[int, int]] = []  # how many bodies were given a registered shape, of how many parts
-        self._count, self._plan = 0, Plan()
+        self._count, self._plan, self._soft = 0, Plan(), SoftPlan()
         self.models: list[Model] = []
 
     def __repr__(self) -> str:
@@ -258,6 +260,44 @@ class Scene:
             self._plan.add_sites(reader.rows("body", slots), namespace(pose).concatenate(pose, 1)).reshape(lead)
         )
 
+    def add_soft_body(
+        self,
+        soft: Any,
+        *,
+        mass: Any = 1,
+        pinned: Any = None,
+        tear_strain: Any = None,
+        internal_damping: Any = 0.01,
+        self_collision: bool = False,
+        velocity: Any = (0, 0, 0),
+        name: str | None = None,
+        **keywords: Any,
+    ) -> SoftBody:
+        """Adds a `Rope`, a `Cloth` or a `SoftSolid`. Each connected piece of it takes a body slot.
+
+        Args:
+            mass: Of all of it, in kg.
+            pinned: The numbers of the vertices that stay where they are.
+            tear_strain: It tears where an edge is longer by this share than it was.
+            internal_damping: In seconds; its viscosity over its stiffness.
+            keywords: Of those of `add_body`: `color`, `friction`, `linear_damping`, `gravity_scale`, `force`,
+                `collision_layer`, `collision_mask`, `can_sleep`, `awake` and `user_data`.
+        """
+        first, names = self._count, Naming("body", dict(self._names), self._count, name)
+        reader, substep = Reader(_EXACT, (), lambda _: f"soft {names.describe(0)}"), self._world["dt"] / self._substeps
+        given = {"mass": mass, "tear_strain": tear_strain, "internal_damping": internal_damping}
+        added = read_soft_body(reader, first, substep, soft, pinned, velocity, self_collision=self_collision, **given)
+        size, keywords = piece_keywords(reader, added, keywords)
+        names.claim(1)
+        self.add_body(Box(size), **keywords)
+        Naming("body", self._names, first, name).claim(1)
+        self._soft.add(added, len(self._groups) - 1, tear_strain is not None)
+        return SoftBody.first(first)
+
+    def add_attachment(self, soft: Any, vertices: Any, body: Any) -> None:
+        """Ties these vertices of a soft body to a rigid one, where they are."""
+        self._soft.attach(self._slots(soft, pieces=True), vertices, self._slots(body))
+
     def add_model(
         self,
         path: str | os.PathLike[str],
@@ -281,7 +321,7 @@ class Scene:
         draft.models.append(convert(file, draft.add_body, draft._plan, position, orientation, prefix))
         vars(self).update(vars(draft))
 
-    def _slots(self, body: Any) -> np.ndarray:
+    def _slots(self, body: Any, pieces: bool = False) -> np.ndarray:
         index = as_handle(Body, self._names.items(), -1 if body is None else body).index
         check_concrete("choosing the bodies of a joint or a site", index)
         if (index := np.asarray(index)).ndim > 1:
@@ -289,6 +329,10 @@ class Scene:
         if (outside := (index < -1) | (index >= self._count)).any():
             raise InvalidHandle(
                 f"body {index[outside][0]} does not exist: this scene has {counted(self._count, 'body', 'bodies')}"
+            )
+        if not pieces and (soft := np.isin(index, self._soft.slots)).any():
+            raise ValueError(
+                f"body {index[soft][0]} is soft, and this takes rigid ones. Join the two with add_attachment."
             )
         return index
 
@@ -328,10 +372,16 @@ class Scene:
 
     def build(self) -> State:
         """The initial state, in float64 if `jax_enable_x64` is on and in float32 otherwise."""
-        dtype, spares = np.float64 if wide_floats() else np.float32, self._capacity.spare_bodies
+        dtype, spares = (
+            np.float64 if wide_floats() else np.float32,
+            self._capacity.spare_bodies + self._soft.spare_slots,
+        )
         if (slots := self._count + spares) == 0:
             raise ValueError("the scene has no bodies: call add_body, or give it Capacity(spare_bodies=...)")
-        shapes, assets = self._shapes + [group["parts"] for group in self._groups], Assets(tuple(self._assets))
+        shapes, assets = (
+            self._shapes + [g["parts"] for i, g in enumerate(self._groups) if i not in self._soft.groups],
+            Assets(tuple(self._assets)),
+        )
         parts = self._capacity.spare_colliders > 0 or bool(self._plan.frictionless) or not all(map(is_simple, shapes))
         groups = [_tables(_rounded(given, dtype), assets, parts) for given in self._groups]
         rows = joined([*(rows for rows, _ in groups), blank_rows(spares, dtype, parts)], 0)
@@ -344,6 +394,7 @@ class Scene:
         names, plan = tuple(self._names.items()), self._plan
         further = tuple(plan.joint_names.items()), tuple(plan.site_names.items()), bool(plan.frictionless)
         rows, colliders, tables = rigged(plan, rows, colliders, dtype)
+        softness, soft = self._soft.built(self._capacity.spare_particles, rows, dtype)
         return assemble(
             _rounded(rows, dtype),
             _rounded(colliders, dtype),
@@ -351,7 +402,10 @@ class Scene:
             **_rounded(self._world, dtype),
             sleep=Sleep(**numbers),
             shapes=_rounded(self._shape_table(parts), dtype),
-            static=Static(names, geometries, self._substeps, self._friction_mix, assets, self._hooks, *further),
+            static=Static(
+                names, geometries, self._substeps, self._friction_mix, assets, self._hooks, *further, softness
+            ),
+            soft=soft,
             **tables,
         )
 

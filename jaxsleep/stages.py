@@ -23,6 +23,7 @@ from jaxsleep._sleep.islands import label_islands, list_active, wake_left_behind
 from jaxsleep._sleep.notice import is_running
 from jaxsleep._sleep.quarantine import quarantine
 from jaxsleep._sleep.rest import sleep_quiet_islands
+from jaxsleep._soft.stage import finish_soft
 from jaxsleep._solver.solve import solve as _solve
 from jaxsleep._state import (
     Pending,
@@ -76,8 +77,9 @@ def _islands_stage(worlds: State, pool: Pool) -> State:
 def _solve_stage(worlds: State, pool: Pool) -> State:
     active = list_active(worlds, pool)
     worlds = take_snapshots(worlds, pool, active.bodies)  # again, for what was edited since `collide`
-    worlds = _solve(worlds, pool, active, moving_bodies(worlds, pool, active))
-    return quarantine(_step.count(stop_tunnelling(worlds, pool, active), pool), pool, active)
+    moving = moving_bodies(worlds, pool, active)
+    worlds = finish_soft(stop_tunnelling(_solve(worlds, pool, active, moving), pool, active), pool, moving)
+    return quarantine(_step.count(worlds, pool), pool, active)
 
 
 def _sleep_stage(worlds: State, pool: Pool) -> State:

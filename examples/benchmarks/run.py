@@ -95,9 +95,15 @@ def robots(_: int) -> Iterator[Row]:
         yield "humanoid / MJX's", ms["humanoid"] / ms["humanoid, MJX"], 1
 
 
+def cloth(_: int) -> Iterator[Row]:
+    ms = run("drapes.py")
+    yield "awake / native", ms["awake"] / min(ms["Rapier"], ms["MuJoCo"]), 3
+    yield "asleep / awake", ms["asleep"] / ms["awake"], 0.05
+
+
 def main() -> None:
     sections = {
-        section.__name__: section for section in (towers, warehouse, scaling, gradient, devices, terrain, robots)
+        section.__name__: section for section in (towers, warehouse, scaling, gradient, devices, terrain, robots, cloth)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="section", help=", ".join(sections))

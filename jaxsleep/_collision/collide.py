@@ -5,17 +5,22 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._active import Active
+from jaxsleep._active import Active, rigid_pairs
 from jaxsleep._collision.broad import update_pairs
 from jaxsleep._collision.materials import mix_materials
 from jaxsleep._collision.narrow import generate_again, generate_manifolds
 from jaxsleep._collision.recycle import recycle_manifolds
 from jaxsleep._collision.snapshots import take_snapshots
+from jaxsleep._collision.touching.search import find_touches
 from jaxsleep._collision.triangles import choose_triangles
 from jaxsleep._pool.access import take
 from jaxsleep._pool.lists import when
 from jaxsleep._pool.pool import Pool
-from jaxsleep._state import Contact, Past, State, bits_of, has, with_ledger, with_pairs
+from jaxsleep._state import Contact, Past, State, bits_of, has, with_ledger, with_pairs, with_soft
+
+
+def _bits(x: Array) -> Array:
+    return lax.stop_gradient(x).view(f"uint{8 * x.dtype.itemsize}")
 
 
 class Found(NamedTuple):
@@ -26,14 +31,21 @@ class Found(NamedTuple):
     triangle: Any
     flags: Array  # before any manifold was made
     moments: Array  # the bits of the times from which `generate_again` starts
+    touches: Any  # of soft bodies, with the bits of their spots
 
     @classmethod
     def of(cls, worlds: State, flags: Array, moments: Array) -> "Found":
-        pairs, times = worlds.pairs, lax.stop_gradient(moments)
-        return cls(pairs.bodies, pairs.colliders, pairs.triangle, flags, times.view(f"uint{8 * times.dtype.itemsize}"))
+        pairs, touches = worlds.pairs, None
+        if worlds.soft is not None:
+            touches = worlds.soft.touches.pick("flags", "other", "facet", "pair") | {
+                "spot": _bits(worlds.soft.touches.spot)
+            }
+        return cls(pairs.bodies, pairs.colliders, pairs.triangle, flags, _bits(moments), touches)
 
     def written_into(self, worlds: State) -> State:
         columns = self._asdict()
+        if (touches := columns.pop("touches")) is not None:
+            worlds = with_soft(worlds, touches=touches | {"spot": touches["spot"].view(worlds.dt.dtype)})
         return with_pairs(worlds, impact_time=columns.pop("moments").view(worlds.dt.dtype), **columns)
 
 
@@ -53,15 +65,18 @@ def collide(worlds: State, pool: Pool, active: Active) -> tuple[State, Active, F
     """Brings the pairs of the listed bodies up to date, and moves nothing."""
     worlds = take_snapshots(worlds, pool, active.bodies)
     worlds, active = update_pairs(worlds, pool, active)
-    worlds, stale = recycle_manifolds(worlds, pool, active.pairs)
+    if worlds.soft is not None:
+        worlds = find_touches(worlds, pool, active)
+    pairs = rigid_pairs(worlds, pool, active.pairs)
+    worlds, stale = recycle_manifolds(worlds, pool, pairs)
     if worlds.pairs.triangle is not None:
-        worlds, stale = choose_triangles(worlds, pool, active.pairs, stale)
+        worlds, stale = choose_triangles(worlds, pool, pairs, stale)
     flags, (worlds, moments) = worlds.pairs.flags, generate_manifolds(worlds, pool, stale)
-    return mix_materials(worlds, pool, active.pairs), active, Found.of(worlds, flags, moments)
+    return mix_materials(worlds, pool, pairs), active, Found.of(worlds, flags, moments)
 
 
 def collide_again(worlds: State, pool: Pool, active: Active) -> State:
     """The part of `collide` that has derivatives, for worlds into which its `Found` was written."""
     stale = active.pairs.filter(lambda rows: has(take(worlds.pairs.flags, rows), Contact.STALE))
     worlds = generate_again(take_snapshots(worlds, pool, active.bodies), pool, stale)
-    return mix_materials(worlds, pool, active.pairs)
+    return mix_materials(worlds, pool, rigid_pairs(worlds, pool, active.pairs))

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import Active, listed_parts, owners, pair_ends
+from jaxsleep._active import Active, listed_parts, owners, pair_ends, rigid_pairs
 from jaxsleep._collision.filters import may_pair, senses
 from jaxsleep._collision.placing import parts_at
 from jaxsleep._collision.tree import search
@@ -36,7 +36,7 @@ def _hooked(worlds: State, pool: Pool, active: Active) -> Array:
         muted = Material.unpack(unstacked(take(worlds.pairs.material, rows))).muted > 0
         return put(hooked, only(muted[None], pair_ends(pool, worlds.pairs.bodies, rows)), True)
 
-    return active.pairs.fold(mark, jnp.zeros(pool.size, bool)) & worlds.bodies.mobile
+    return rigid_pairs(worlds, pool, active.pairs).fold(mark, jnp.zeros(pool.size, bool)) & worlds.bodies.mobile
 
 
 def stop_tunnelling(worlds: State, pool: Pool, active: Active) -> State:
@@ -46,6 +46,8 @@ def stop_tunnelling(worlds: State, pool: Pool, active: Active) -> State:
     watched = bodies.mobile & ~_hooked(worlds, pool, active) if worlds.static.hooks.names else bodies.mobile
     if has_trees(worlds):  # a link cannot be moved by itself
         watched &= worlds.rig.links.tree < 0
+    if worlds.soft is not None:
+        watched &= worlds.soft.pieces.soft < 0
 
     def way(parts: Array) -> tuple[tuple[Pose, Pose], Scalar]:
         """The poses of the colliders' bodies before and after the step, and how far they may go unseen."""
@@ -71,6 +73,8 @@ def stop_tunnelling(worlds: State, pool: Pool, active: Active) -> State:
         (start, end, leeway), part = centres(own), parts_at(colliders, other)
         ray = kit.run(_ray, (start, end), way(other)[0], part.pose)
         live = used(own) & blocks & (rows[0] != rows[1])
+        if worlds.soft is not None:
+            live &= take(worlds.soft.pieces.soft, rows[1]) < 0
         time = first_entry(kit, part.solid, ray, live, jnp.ones_like(leeway), jnp.inf).score
         return combine("min", shares, rows[0], maximum(time - ratio(leeway, norm(ray.direction)), 0.0))
 

@@ -12,17 +12,19 @@ from jaxsleep._batch import per_world
 from jaxsleep._devices import spans_hosts
 from jaxsleep._edits.arguments import VECTOR, Reader, Values, is_known, is_traced
 from jaxsleep._edits.handles import Body, look_up, select_bodies
+from jaxsleep._edits.pieces import PIECE_KEYWORDS, is_piece, kick_particles, rigid_only
 from jaxsleep._edits.rows import per_row
 from jaxsleep._edits.shapes import is_simple, read_body
 from jaxsleep._edits.trees import concerns_trees, edit_with_trees, forces_link
 from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
-from jaxsleep._edits.write import park, read_rows, resolve
+from jaxsleep._edits.write import park, read_rows, report, resolve
 from jaxsleep._geometry.assets import Asset
 from jaxsleep._geometry.kinds import Geometry, is_scenery
 from jaxsleep._math import columns, cross, inverse, rotate, stacked, symmetric, unit, unrotate
 from jaxsleep._pool.access import add, only, put, take
 from jaxsleep._sleep.notice import fingerprint
 from jaxsleep._state import WRITABLE, Kind, State, check_state, has_parts, with_bodies
+from jaxsleep._status import Status
 
 
 class BodyView(struct.PyTreeNode):
@@ -174,6 +176,8 @@ def set_body(state: State, body: Any, *, wake: Any = True, **keywords: Any) -> S
     given = read_keywords(state, reader, keywords)
     require_solid_body(state, handle, reader, given)
     _require_free(state, handle, reader, given)
+    if refused := [name for name, value in keywords.items() if name not in PIECE_KEYWORDS and value is not None]:
+        state, handle = rigid_only(state, handle, reader, f"takes no {refused[0]} from set_body")
     awake = given.pop("awake", None)
     state = wake_neighbours(_edit(state, handle, given, reader.flags("wake", wake)))
     if awake is None:
@@ -197,6 +201,14 @@ def _dynamic_rows(state: State, handle: Body) -> tuple[State, Array]:
     return state, only(take(state.bodies.dynamic, rows), rows)
 
 
+def _unless_twisting_a_piece(state: State, rows: Array, moment: Array) -> tuple[State, Array]:
+    """A soft body takes forces and impulses only as a whole."""
+    if state.soft is None:
+        return state, rows
+    wrong = is_piece(state, rows) & (moment != 0).any(1)
+    return report(state, Status.INVALID_VALUE, wrong, rows), only(~wrong, rows)
+
+
 def _stir(state: State, rows: Array) -> State:
     """Wakes these bodies' islands, and keeps them from sleeping in the next step."""
     return with_woken(
@@ -208,6 +220,7 @@ def _stir(state: State, rows: Array) -> State:
 def _apply_force(state: State, handle: Body, force: Array, torque: Array, point: Array | None) -> State:
     state, rows = _dynamic_rows(state, handle)
     push = jnp.concatenate([force, torque + _moment(state, rows, point, force)], 1)
+    state, rows = _unless_twisting_a_piece(state, rows, push[:, 3:])
     return _stir(with_bodies(state, push=add(state.bodies.push, rows, push)), only((push != 0).any(1), rows))
 
 
@@ -228,6 +241,7 @@ def apply_force(state: State, body: Any, force: Any, *, torque: Any = None, poin
 @per_world
 def _apply_impulse(state: State, handle: Body, impulse: Array, point: Array | None) -> State:
     state, rows = _dynamic_rows(state, handle)
+    state, rows = _unless_twisting_a_piece(state, rows, _moment(state, rows, point, impulse))
     bodies, old = state.bodies, state.bodies.rows(rows, *WRITABLE, "inertia", "seen")
     orientation, per_mass = unit(columns(old["orientation"])), impulse / old["mass"][:, None]
     moment = unrotate(orientation, columns(_moment(state, rows, point, per_mass)))
@@ -235,6 +249,8 @@ def _apply_impulse(state: State, handle: Body, impulse: Array, point: Array | No
     bodies = bodies.replace(
         velocity=add(bodies.velocity, rows, per_mass), angular_velocity=add(bodies.angular_velocity, rows, spin)
     )
+    if state.soft is not None:
+        state = kick_particles(state, add(jnp.zeros_like(bodies.velocity), rows, per_mass))
     # An earlier `replace` must still be noticed.
     noticed = only((fingerprint(old) == old["seen"]).all(1), rows)
     state = state.replace(

@@ -13,6 +13,7 @@ from jaxsleep._edits.arguments import Reader, Values, is_traced, out_of_range, s
 from jaxsleep._edits.bodies import read_keywords, require_solid_body
 from jaxsleep._edits.handles import Body, select_bodies
 from jaxsleep._edits.parts import Refit, belonging, lowest_free, release, spare_colliders, write_columns
+from jaxsleep._edits.pieces import is_piece, rigid_only
 from jaxsleep._edits.rows import collider_columns, density_of, differs, form_of
 from jaxsleep._edits.shapes import OWN, completed, posed, wrong_parts
 from jaxsleep._edits.wake import Disturbance, disturbance, wake_neighbours
@@ -45,6 +46,7 @@ def _select(state: State, body: Any, what: str) -> tuple[Body, Reader]:
     handle, shape, reader = select_bodies(state, body, masks=False)
     if shape != ():
         raise ValueError(f"{what} takes one body at a time, got {len(handle.index)}")
+    rigid_only(state, handle, reader, "has no colliders to edit")
     return handle, reader
 
 
@@ -88,6 +90,7 @@ def _checked(state: State, rows: Array, given: Values) -> tuple[State, Array, Va
     bad |= out_of_range(given, 1) | any_of(
         [bad, *(~jnp.isfinite(given[name]).all() for name in given.keys() - {"parts"})]
     )
+    bad = bad if state.soft is None else bad | is_piece(state, rows)
     if "parts" in given:
         parts = completed(given["parts"])
         dynamic = take(state.bodies.kind, rows) == Kind.DYNAMIC

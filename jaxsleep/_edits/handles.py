@@ -86,6 +86,10 @@ class Body(Handle):
     """
 
 
+class SoftBody(Body):
+    """The `Body` of a soft body's first piece."""
+
+
 class Joint(Handle):
     """A handle for one joint or several, like a `Body`."""
 
@@ -111,7 +115,7 @@ def as_handle(kind: type[H], names: Names, given: Any, slots: int | None = None)
     """With `slots`, it may be a mask over so many."""
     noun, masks = kind.noun(), slots is not None
     if isinstance(given, kind):
-        return given
+        return kind(given.index, given.generation)
     if isinstance(given, str):
         if given not in (known := dict(names)):
             raise ValueError(f"{noun} {given!r} is not a name in this scene.{suggestion(given, known)}")

@@ -13,6 +13,7 @@ from jaxsleep._edits.bodies import read_keywords, require_solid
 from jaxsleep._edits.cuts import detach, needed_by_models
 from jaxsleep._edits.handles import Body, look_up, select_bodies
 from jaxsleep._edits.parts import belonging, has_room, lowest_free, release, write_colliders, write_columns
+from jaxsleep._edits.pieces import release_soft, whole_soft_bodies
 from jaxsleep._edits.rows import blank_body, blank_colliders, blank_rows, new_rows, shape_of_group, with_defaults
 from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, wake_neighbours, with_woken
 from jaxsleep._edits.write import checked, non_finite, relabelled, report, resolve, write_rows
@@ -77,8 +78,11 @@ def _remove(state: State, handle: Body, wake: Array) -> State:
     if has_trees(state):
         needed = needed_by_models(state, rows)
         state, rows = report(state, Status.INVALID_VALUE, needed, rows), only(~needed, rows)
+    if state.soft is not None:
+        rows, wake = whole_soft_bodies(state, rows, wake)
     mates, woken = islands_of(state.bodies, rows), islands_of(state.bodies, only(wake, rows))
     state = detach(wake_neighbours(disturbance(state, only(wake, rows), None)), rows)
+    state = state if state.soft is None else release_soft(state, rows)
     blank = blank_rows(len(rows), state.dt.dtype, has_parts(state))
     blank |= {"seen": fingerprint(blank), "generation": take(state.bodies.generation, rows) + 1}
     colliders = only(used(belonging(state, rows)), arange(len(state.colliders.kind))) if has_parts(state) else rows
@@ -95,7 +99,7 @@ def _needed_by_models(state: State, handle: Body) -> Array:
 def remove(state: State, body: Any, *, wake: Any = True) -> State:
     """Frees the slots of these bodies, which makes their handles and names invalid, and wakes what touched them.
 
-    Their joints go too.
+    Their joints and attachments go too. Any piece of a soft body stands for all of it.
     """
     check_state(state)
     handle, _, reader = select_bodies(state, body)

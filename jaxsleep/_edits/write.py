@@ -14,7 +14,7 @@ from jaxsleep._math import any_of
 from jaxsleep._pool.access import NOWHERE, combine, only, put, take, used
 from jaxsleep._pool.lists import arange
 from jaxsleep._sleep.notice import fingerprint, moves
-from jaxsleep._sleep.rest import still_trees
+from jaxsleep._sleep.rest import still_parts
 from jaxsleep._state import WRITABLE, Bodies, Health, Kind, Pending, State, with_bodies, with_fault
 from jaxsleep._status import Status
 
@@ -90,7 +90,7 @@ def park(state: State, rows: Array) -> State:
     moved = (seen[:, :7] != bodies.seen[:, :7]).any(1)  # by a `replace` that no step has noticed yet
     pending = bodies.pending & (255 - Pending.DISTURB) | Pending.VISIT | moved.astype("uint8") * Pending.REFRESH
     new |= {"seen": jnp.where(stops[:, None], seen, bodies.seen), "pending": jnp.where(stops, pending, bodies.pending)}
-    state = still_trees(state, stops)
+    state = still_parts(state, stops)
     return with_bodies(state, awake=bodies.awake & ~stops, quiet_time=jnp.where(stops, 0, bodies.quiet_time), **new)
 
 

@@ -63,6 +63,7 @@ def by_kind(kinds: Kinds, kind: Scalar, otherwise: T, cases: dict[Any, Callable[
 
 
 TRIANGLE = (Geometry.MESH, Geometry.HEIGHT_FIELD)
+FACET = -1  # the kind of a vertex, a segment or a triangle of a soft body, which has three `corners`
 
 
 def without_scenery(kinds: Kinds) -> Kinds:
@@ -81,7 +82,7 @@ def furthest(kinds: Kinds, solid: Solid, direction: Vec, tip: Vec | None) -> Vec
         Geometry.CONE: lambda: select(apex, vec(zero, zero, size[2]), vec(*around, -size[2])),
         Geometry.ELLIPSOID: lambda: size * unit(size * direction),
         Geometry.HULL: lambda: tip,
-        TRIANGLE: lambda: best((dot(corner - corners[0], direction), corner) for corner in corners[:3])[1],
+        (*TRIANGLE, FACET): lambda: best((dot(corner - corners[0], direction), corner) for corner in corners[:3])[1],
     }
     return by_kind(kinds, solid.kind, vec(zero, zero, zero), cases)
 

@@ -38,6 +38,7 @@ class Pass(struct.PyTreeNode):
     limit: int = struct.field(pytree_node=False)  # the most chunks that there can be
     # Each chunk runs one of these first. They all read the same tables, and return one more group for the kernel.
     openings: tuple[Kernel, ...] = struct.field(pytree_node=False, default=())
+    width: int = struct.field(pytree_node=False, default=0)  # lanes, if not those of the pool
 
     @property
     def reads(self) -> Names:
@@ -91,13 +92,13 @@ def _scatter(tables: Groups, visit: Visit, rows: Groups, adds: Names) -> Groups:
     return merged(tables, {key: {name: write(key, name) for name in group} for key, group in rows.items()})
 
 
-def _layout(settings: _Settings, visit: Visit) -> lanes.Layout:
+def _layout(settings: _Settings, step: Pass, visit: Visit) -> lanes.Layout:
     axes = tuple(sorted((key, lane_axis(index)) for key, index in visit.rows.items()))
-    return lanes.Layout(settings.width, axes, settings.cpu)
+    return lanes.Layout(step.width or settings.width, axes, settings.cpu)
 
 
 def _open(how: Any, settings: _Settings, step: Pass, visit: Visit, rows: Groups, *more: Groups) -> Groups:
-    branches = [functools.partial(how, kernel, _layout(settings, visit)) for kernel in step.openings]
+    branches = [functools.partial(how, kernel, _layout(settings, step, visit)) for kernel in step.openings]
     return lax.switch(visit.branch, branches, _pick(rows, step.openings[0].reads), *more)
 
 
@@ -108,13 +109,13 @@ def _inputs(settings: _Settings, step: Pass, visit: Visit, rows: Groups) -> Grou
 
 def _apply(settings: _Settings, step: Pass, visit: Visit, rows: Groups) -> Groups:
     return lanes.apply(
-        step.kernel, _layout(settings, visit), _pick(_inputs(settings, step, visit, rows), step.kernel.reads)
+        step.kernel, _layout(settings, step, visit), _pick(_inputs(settings, step, visit, rows), step.kernel.reads)
     )
 
 
 def _pull_back(settings: _Settings, step: Pass, visit: Visit, rows: Groups, cotangents: Groups) -> Groups:
     rows = _inputs(settings, step, visit, rows)
-    pulled = lanes.pull_back(step.kernel, _layout(settings, visit), _pick(rows, step.kernel.reads), cotangents)
+    pulled = lanes.pull_back(step.kernel, _layout(settings, step, visit), _pick(rows, step.kernel.reads), cotangents)
     if not step.openings:
         return pulled
     more = _open(lanes.pull_back, settings, step, visit, rows, _pick(pulled, step.openings[0].writes))

@@ -12,6 +12,7 @@ from jaxsleep._active import swapped
 from jaxsleep._batch import per_world
 from jaxsleep._constants import FAR
 from jaxsleep._edits.handles import Body, look_up, select_bodies
+from jaxsleep._edits.pieces import rigid_only
 from jaxsleep._geometry.distance import between_planes, signed_distance
 from jaxsleep._geometry.hierarchy import Items, keep_lowest, rows_of
 from jaxsleep._geometry.kinds import Geometry, bounding_radius, is_scenery, rank
@@ -124,6 +125,9 @@ def distance(state: State, a: Any, b: Any) -> Array:
     """
     check_state(state)
     first, second = (select_bodies(state, body, masks=False) for body in (a, b))
+    first, second = (
+        x._replace(handle=rigid_only(state, x.handle, x.reader, "has no distance")[1]) for x in (first, second)
+    )
     try:
         shape = np.broadcast_shapes(first.shape, second.shape)
     except ValueError:

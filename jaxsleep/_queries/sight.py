@@ -65,6 +65,7 @@ def sight_of(state: State, sensors: Any = False, hidden: Array | None = None) ->
     state, rows = lax.stop_gradient(state.replace(user=None)), arange(len(state.colliders.kind))
     bodies, colliders, shapes, body = state.bodies, state.colliders, shapes_of(state, rows), owner_of(state, rows)
     seen = bodies.alive & (bodies.health != Health.BROKEN) & (True if hidden is None else ~hidden)
+    seen = seen if state.soft is None else seen & (state.soft.pieces.soft < 0)
     seen = take(seen, body) & (colliders.used if has_parts(state) else True) & (sensors | ~colliders.sensor)
     seen &= finite((shapes.pose, shapes.solid.size))
     sides = [

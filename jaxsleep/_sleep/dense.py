@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._active import Active, holds, joint_ends, pair_ends, swapped
+from jaxsleep._active import Active, holds, joint_ends, pair_ends, swapped, tie_ends
 from jaxsleep._constants import SUPPORT_SLOPE
 from jaxsleep._math import columns, dot, nonzero, norm, rotate
 from jaxsleep._pool.access import only, put, take
@@ -24,6 +24,8 @@ def _parked(worlds: State, pool: Pool, active: Active) -> Array:
         normal = rotate(a.orientation, Manifold.unpack(columns(take(pairs.manifold, rows))).normal)
         pull = b.acceleration - a.acceleration
         bears = has(take(pairs.flags, rows), Contact.TOUCHING) & (dot(normal, pull) < -SUPPORT_SLOPE * norm(pull))
+        if worlds.soft is not None:  # the pair of a piece has no normal
+            bears |= has(take(pairs.flags, rows), Contact.TOUCHING) & (take(worlds.soft.pieces.soft, ends) >= 0).any(0)
         return put(supported, only((bears & ~take(bodies.mobile, ends).all(0))[None], ends), True)
 
     def find_hold(rows: Array, supported: Array) -> Array:
@@ -31,8 +33,13 @@ def _parked(worlds: State, pool: Pool, active: Active) -> Array:
         fixed = ~holds(bodies.mobile, ends).all(0) & (take(worlds.rig.joints.kind, rows) < JointKind.FREE)
         return put(supported, only(fixed[None], ends), True)
 
+    def find_tie(rows: Array, supported: Array) -> Array:
+        piece, holder = tie_ends(worlds, pool, rows)
+        return put(supported, only(~take(bodies.mobile, holder), piece), True)
+
     supported = active.pairs.fold(find_support, jnp.zeros(pool.size, bool))
     supported = supported if active.joints is None else active.joints.fold(find_hold, supported)
+    supported = supported if active.ties is None else active.ties.fold(find_tie, supported | worlds.soft.pieces.pinned)
     supported = whole_islands(pool, bodies.island, supported)
     now = Snapshot.unpack(columns(bodies.snapshot))
     fast = norm(now.velocity) + norm(now.spin) * now.radius > 2 * pool.spread(worlds.sleep.linear)

@@ -97,6 +97,12 @@ def move(solver: Any) -> Groups:
     return {"solver": {"travel": solver.twist}}
 
 
+@kernel(reads={"solver": "twist nudge"}, writes={"solver": "twist nudge"}, elementwise=True)
+def take_nudges(solver: Any) -> Groups:
+    """Paths and touches do not see each other within a sweep, so it does not matter how they fall into chunks."""
+    return {"solver": {"twist": solver.twist + solver.nudge, "nudge": 0 * solver.nudge}}
+
+
 _MOTION = "position residual orientation velocity angular_velocity health"
 
 

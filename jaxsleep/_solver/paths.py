@@ -311,12 +311,6 @@ def sweep_path(sweep: Sweep, substeps: int, dense: bool, path: Any, solver: Any,
     }
 
 
-@kernel(reads={"solver": "twist nudge"}, writes={"solver": "twist nudge"}, elementwise=True)
-def take_nudges(solver: Any) -> Groups:
-    """Paths do not see each other within a sweep, so it does not matter how they fall into chunks."""
-    return {"solver": {"twist": solver.twist + solver.nudge, "nudge": 0 * solver.nudge}}
-
-
 @kernel(
     reads={"path": "jacobian position law substep saturates speed tilt wanted direct held total", "world": "dt"},
     writes={"axis": "position warm", "joint": "reaction"},

@@ -28,15 +28,17 @@ from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._geometry.shapes import checked_asset
 from jaxsleep._math import wide_floats
+from jaxsleep._matter import LATTICES, Outline, Softness
 from jaxsleep._rig import Sites
 from jaxsleep._rigging.layout import Sizes, blank_rig
 from jaxsleep._state import State, Static, batch_shape, check_state, has_parts, pair_capacity, with_user
 from jaxsleep._status import FormatError
 from jaxsleep._storage.migrations import migrated
 from jaxsleep._storage.user import NeedsExample, describe_user, restore_user
+from jaxsleep._weaving.layout import blank_soft
 
 FORMAT = "jaxsleep state"
-VERSION = 3
+VERSION = 4
 MOST_BYTES = 2**32  # of all arrays together, unpacked
 _MOST_HEADER_BYTES = 2**26
 _HEADER = "header.json"
@@ -128,6 +130,7 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         "shape_parts": state.shapes["kind"].shape[-1],
         "rig": None if state.rig is None else Sizes.of(state.rig)._asdict(),
         "sites": 0 if state.sites is None else state.sites.body.shape[-1],
+        "particles": state.particles.alive.shape[-1],
         "static": vars(static) | {"assets": [asset.kind for asset in static.assets.items], "hooks": static.hooks.names},
         "user": describe_user(state.user, arrays),
     }
@@ -190,6 +193,29 @@ def _read_header(archive: zipfile.ZipFile) -> dict[str, Any]:
     return header
 
 
+def _softness(header: dict[str, Any]) -> Softness:
+    bodies, tears, meets = header["static"]["soft"]
+    return Softness(tuple(Outline(*map(int, body)) for body in bodies), bool(tears), bool(meets))
+
+
+def _check_soft(header: dict[str, Any], member: Any) -> None:
+    """Like the witnesses, for sizes that follow from those of the soft bodies."""
+    soft, count = _softness(header), header["particles"]
+    spare = count - sum(body.vertices for body in soft.bodies)
+    sizes: dict[str, tuple[int, ...]] = {"facets.cell": (soft.faces + count,)}
+    for name, dimension in LATTICES.items():
+        if own := [body for body in soft.bodies if body.dimension == dimension]:
+            _, _, vertices, cells, hinges, _ = np.max(own, 0).tolist()
+            sizes |= {
+                f"lattices.{name}.members": (len(own), vertices + spare),
+                f"lattices.{name}.measure": (len(own), cells),
+            }
+            sizes |= {f"lattices.{name}.hinge_cells": (len(own), 2, hinges)}
+    sound = spare >= 0 and all(min(x) >= 0 and x.slot < header["slots"] and 1 <= x.dimension <= 3 for x in soft.bodies)
+    if not sound or any(member(f"data/soft.{name}.npy").shape[-len(shape) :] != shape for name, shape in sizes.items()):
+        raise FormatError("it is damaged: its soft bodies do not match its header")
+
+
 def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
     """One world with the shapes and types that the file must have."""
     dtype, settings = {"float32": np.float32, "float64": np.float64}[header["dtype"]], header["static"]
@@ -204,6 +230,7 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
         assets=assets,
         hooks=hooks,
         frictionless=bool(settings["frictionless"]),
+        soft=_softness(header),
         **names,
     )
     known = static.friction_mix in MIXES and set(geometries) <= set(range(len(Geometry.NAMES)))
@@ -228,6 +255,7 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
         shapes=completed(shapes) if parts else shapes,
         static=static,
         rig=blank_rig(sizes, header["slots"], dtype) if sizes else None,
+        soft=blank_soft(static.soft, header["particles"], header["slots"], dtype) if static.soft.bodies else None,
         sites=Sites(*(np.zeros(*x) for x in ((sites, "int32"), ((sites, 7), dtype)))) if sites else None,  # type: ignore[arg-type]
     )
 
@@ -239,6 +267,8 @@ def _read(archive: zipfile.ZipFile, hooks: Hooks | None, user_like: Any) -> Stat
         shape = tuple((header | (header["rig"] or {}))[count] for count in counts.split())
         if member(name).shape[-len(shape) :] != shape or math.prod(shape) > min(member(name).size, MOST_BYTES // 128):
             raise FormatError(f"it is damaged: {name} does not match its header")
+    if _softness(header).bodies:
+        _check_soft(header, member)
     if hooks is None and (lacking := header["static"]["hooks"]):
         raise _NeedsHooks(" and ".join(map(str, lacking)))
     kinds = enumerate(header["static"]["assets"])

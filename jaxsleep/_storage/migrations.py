@@ -49,8 +49,13 @@ def _from_version_2(header: Header, read: Members) -> tuple[Header, Members]:
     return header | {"rig": None, "sites": 0, "static": static}, read
 
 
+def _from_version_3(header: Header, read: Members) -> tuple[Header, Members]:
+    """It had no soft bodies."""
+    return header | {"particles": 0, "static": header["static"] | {"soft": [[], False, False]}}, read
+
+
 def migrated(header: Header, read: Members) -> tuple[Header, Members]:
-    for version, migrate in enumerate((_from_version_1, _from_version_2), 1):
+    for version, migrate in enumerate((_from_version_1, _from_version_2, _from_version_3), 1):
         if 1 <= header["version"] <= version:
             header, read = migrate(header, read)
     return header, read

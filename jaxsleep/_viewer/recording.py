@@ -59,6 +59,8 @@ def _check_match(state: State, frames: Frames) -> None:
         raise ValueError(f"state and frames were built with different shapes, so they are of two scenes. {remedy}")
     if (frames.joints and frames.joints["shown"].shape[-1]) != (state.rig and state.rig.joints.kind.shape[-1]):
         raise ValueError(f"state and frames were built with different joints, so they are of two scenes. {remedy}")
+    if (0 if frames.soft is None else frames.soft["piece"].shape[-1]) != state.particles.alive.shape[-1]:
+        raise ValueError(f"state and frames have different particles, so they are of two scenes. {remedy}")
     if frames.names != state.static.names:
         raise ValueError(f"the bodies of state and frames have different names, so they are of two scenes. {remedy}")
 

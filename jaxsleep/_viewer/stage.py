@@ -16,6 +16,7 @@ from jaxsleep._viewer.meshes import is_sheet, mesh_of, pieces
 from jaxsleep._viewer.recording import Recording
 from jaxsleep._viewer.rotations import from_z_to, inverse, rotate, unit
 from jaxsleep._viewer.schedule import Layer, redrawn, schedule
+from jaxsleep._viewer.soft import piece_slots, surface
 
 _SUN = (-0.5, -0.65, 1.0)
 _GROUND = (238, 240, 244)
@@ -28,6 +29,7 @@ _NOTHING = {
     "batched_scales": np.zeros((1, 3), "float32"),
     "batched_colors": np.zeros((1, 3), "uint8"),
 }
+_NO_SURFACE = {"vertices": np.zeros((3, 3), "float32"), "faces": np.array([[0, 1, 2]], "uint32")}
 
 
 @contextlib.contextmanager
@@ -82,6 +84,10 @@ class _Stage:
         self.lines = self._staged(joint_lines(recording)).astype("float32")
         if self.lines.size:
             self.joints = self.scene.add_line_segments("/world/joints", self.lines[0], _JOINT, thickness=0.006)
+        self.sheets = {
+            slot: self.scene.add_mesh_simple(f"/world/soft/{slot}", **_NO_SURFACE, side="double", flat_shading=True)
+            for slot in piece_slots(recording)
+        }
 
     def _add_grid(self, collider: int) -> Any:
         metres = 10 ** np.round(np.log10(0.3 / self.view.scale))
@@ -110,6 +116,8 @@ class _Stage:
     def _instances(self, frame: int, colliders: np.ndarray) -> dict[_Style, dict[str, np.ndarray]]:
         """For each style that these colliders use, the arrays of its instances."""
         placed, scale = self.placed, self.view.scale
+        if self.recording.soft is not None:  # the box around a piece serves only to frame and to label it
+            colliders = colliders & (self.recording.soft["number"][frame, placed.body[frame]] < 0)
         at = frame, np.flatnonzero(colliders & placed.visible[frame])
         if not len(at[1]):
             return {}
@@ -171,6 +179,14 @@ class _Stage:
         if self.lines.size:
             self.joints.points = self.lines[frame]
 
+    def draw_soft_bodies(self, frame: int) -> None:
+        for slot, node in self.sheets.items():
+            vertices, faces = surface(self.recording, frame, slot)
+            node.visible = bool(len(faces))
+            if node.visible:
+                node.vertices, node.faces = self._staged(vertices).astype("float32"), faces.astype("uint32")
+                node.color = tuple(self.colors[frame, slot].tolist())
+
     def draw_labels(self, frame: int, slots: list[int]) -> None:
         points = anchors(self.placed, frame, slots, self.view.up)
         for slot in slots:
@@ -198,6 +214,7 @@ def viser_page(
             for layer, colliders in layers.items():
                 stage.draw_layer(frame, layer, colliders)
             stage.draw_joints(frame)
+            stage.draw_soft_bodies(frame)
             for collider in stage.grids:
                 if changed[frame, collider]:
                     stage.draw_plane(frame, collider)

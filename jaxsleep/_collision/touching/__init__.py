@@ -1,0 +1,1 @@
+"""Finds and keeps the contacts of soft bodies."""

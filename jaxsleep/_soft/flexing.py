@@ -1,0 +1,99 @@
+"""The mean force on each particle over a substep, however stiff its cells are.
+
+An explicit step is stable only while the substep is shorter than the fastest vibration. So the net force is smoothed by
+a damped Chebyshev polynomial in the stiffness matrix, at one evaluation of the cells for each degree. That acts like
+extra mass on the fastest vibrations alone. Momentum, slow motions and every state of rest stay exact, and n rounds
+bear n² times the stiffness.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._constants import FLEX_DAMPING, FLEX_ROUNDS, FLEX_SHORTENING
+from jaxsleep._math import total
+from jaxsleep._pool import lanes
+from jaxsleep._pool.access import add, take
+from jaxsleep._pool.lists import arange, when
+from jaxsleep._pool.repeat import repeat
+from jaxsleep._soft.cells import cell_forces
+from jaxsleep._soft.weights import moduli, rounds_needed
+
+Arrays = dict[str, Any]
+
+
+def side_by_side(table: Array) -> Array:
+    """A (lane, ..., cell) table of several soft bodies, as that of one."""
+    return jnp.moveaxis(table, 0, -2).reshape(*table.shape[1:-1], len(table) * table.shape[-1])
+
+
+def corners_of(table: Array, members: int) -> Array:
+    return side_by_side(table + (arange(len(table)) * members)[:, None, None])
+
+
+def _bending(hinges: Array, weights: Array, stiffness: Array, position: Array) -> Array:
+    first, *others = take(position, hinges)
+    bend = total((x - first) * w[:, None] for x, w in zip(others, weights[1:], strict=True)) * stiffness[:, None]
+    return add(jnp.zeros_like(position), hinges, -weights[..., None] * bend[None])
+
+
+def _round(cpu: bool, reverse: bool, j: Array, carry: tuple[Array, Array], moving: Arrays, fixed: Arrays) -> Any:
+    now, before = carry
+    shift = now * moving["give"][:, None]
+    layout = lanes.Layout(fixed["cells"].shape[1], (("corner", 1), ("cell", 0)), cpu)
+    groups = {"corner": {"position": take(moving["position"] + shift, fixed["cells"])}, "cell": moving["cell"]}
+    pulls = lanes.apply_within(reverse, cell_forces, layout, groups)["corner"]["force"]
+    force = add(moving["force"], fixed["cells"], pulls)
+    if "hinges" in fixed:
+        hinges = fixed["hinges"], moving["hinge_weights"], moving["stiff_bending"]
+        force = when(fixed["any_stiff"], lambda force: force + _bending(*hinges, shift), force)
+
+    rounds, twice = fixed["rounds"], jnp.where(j == 0, 1, 2).astype(now.dtype)
+    angle, place = FLEX_DAMPING / rounds, j.astype(now.dtype)
+    last, this, coming = (jnp.cosh((place + i) * angle) for i in (-1, 0, 1))
+    gain = jnp.sinh(angle) / (rounds * math.tanh(FLEX_DAMPING))
+    factors = twice * this / coming * gain, twice * this / coming * jnp.cosh(angle), -last / coming
+    idled = (jnp.where(place < rounds, x, idle) for x, idle in zip(factors, (0, 1, 0), strict=True))
+    terms = zip(idled, (force, now, before), strict=True)
+    return total(factor[:, None, None] * x.reshape(len(rounds), -1, 3) for factor, x in terms).reshape(-1, 3), now
+
+
+def mean_forces(
+    reverse: bool,
+    cpu: bool,
+    lattice: Arrays,
+    matter: Arrays,
+    substep: Array,
+    position: Array,
+    force: Array,
+    inverse_mass: Array,
+) -> Array:
+    """For a chunk of soft bodies, whose members are the rows of the last three. `force` is what else acts on them."""
+    (_, corners, cells), members = lattice["cells"].shape, len(position) // len(substep)
+    matter = matter | {"mass": jnp.where(matter["mass"] > 0, matter["mass"], 1)}  # in an idle lane
+    rounds, stiff = rounds_needed(jnp, corners - 1, *lax.stop_gradient((matter, substep)))
+    # What is too stiff is reported elsewhere. Here it is softened until it is stable.
+    softening, rounds = jnp.minimum(FLEX_ROUNDS / rounds, 1) ** 2, jnp.fmin(rounds, FLEX_ROUNDS)
+    modulus, bulk = moduli(corners - 1, matter)
+    cell = {name: jnp.moveaxis(side_by_side(lattice[name]), -1, 0) for name in ("gradients", "memory")}
+    cell["modulus"] = side_by_side(lattice["measure"] * (modulus * softening)[:, None])
+    cell["bulk"] = jnp.repeat(bulk, cells)
+    cell["viscous"] = jnp.repeat((matter["internal_damping"] > 0).astype(force.dtype), cells)
+    moving = {
+        "position": position,
+        "cell": cell,
+        "give": inverse_mass * jnp.repeat(substep**2 / FLEX_SHORTENING, members),
+    }
+    fixed = {"cells": corners_of(lattice["cells"], members), "rounds": rounds}
+    if count := lattice["hinges"].shape[-1]:
+        bending, weights = matter["bending"] * softening, side_by_side(lattice["hinge_weights"])
+        fixed |= {"hinges": corners_of(lattice["hinges"], members), "any_stiff": stiff.any()}
+        moving |= {"hinge_weights": weights, "stiff_bending": jnp.repeat(jnp.where(stiff, bending, 0), count)}
+        force = force + _bending(fixed["hinges"], weights, jnp.repeat(bending, count), position)
+    start, most = (jnp.zeros_like(force),) * 2, rounds.max().astype("int32")
+    return repeat(reverse, functools.partial(_round, cpu), FLEX_ROUNDS, most, start, moving | {"force": force}, fixed)[
+        0
+    ]

@@ -1,0 +1,101 @@
+"""From pooled rows of one table of soft bodies to those of another."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsleep._active import holds, owners, pooled_rows
+from jaxsleep._matter import CLUSTER, TOUCHES, Touch
+from jaxsleep._pool.access import only, put, used
+from jaxsleep._pool.lists import Rows, arange, ceil_divide
+from jaxsleep._pool.pool import Pool
+from jaxsleep._state import State, has
+
+
+class Atlas(NamedTuple):
+    worlds: State
+    pool: Pool
+
+    @property
+    def width(self) -> int:
+        """Lanes in a chunk of facets or touches."""
+        return dataclasses.replace(self.pool, parts=self.per_world(self.worlds.soft.touches.flags), crowding=1).width
+
+    @property
+    def cluster_width(self) -> int:
+        return ceil_divide(4 * self.width, CLUSTER)
+
+    def per_world(self, table: Array) -> int:
+        return len(table) // self.pool.worlds
+
+    def follow(self, table: Array, rows: Array, into: Array) -> Array:
+        return pooled_rows(table, rows, self.pool.worlds, self.per_world(into))
+
+    def soft_of_pieces(self, bodies: Array) -> Array:
+        return self.follow(self.worlds.soft.pieces.soft, bodies, self.worlds.soft.matter.mass)
+
+    def soft_of(self, particles: Array) -> Array:
+        return self.follow(self.worlds.soft.particles.soft, particles, self.worlds.soft.matter.mass)
+
+    def piece_of(self, particles: Array) -> Array:
+        return self.follow(self.worlds.soft.particles.piece, particles, self.worlds.bodies.mass)
+
+    def corners(self, facets: Array) -> Array:
+        """(3, lane) particles."""
+        return self.follow(self.worlds.soft.facets.particles, facets, self.worlds.soft.particles.soft).T
+
+    def vertex_facets(self, particles: Array) -> Array:
+        faces = self.worlds.static.soft.faces
+        world = lax.div(particles, np.int32(self.per_world(self.worlds.soft.particles.soft)))
+        return only(used(particles), particles + (world + 1) * faces)
+
+    def having(self, pieces: Array) -> Array:
+        """A mask of the soft bodies that have a piece in this mask."""
+        soft = self.soft_of_pieces(only(pieces, arange(self.pool.size)))
+        return put(jnp.zeros(len(self.worlds.soft.matter.mass), bool), soft, True)
+
+    def clusters(self, soft: Array, faces: bool = True) -> Rows:
+        """Those in use, of the soft bodies in a mask."""
+        table, first = self.worlds.soft.matter.clusters, 0 if faces else self.worlds.static.soft.face_clusters
+        wanted = soft[:, None] & (table[..., 0] >= 0) & (arange(table.shape[1]) >= first)[None]
+        return Rows.of(wanted.ravel(), self.cluster_width)
+
+    def facets_in(self, clusters: Array) -> Array:
+        """(lane, CLUSTER)."""
+        soft = self.worlds.soft
+        return self.follow(soft.matter.clusters.reshape(-1, CLUSTER), clusters, soft.facets.cell)
+
+    def touches_in(self, clusters: Rows, flags: Array) -> Rows:
+        def scan(clusters: Array, found: Rows) -> Rows:
+            rows = touches_of(self.facets_in(clusters)).ravel()
+            return found.append(rows, holds(has(flags, Touch.USED), rows))
+
+        return clusters.fold(scan, Rows.empty(len(flags), self.width))
+
+    def sides(self, rows: Array) -> "Sides":
+        """Of these touches."""
+        soft, colliders = self.worlds.soft, self.worlds.colliders
+        own = self.corners(only(used(rows), lax.div(rows, np.int32(TOUCHES))))
+        collider, facet = self.follow(soft.touches.other, rows, colliders.kind), soft.touches.facet
+        others = self.corners(self.follow(facet, rows, soft.facets.cell)) if self.worlds.static.soft.meets else None
+        pair = self.follow(soft.touches.pair, rows, self.worlds.pairs.flags)
+        return Sides(own, self.piece_of(own[0]), others, collider, owners(self.pool, colliders, collider), pair)
+
+
+class Sides(NamedTuple):
+    corners: Array  # (3, lane)
+    piece: Array
+    others: Array | None  # (3, lane), the corners of another facet
+    collider: Array
+    body: Array
+    pair: Array
+
+
+def touches_of(facets: Array) -> Array:
+    """Along a new last axis."""
+    return only(
+        used(facets)[..., None], facets[..., None] * TOUCHES + lax.expand_dims(arange(TOUCHES), range(facets.ndim))
+    )

@@ -1,0 +1,176 @@
+"""Tears a soft body by splitting one particle of its most strained edge. Cells stay whole, so no mass is lost."""
+
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._active import holds, world_of
+from jaxsleep._graph.union_find import components
+from jaxsleep._math import columns, norm
+from jaxsleep._matter import CLUSTER
+from jaxsleep._pool.access import Span, only, put, take, used
+from jaxsleep._pool.lists import Rows, arange, when
+from jaxsleep._pool.pool import Pool
+from jaxsleep._soft.rows import Atlas
+from jaxsleep._soft.weights import weigh
+from jaxsleep._state import Pending, State, with_bodies, with_fault, with_soft
+from jaxsleep._status import Status
+
+Arrays = dict[str, Any]
+
+
+def _worst_edge(lattice: Arrays, members: Arrays, limit: Array) -> tuple[Array, Array]:
+    """Of one soft body, with a row for each member: the member to split or -1, and the cells that then leave it.
+
+    They are those beyond the plane across the edge. Failing that, the edge's own cell leaves alone.
+    """
+    cells, real, position, rest = lattice["cells"], lattice["measure"] > 0, members["position"], members["rest"]
+    counts = jnp.zeros(len(rest), "int32").at[cells].add(real[None].astype("int32"))
+    ends = jnp.stack([cells[jnp.array(x)] for x in zip(*itertools.combinations(range(len(cells)), 2), strict=True)])
+    now, before = (norm(columns(take(x, ends[1]) - take(x, ends[0]))) for x in (position, rest))
+    strain = jnp.where(real[None] & (take(counts, ends).max(0) > 1), now / jnp.where(real[None], before, 1) - 1, -1)
+    worst = strain.argmax()
+    edge = ends.reshape(2, -1)[:, worst]
+
+    def beyond(member: Array, other: Array) -> Array:
+        around = (cells == member).any(0) & real
+        ahead = (take(rest, cells).mean(0) - rest[member][None]) @ (rest[other] - rest[member]) > 0
+        alone = arange(len(real)) == worst % len(real)
+        return jnp.where((around & ~ahead).any(), around & (ahead | alone), alone)
+
+    sides = jnp.stack([beyond(*edge), beyond(*edge[::-1])])
+    side = jnp.minimum(sides.sum(1, dtype="int32"), counts[edge] - sides.sum(1, dtype="int32")).argmax()
+    return jnp.where(strain.max() > limit, edge[side], -1), sides[side]
+
+
+def _split(lattice: Arrays, member: Array, new: Array, leaving: Array) -> Arrays:
+    cells, hinges, sides = lattice["cells"], lattice["hinges"], lattice["hinge_cells"]
+    had, left = take((cells == member).any(0), sides), take(leaving, sides)
+    broken = had.all(0) & (left[0] != left[1])
+    return {
+        "cells": jnp.where(leaving[None] & (cells == member), new, cells),
+        "hinges": jnp.where(left.any(0)[None] & (hinges == member), new, hinges),
+        "hinge_weights": jnp.where(broken[None], 0, lattice["hinge_weights"]),
+    }
+
+
+def _cut_off(lattice: Arrays, member: Array, new: Array) -> Array:
+    """The members on the smaller side, if nothing joins these two any more."""
+    cells, size = lattice["cells"], len(lattice["members"])
+    edges = Rows.of(lattice["measure"] > 0, cells.shape[1])
+
+    def ends(corner: int, rows: Array) -> Array:
+        return only(used(rows)[None], take(cells.T, rows).T[jnp.array([0, corner])])
+
+    nodes = Rows.of(lattice["members"] >= 0, size)
+    root = components(arange(size), nodes, [(edges, functools.partial(ends, i)) for i in range(1, len(cells))])
+    a, b = root == root[member], root == root[new]
+    return jnp.where(a.sum() < b.sum(), a, b) & (root[member] != root[new])
+
+
+def _copied(tables: Arrays, source: Array, target: Array) -> Arrays:
+    return {name: put(table, target, take(table, source)) for name, table in tables.items()}
+
+
+def _tear(pool: Pool, name: str, rows: Array, worlds: State) -> State:
+    """For a list of one row of a lattice."""
+    atlas, soft, (row,) = Atlas(worlds, pool), worlds.soft, rows
+    table, count = soft.lattices[name], atlas.per_world(soft.particles.soft)
+    lattice, world = table.rows(row, *table.tables()), world_of(row, atlas.per_world(table.soft))
+    number, own = atlas.follow(table.soft, row, soft.matter.mass), atlas.follow(table.members, row, soft.particles.soft)
+    member, leaving = _worst_edge(
+        lattice, soft.particles.rows(own, "position", "rest"), soft.matter.tear_strain[number]
+    )
+
+    spare = take(soft.particles.soft, Span(world * count, count)) < 0
+    lacking = (member >= 0) & ~spare.any()
+    worlds = with_fault(
+        worlds, Status.BODY_OVERFLOW, (arange(pool.worlds) == world) & lacking, take(soft.particles.piece, own[member])
+    )
+    tears, new, added = (member >= 0) & ~lacking, used(own).sum(dtype="int32"), spare.argmax().astype("int32")
+    source, target, old = own[member], only(tears, world * count + added), lattice["members"][member]
+    changes = _split(lattice, member, new, leaving & tears)
+    changes["members"] = put(lattice["members"], only(tears, new), added)
+    lattice, own = lattice | changes, put(own, only(tears, new), target)
+    shares, rates = weigh(jnp, lattice)
+
+    particles = _copied(
+        soft.particles.pick("position", "residual", "velocity", "rest", "soft", "piece"), source, target
+    )
+    particles |= {
+        "member": put(soft.particles.member, target, new),
+        "share": put(soft.particles.share, only(tears, own), shares),
+    }
+    faces = Span(world * atlas.per_world(soft.facets.cell), worlds.static.soft.faces)
+    corners, cell = soft.facets.rows(faces, "particles", "cell").values()
+    corners = jnp.where((corners == old) & (tears & take(leaving, cell))[:, None], added, corners)
+    clusters = soft.matter.clusters
+    place = number * clusters[0].size + worlds.static.soft.face_clusters * CLUSTER + new
+    matter = {
+        "clusters": put(clusters.ravel(), only(tears, place), worlds.static.soft.faces + added).reshape(clusters.shape)
+    }
+    matter |= {
+        n: put(getattr(soft.matter, n), only(tears, number), x)
+        for n, x in (("rates", rates), ("torn", jnp.stack([old, added])))
+    }
+
+    # Without a free slot, the two sides stay one node of the island graph.
+    free = ~take(worlds.bodies.alive, Span(world * pool.slots, pool.slots))
+    parted = when(tears & free.any(), lambda _: _cut_off(lattice, member, new), jnp.zeros(len(own), bool))
+    slot, parent = free.argmax().astype("int32"), take(soft.particles.piece, source)
+    particles["piece"] = put(particles["piece"], only(parted, own), slot)
+    lattices = soft.lattices | {name: table.replace(**{n: put(getattr(table, n), row, x) for n, x in changes.items()})}
+    worlds = worlds.replace(soft=soft.replace(lattices=lattices))
+    worlds = with_soft(
+        worlds, particles=particles, matter=matter, facets={"particles": put(soft.facets.particles, faces, corners)}
+    )
+    return _with_piece(worlds, pool, world, parent, slot, parted.any())
+
+
+def _with_piece(worlds: State, pool: Pool, world: Array, parent: Array, slot: Array, happens: Array) -> State:
+    """Gives a free slot a copy of another's body and collider."""
+    bodies, colliders = worlds.bodies, worlds.colliders
+    source, target = world * pool.slots + parent, only(happens, world * pool.slots + slot)
+    new = _copied({name: x for name, x in bodies.tables().items() if name != "generation"}, source, target)
+    new["pending"] = put(new["pending"], target, Pending.VISIT | Pending.REFRESH)
+    new["quiet_time"] = put(new["quiet_time"], jnp.stack([only(happens, source), target]), -1)
+    part = only(happens, world * pool.parts + slot)
+    parts = _copied(colliders.tables(), world * pool.parts + parent, part)
+    parts |= {"body": put(parts["body"], part, slot)} if "body" in parts else {}
+    worlds = with_soft(worlds, pieces=_copied(worlds.soft.pieces.tables(), source, target))
+    return with_bodies(worlds.replace(colliders=colliders.replace(**parts)), **new)
+
+
+def follow_tears(worlds: State, pool: Pool, torn: Array) -> State:
+    """The part of `tear` that has derivatives: each new particle starts as the one that it was split from."""
+    particles = worlds.soft.particles
+    source, target = Atlas(worlds, pool).follow(torn, arange(len(torn)), particles.soft).T
+    return with_soft(worlds, particles=_copied(particles.pick("position", "velocity"), source, target))
+
+
+def tear(original: State, pool: Pool, moving: Array) -> State:
+    """Once, at most, for each soft body that moved."""
+    worlds = lax.stop_gradient(original)
+    atlas = Atlas(worlds, pool)
+    chosen = atlas.having(moving) & (worlds.soft.matter.tear_strain < jnp.inf)
+    for name, lattice in worlds.soft.lattices.items():
+        listed = Rows.of(holds(chosen, atlas.follow(lattice.soft, arange(len(lattice.soft)), chosen)), 1)
+
+        def is_strained(rows: Array, name: str = name, worlds: State = worlds) -> Array:
+            soft, table = worlds.soft, worlds.soft.lattices[name]
+            own = soft.particles.rows(atlas.follow(table.members, rows[0], soft.particles.soft), "position", "rest")
+            limit = take(soft.matter.tear_strain, atlas.follow(table.soft, rows[0], chosen))
+            return (_worst_edge(table.rows(rows[0], "cells", "measure"), own, limit)[0] >= 0)[None]
+
+        worlds = listed.filter(is_strained).fold(functools.partial(_tear, pool, name), worlds)
+    if not pool.mode.derivative:
+        return worlds
+
+    def with_derivative(new: Array, old: Array) -> Array:
+        return new + (old - lax.stop_gradient(old)) if jnp.issubdtype(new.dtype, jnp.floating) else new
+
+    return jax.tree.map(with_derivative, worlds, follow_tears(original, pool, worlds.soft.matter.torn))

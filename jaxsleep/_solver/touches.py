@@ -1,0 +1,175 @@
+"""The kernels for the touches of soft bodies. Each acts between a weighted sum of particles and a point of a body.
+
+Lengths are divided by the length of a substep, as for manifolds. All touches of a sweep act at once, so each gets only
+its share of every mass that it moves.
+"""
+
+from typing import Any
+
+from jax import lax
+
+from jaxsleep._collision.materials import MIXES
+from jaxsleep._constants import FAR, JOINT_RATE, LEAK, PUSH_RATE, PUSH_SPEED
+from jaxsleep._math import (
+    Record,
+    Scalar,
+    Vec,
+    cross,
+    dot,
+    field,
+    maximum,
+    minimum,
+    norm,
+    ratio,
+    reciprocal,
+    rotate,
+    select,
+    total,
+    unrotate,
+    vec,
+)
+from jaxsleep._matter import Spot, Touch
+from jaxsleep._pool.lanes import Groups, Kernel, kernel
+from jaxsleep._records import Snapshot
+from jaxsleep._solver.response import Response
+from jaxsleep._state import has
+
+
+class Grip(Record):
+    normal: Vec = field(3)
+    lever: Vec = field(3)  # m
+    offset: Vec = field(3)  # from the other surface to the facet's, at the start of the step
+    drift: Vec = field(3)  # m/s, of a static or kinematic body
+    pressing: Scalar  # kg, along the normal
+    sliding: Scalar  # kg, at most that along any direction
+    friction: Scalar  # negative for an attachment
+
+
+def _relative(grip: Grip, weights: Vec, particles: Vec, twist: Vec) -> Vec:
+    return dot(particles, weights) - twist[:3] - cross(twist[3:], grip.lever)
+
+
+def _wrench(grip: Grip, impulse: Vec) -> Vec:
+    return -vec(*impulse, *cross(grip.lever, impulse))
+
+
+@kernel(
+    reads={
+        "touch": "spot flags warm",
+        "particle": "position residual",
+        "mote": "inverse_mass",
+        "body": "snapshot",
+        "solver": "response",
+        "soft": "radius",
+        "surfaces": "friction",
+        "world": "dt",
+        "lane": "rigid moves shares body_shares",
+    },
+    writes={"grips": "grip weights response apart impulse"},
+    adds={"mote": "impulse ballast", "solver": "free impulse"},
+)
+def load_touch(
+    substeps: int,
+    mix: str,
+    touch: Any,
+    particle: Any,
+    mote: Any,
+    body: Any,
+    soft: Any,
+    surfaces: Any,
+    world: Any,
+    lane: Any,
+    solver: Any = None,
+) -> Groups:
+    spot, other, tied = Spot.unpack(touch.spot), Snapshot.unpack(body.snapshot), has(touch.flags, Touch.TIED)
+    weights = vec(*spot.weights, *select(lane.rigid, 0 * spot.anchor, -spot.anchor))[: len(particle.position)]
+    lever, origin = select(lane.rigid, rotate(other.orientation, spot.anchor), 0.0), particle.position[0]
+    turned = rotate(other.orientation, lax.stop_gradient(unrotate(other.orientation, spot.normal)))
+    normal = select(lane.rigid, turned, spot.normal)  # the same, but for its derivative
+    places = (
+        select(w != 0, (x - origin) + r, 0.0)
+        for x, r, w in zip(particle.position, particle.residual, weights, strict=True)
+    )
+    offset = dot(places, weights) - select(lane.rigid, (other.position - origin) + other.offset + lever, 0.0)
+    offset = offset - normal * select(
+        tied, 0 * world.dt, soft.radius[0] + select(lane.rigid, 0 * world.dt, soft.radius[1])
+    )
+    drift = select(lane.rigid & ~lane.moves, other.velocity + cross(other.spin, lever), 0.0)
+
+    free = Response.of_free_body(other.inverse_mass, other.inverse_inertia)
+    response = select(lane.moves, free if solver is None else Response.unpack(solver.response), 0.0)
+
+    def yields(direction: Vec) -> Scalar:
+        row = vec(*direction, *cross(lever, direction))
+        return dot(row, response.to(row)) * lane.body_shares
+
+    own = dot(abs(weights) * lane.shares, mote.inverse_mass)
+    most = total(yields(Vec(0 * own + float(i == k) for k in range(3))) for i in range(3))
+    friction = select(tied, -1.0, MIXES[mix](*abs(surfaces.friction)))
+    rate = substeps * reciprocal(world.dt)
+    grip = Grip(normal, lever, offset * rate, drift, reciprocal(own + yields(normal)), reciprocal(own + most), friction)
+    keeps = ~has(touch.flags, Touch.NEW) & (tied | (dot(normal, touch.warm) > 0))
+    impulse = select(keeps, touch.warm * (world.dt / substeps), 0.0)
+    ballast, wrench = select(tied, reciprocal(most + 1 / FAR), 0.0), _wrench(grip, impulse)
+    return {
+        "grips": {
+            "grip": grip.pack(),
+            "weights": weights,
+            "response": response.pack(),
+            "apart": grip.offset,
+            "impulse": impulse,
+        },
+        "mote": {"impulse": Vec(impulse * w for w in weights), "ballast": weights * ballast},
+        "solver": {"free": -response.to(wrench)} | ({} if solver is None else {"impulse": wrench}),
+    }
+
+
+def _sweep_touch(pushes: bool, tallies: bool, grips: Any, mote: Any, solver: Any, lane: Any) -> Groups:
+    grip = Grip.unpack(grips.grip)
+    velocity = _relative(grip, grips.weights, mote.velocity, solver.twist) - grip.drift
+    apart = grips.apart
+    if not pushes:  # everything has moved since
+        apart = grip.offset + _relative(grip, grips.weights, mote.travel, solver.travel) - grip.drift * lane.elapsed
+    gap = dot(grip.normal, apart)
+    bias = select(gap > 0, gap, maximum(PUSH_RATE * gap, -PUSH_SPEED) if pushes else 0.0)
+    pressed = maximum(dot(grip.normal, grips.impulse) - grip.pressing * (dot(grip.normal, velocity) + bias), 0.0)
+    pressed = pressed * (1 - LEAK) if pushes else pressed
+    held = grips.impulse - velocity * grip.sliding
+    rubbed = held - grip.normal * dot(grip.normal, held)
+    rubbed = rubbed * minimum(ratio(grip.friction * pressed, norm(rubbed)), 1.0)
+    held = held - apart * (JOINT_RATE * grip.sliding) if pushes else held
+    impulse = select(grip.friction < 0, held, grip.normal * pressed + rubbed)
+    change = impulse - grips.impulse
+    wrench = _wrench(grip, change)
+    return {
+        "grips": {"impulse": impulse} | ({} if pushes else {"apart": apart, "total": impulse}),
+        "mote": {"kick": Vec(change * w for w in grips.weights)},
+        "solver": {"nudge": Response.unpack(grips.response).to(wrench)} | ({"impulse": wrench} if tallies else {}),
+    }
+
+
+def sweep_touch(pushes: bool, tallies: bool) -> Kernel:
+    """With the springs if it `pushes`. Both sweeps have friction, or stiff cells would buzz where it holds them."""
+    moved, relaxes = "" if pushes else " travel", not pushes
+    reads = {
+        "grips": "grip weights response apart impulse",
+        "mote": "velocity" + moved,
+        "solver": "twist" + moved,
+        "lane": "elapsed",
+    }
+    adds = {"grips": "total" * relaxes, "mote": "kick", "solver": "nudge impulse"}
+    return kernel(reads=reads, writes={"grips": "impulse" + " apart" * relaxes}, adds=adds)(_sweep_touch).given(
+        pushes, tallies
+    )
+
+
+@kernel(reads={"grips": "impulse total", "touch": "flags", "world": "dt"}, writes={"touch": "flags warm load"})
+def store_touch(substeps: int, grips: Any, touch: Any, world: Any) -> Groups:
+    rate = reciprocal(world.dt)
+    return {
+        "touch": {
+            "flags": touch.flags & (255 - Touch.NEW),
+            "warm": grips.impulse * (rate * substeps),
+            "load": grips.total * rate,
+        }
+    }

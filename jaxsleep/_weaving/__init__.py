@@ -1,0 +1,1 @@
+"""Turns the meshes of soft bodies into tables."""

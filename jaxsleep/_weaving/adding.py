@@ -1,0 +1,88 @@
+"""Reads the arguments of `Scene.add_soft_body`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsleep._constants import FLEX_ROUNDS, SOFT_MARGIN
+from jaxsleep._edits.arguments import VECTOR, Reader, Values, is_traced, namespace
+from jaxsleep._edits.pieces import PIECE_KEYWORDS
+from jaxsleep._edits.soft import read_matter, read_vertex_numbers, require_solvable
+from jaxsleep._matter import Outline
+from jaxsleep._soft.weights import rounds_needed, weigh
+from jaxsleep._weaving.mesh import Weave, weave
+from jaxsleep._weaving.shapes import SoftShape
+
+_GRAVITY = 9.81  # m/s²
+# The defaults for ropes, cloths and solids. A *size* is the length, or the root of the area or the volume.
+_STRAINS = 1 / 2000, 1 / 300, 1 / 100  # at the top, when it hangs or stands under its own weight
+_RADII = 0.005, 0.005, 0.01  # sizes
+_AIR = 2.0, 2.0, 0.0  # 1/s
+_DROOP = 0.02  # sizes; an overhang twice as long as this bends under its own weight
+
+
+class Added(NamedTuple):
+    outline: Outline
+    weave: Weave
+    particles: Values  # a row for each vertex
+    matter: Values
+
+
+def _defaults(dimension: int, matter: Values, measure: Any, substep: Any) -> Values:
+    xp, size, weight = namespace(matter, measure, substep), measure ** (1 / dimension), matter["mass"] * _GRAVITY
+    stiffness = weight / (_STRAINS[dimension - 1] * size ** (dimension - 1))
+    # On a fine mesh with a long step, it is as much less as leaves room for tearing.
+    rounds, _ = rounds_needed(xp, dimension, matter | {"stiffness": stiffness, "bending": 0 * stiffness}, substep)
+    stiffness = stiffness * xp.minimum(0.5 * FLEX_ROUNDS / rounds, 1) ** 2
+    bending = weight / measure * (_DROOP * size) ** 3 * (dimension < 3)
+    return {"stiffness": stiffness, "bending": bending, "radius": _RADII[dimension - 1] * size}
+
+
+def read_soft_body(
+    reader: Reader, slot: int, substep: Any, shape: Any, pinned: Any, velocity: Any, **given: Any
+) -> Added:
+    if not isinstance(shape, SoftShape):
+        raise TypeError(f"soft must be a Rope, a Cloth or a SoftSolid, got {shape!r}. For a rigid shape, use add_body.")
+    vertices, cells = shape.mesh
+    woven, count, dimension = weave(vertices, cells), len(vertices), cells.shape[1] - 1
+    share, rates = weigh(namespace(vertices), woven.lattice)
+    if is_traced(folds := reader.flags("self_collision", given.pop("self_collision"))):
+        raise TypeError(f"self_collision of {reader.describe(0)} decides what is compiled, so it cannot be traced")
+    own = {name: getattr(shape, name, None) for name in ("stiffness", "bending", "poisson", "radius")}
+    matter = {"poisson": np.zeros(()), "tear_strain": np.array(np.inf), "rates": rates, "self_collision": folds[0]}
+    matter |= read_matter(reader, own | given)
+    matter = _defaults(dimension, matter, woven.lattice["measure"].sum(), substep) | matter
+    require_solvable(reader, dimension, matter, substep)
+
+    member = np.argsort(woven.lattice["members"])
+    particles = {
+        "position": vertices,
+        "rest": vertices,
+        "share": share[member],
+        "member": member,
+        "piece": slot + woven.pieces,
+    }
+    particles["pinned"] = np.isin(
+        np.arange(count), read_vertex_numbers(reader, "pinned", [] if pinned is None else pinned, count)
+    )
+    velocity = reader._replace(bodies=(count,)).numbers("velocity", velocity, VECTOR)
+    particles["velocity"] = velocity * ~particles["pinned"][:, None]
+    outline = Outline(slot, dimension, count, len(cells), woven.lattice["hinges"].shape[1], len(woven.faces))
+    return Added(outline, woven, particles, matter)
+
+
+def piece_keywords(reader: Reader, added: Added, keywords: Values) -> tuple[Any, Values]:
+    """The half extents of the box around each piece, and the other keywords of `add_body`."""
+    for name in keywords.keys() - {*PIECE_KEYWORDS, "color"}:
+        raise TypeError(
+            f"{reader.describe(0)} takes no keyword {name!r}. Of those for bodies it takes {', '.join(PIECE_KEYWORDS)}."
+        )
+    own, matter, pieces = added.particles, added.matter, added.weave.pieces
+    xp, masks = namespace(own, matter), pieces[None] == np.arange(pieces.max() + 1)[:, None]
+    shares = xp.where(masks, own["share"][None], 0)
+    center, velocity = (shares @ own[name] / shares.sum(1, keepdims=True) for name in ("position", "velocity"))
+    size = xp.where(masks[..., None], abs(own["position"][None] - center[:, None]), 0).max(1)
+    fixed = {"position": center, "velocity": velocity, "mass": shares.sum(1) * matter["mass"]}
+    return size + (1 + SOFT_MARGIN) * matter["radius"], {
+        "linear_damping": _AIR[added.outline.dimension - 1]
+    } | keywords | fixed
