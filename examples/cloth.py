@@ -30,7 +30,7 @@ def main() -> None:
         js.check(state)
         own = jax.device_get(state.particles)
         pieces, mass = len(set(own.body[own.alive])), own.mass.sum()
-        print(f"{what}: {own.awake.sum()} of {own.alive.sum()} particles awake, {mass:.3f} kg in {pieces} pieces")
+        print(f"{what}: {own.awake.sum()} of {own.alive.sum()} particles awake, {mass:.3f} kg, pieces: {pieces}")
         return state
 
     print("Compiling takes about a minute ...", flush=True)

@@ -55,7 +55,7 @@ def laundry():
     soft(js.Cloth.sheet(0.5, at := spot(1), 12), pinned=[0, 11, 132, 143], name="net")
     body(js.Box((0.05,) * 3), at + (0.02, 0.01, 0.3), name="cube")
     soft(js.Cloth.sheet(0.5, at := spot(1), 4), pinned=[0, 3, 12, 15], name="sieve")
-    body(js.Sphere(0.01), at + (0.05, -0.08, 0.5), mass=0.03, angular_damping=5, name="bead")
+    body(js.Sphere(0.01), at + (0.1, -0.13, 0.5), mass=0.03, angular_damping=5, name="bead")
     for name, shape in SHAPES.items():
         body(shape, at := spot(0.1), kind="static", name=name)
         soft(js.Cloth.sheet(0.35, at + (0.01, 0.005, 0.15), 6), name=f"on {name}")

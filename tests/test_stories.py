@@ -71,7 +71,7 @@ def test_robot_places_a_box_in_every_world_and_leaves_the_others_asleep(tmp_path
 def test_cloth_sleeps_wakes_and_tears_without_losing_mass(tmp_path):
     output = python("examples/cloth.py", "--html", tmp_path / "cloth.html")
     assert found(r"(\d+) of", output)[:2] == [0, 400] and found(r"([\d.]+) kg", output) == [0.5] * 4
-    assert found(r"(\d+) pieces", output)[2] > 1 and (tmp_path / "cloth.html").exists()
+    assert found(r"pieces: (\d+)", output)[2] > 1 and (tmp_path / "cloth.html").exists()
 
 
 def test_trick_shot_misses_at_first_and_then_bounces_and_puts_the_box_on_its_target():
