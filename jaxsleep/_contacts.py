@@ -86,10 +86,8 @@ def contacts(state: State) -> Contacts:
     return _contacts(state)
 
 
-def soft_pairs(state: State) -> Array | bool:
+def soft_pairs(state: State) -> Array:
     """Those in which a soft body touches something."""
-    if state.soft is None:
-        return False
     pairs = state.pairs
     present = (
         take(state.tree.paired_box[:, 0], pairs.bodies if pairs.colliders is None else pairs.colliders) != EMPTY
@@ -121,8 +119,8 @@ def pair_forces(state: State) -> Array:
 
 @per_world
 def _contact_force(state: State, body: Body, other: Body | None) -> Array:
-    counts, force, (first, second) = _sides(state)[0] | soft_pairs(state), pair_forces(state), state.pairs.bodies.T
-    sources = state.bodies.alive
+    counts, force, (first, second) = _sides(state)[0], pair_forces(state), state.pairs.bodies.T
+    counts, sources = counts if state.soft is None else counts | soft_pairs(state), state.bodies.alive
     if other is not None:
         sources = put(jnp.zeros_like(sources), only(look_up(state, other)[0], jnp.asarray(other.index)), True)
     totals = add(jnp.zeros_like(state.bodies.position), only(counts & take(sources, first), second), force)

@@ -77,7 +77,8 @@ def _events(state: State, threshold: Array) -> Events:
         return take(combine("min", jnp.full_like(group, NOWHERE), only(mask, group), arange(2 * count)), group)
 
     solved, blank = fresh & (pairs.colour >= 0), jnp.zeros((2 * count, 3), state.dt.dtype)
-    solved |= fresh & soft_pairs(state) & take(state.bodies.awake, pairs.bodies).any(1)
+    if state.soft is not None:
+        solved |= fresh & soft_pairs(state) & take(state.bodies.awake, pairs.bodies).any(1)
     force = norm(columns(take(combine("add", blank, only(solved, group[:count]), pair_forces(state)), group)))
     is_now, was = first(met & now), first(met & ~now)
     leads, struck = is_now == arange(2 * count), first(jnp.pad(solved & has(pairs.flags, Contact.HIT), (0, count)))

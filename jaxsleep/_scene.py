@@ -5,7 +5,6 @@ import math
 import os
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxsleep._assemble import assemble, default_pairs
@@ -17,7 +16,6 @@ from jaxsleep._edits.arguments import (
     NOT_NEGATIVE,
     POSITIVE,
     RULES,
-    SURFACE,
     VECTOR,
     Reader,
     Rule,
@@ -29,12 +27,7 @@ from jaxsleep._edits.arguments import (
 from jaxsleep._edits.bodies import require_solid
 from jaxsleep._edits.handles import Body, Joint, Site, SoftBody, as_handle
 from jaxsleep._edits.rows import (
-    blank_body,
-    blank_colliders,
     blank_rows,
-    collider_columns,
-    form_of,
-    new_rows,
     shape_of_group,
     with_defaults,
 )
@@ -52,6 +45,7 @@ from jaxsleep._rigging.plan import UPRIGHT, Naming, Plan
 from jaxsleep._state import Kind, State, Static
 from jaxsleep._status import InvalidHandle
 from jaxsleep._table import Table
+from jaxsleep._tabulate import collider_table, group_tables, most_parts, rounded
 from jaxsleep._weaving.adding import piece_keywords, read_soft_body
 from jaxsleep._weaving.plan import SoftPlan
 
@@ -59,10 +53,6 @@ from jaxsleep._weaving.plan import SoftPlan
 _EXACT = np.float64
 _COLOR = Rule((3,), "red, green and blue between 0 and 1", lambda c: ((c >= 0) & (c <= 1)).all(-1))
 _SLOPE = Rule((), "an angle from 0 to π/2 radians", lambda x: (x >= 0) & (x <= math.pi / 2))
-
-
-def _rounded(values: Values, dtype: Any) -> Values:
-    return jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, values)
 
 
 def _read_color(reader: Reader, color: Any) -> np.ndarray:
@@ -351,7 +341,7 @@ class Scene:
 
     def _shape_table(self, parts: bool) -> Values:
         shapes = [{"kind": np.zeros((0, 1), "int8"), "size": np.zeros((0, 1, 3), _EXACT)}, *self._shapes]
-        return joined([completed(shape, _most_parts(shapes)) if parts else shape for shape in shapes], 0)
+        return joined([completed(shape, most_parts(shapes)) if parts else shape for shape in shapes], 0)
 
     def _registered(self, reader: Reader, index: Any) -> Values:
         if not self._shapes:
@@ -366,8 +356,8 @@ class Scene:
     def _spare_colliders(self) -> int:
         """Those asked for, and enough that spare bodies and those with a registered shape can take any such shape."""
         movable = [g["parts"] for g in self._groups if is_traced(g["kind"]) or (g["kind"] != Kind.STATIC).any()]
-        for_spares = self._capacity.spare_bodies * (_most_parts(self._shapes + movable) - 1)
-        for_drawn = sum(count * (_most_parts(self._shapes) - parts) for count, parts in self._drawn)
+        for_spares = self._capacity.spare_bodies * (most_parts(self._shapes + movable) - 1)
+        for_drawn = sum(count * (most_parts(self._shapes) - parts) for count, parts in self._drawn)
         return self._capacity.spare_colliders + for_spares + for_drawn
 
     def build(self) -> State:
@@ -383,10 +373,10 @@ class Scene:
             Assets(tuple(self._assets)),
         )
         parts = self._capacity.spare_colliders > 0 or bool(self._plan.frictionless) or not all(map(is_simple, shapes))
-        groups = [_tables(_rounded(given, dtype), assets, parts) for given in self._groups]
+        groups = [group_tables(rounded(given, dtype), assets, parts) for given in self._groups]
         rows = joined([*(rows for rows, _ in groups), blank_rows(spares, dtype, parts)], 0)
         rows["island"] = namespace(rows).where(rows["kind"] == Kind.DYNAMIC, np.arange(slots, dtype="int32"), -1)
-        colliders = _collider_table([own for _, own in groups], spares, self._spare_colliders(), dtype, parts)
+        colliders = collider_table([own for _, own in groups], spares, self._spare_colliders(), dtype, parts)
 
         kinds = [shape["kind"][completed(shape)["used"]] for shape in shapes if not is_traced(shape["kind"])]
         geometries = tuple(np.unique(np.concatenate([np.zeros(0, "int8"), *kinds])).tolist())
@@ -396,43 +386,15 @@ class Scene:
         rows, colliders, tables = rigged(plan, rows, colliders, dtype)
         softness, soft = self._soft.built(self._capacity.spare_particles, rows, dtype)
         return assemble(
-            _rounded(rows, dtype),
-            _rounded(colliders, dtype),
+            rounded(rows, dtype),
+            rounded(colliders, dtype),
             self._capacity.contacts or default_pairs(len(colliders["kind"]), sum(int(is_mesh(x).sum()) for x in kinds)),
-            **_rounded(self._world, dtype),
+            **rounded(self._world, dtype),
             sleep=Sleep(**numbers),
-            shapes=_rounded(self._shape_table(parts), dtype),
+            shapes=rounded(self._shape_table(parts), dtype),
             static=Static(
                 names, geometries, self._substeps, self._friction_mix, assets, self._hooks, *further, softness
             ),
             soft=soft,
             **tables,
         )
-
-
-def _most_parts(shapes: list[Values]) -> int:
-    return max((shape["kind"].shape[1] for shape in shapes), default=1)
-
-
-def _tables(given: Values, assets: Assets, parts: bool) -> tuple[Values, Values]:
-    """The rows of a group of bodies, and the (body, part) columns of their colliders."""
-    xp, blank = namespace(given), blank_body(len(given["kind"]), given["position"].dtype, parts)
-    if parts:
-        colliders = collider_columns(xp, completed(given["parts"]), blank, given)
-    else:
-        colliders = given["parts"] | {name: (blank | given)[name][:, None] for name in SURFACE}
-    return new_rows(xp, given, form_of(xp, assets, colliders)), colliders
-
-
-def _collider_table(groups: list[Values], spare_bodies: int, spares: int, dtype: Any, parts: bool) -> Values:
-    """The first part of each slot, then all further parts, and then the spare ones."""
-    firsts, others, slot = [], [], 0
-    for group in groups:
-        count, columns = group["kind"].shape
-        bodies = np.repeat(np.arange(slot, slot := slot + count, dtype="int32")[:, None], columns, 1)
-        group = group | ({"body": bodies} if parts else {})
-        firsts.append({name: x[:, 0] for name, x in group.items()})
-        others.append({name: x[:, 1:].reshape(-1, *x.shape[2:]) for name, x in group.items()})
-    return joined(
-        [*firsts, blank_colliders(spare_bodies, dtype, parts), *others, blank_colliders(spares, dtype, parts)], 0
-    )

@@ -57,3 +57,18 @@ def test_each_world_of_a_batch_hangs_by_its_own_stiffness_and_agrees_with_its_tw
 def test_soft_bodies_lower_for_accelerators_without_callbacks(platform):
     text = jax.jit(js.step).trace(js.replicate(yard(), 4)).lower(lowering_platforms=(platform,)).as_text()
     assert "stablehlo.while" in text and "custom_call" not in text and "callback" not in text
+
+
+@pytest.mark.story
+def test_scene_built_under_vmap_in_float64_lowers_stage_by_stage():
+    def build_and_step(half):
+        scene = js.Scene()
+        scene.add_ground()
+        scene.add_soft_body(js.Cloth.sheet(half, vertices=3), mass=half, pinned=[0], tear_strain=1)
+        state = scene.build()
+        for name in js.stages.__all__:
+            state = getattr(js.stages, name)(state)
+        return state.particles.position
+
+    with jax.enable_x64():
+        assert jax.jit(jax.vmap(build_and_step)).lower(np.array([0.3, 0.5])).out_info.dtype == "float64"

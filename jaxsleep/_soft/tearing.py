@@ -33,7 +33,7 @@ def _worst_edge(lattice: Arrays, members: Arrays, limit: Array) -> tuple[Array, 
     ends = jnp.stack([cells[jnp.array(x)] for x in zip(*itertools.combinations(range(len(cells)), 2), strict=True)])
     now, before = (norm(columns(take(x, ends[1]) - take(x, ends[0]))) for x in (position, rest))
     strain = jnp.where(real[None] & (take(counts, ends).max(0) > 1), now / jnp.where(real[None], before, 1) - 1, -1)
-    worst = strain.argmax()
+    worst = strain.argmax().astype("int32")
     edge = ends.reshape(2, -1)[:, worst]
 
     def beyond(member: Array, other: Array) -> Array:

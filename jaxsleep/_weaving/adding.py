@@ -34,7 +34,7 @@ def _defaults(dimension: int, matter: Values, measure: Any, substep: Any) -> Val
     # On a fine mesh with a long step, it is as much less as leaves room for tearing.
     rounds, _ = rounds_needed(xp, dimension, matter | {"stiffness": stiffness, "bending": 0 * stiffness}, substep)
     stiffness = stiffness * xp.minimum(0.5 * FLEX_ROUNDS / rounds, 1) ** 2
-    bending = weight / measure * (_DROOP * size) ** 3 * (dimension < 3)
+    bending = weight / measure * (_DROOP * size) ** 3 * float(dimension < 3)
     return {"stiffness": stiffness, "bending": bending, "radius": _RADII[dimension - 1] * size}
 
 
@@ -66,7 +66,7 @@ def read_soft_body(
         np.arange(count), read_vertex_numbers(reader, "pinned", [] if pinned is None else pinned, count)
     )
     velocity = reader._replace(bodies=(count,)).numbers("velocity", velocity, VECTOR)
-    particles["velocity"] = velocity * ~particles["pinned"][:, None]
+    particles["velocity"] = namespace(velocity).where(particles["pinned"][:, None], 0, velocity)
     outline = Outline(slot, dimension, count, len(cells), woven.lattice["hinges"].shape[1], len(woven.faces))
     return Added(outline, woven, particles, matter)
 
