@@ -87,8 +87,10 @@ def after(seconds):
     return state
 
 
+@functools.cache
 def settled():
-    return after(15)
+    """The bead rolls along a crease for twenty seconds or more, long after all else sleeps."""
+    return next((after(seconds) for seconds in range(15, 60) if not awake(after(seconds))), None) or after(60)
 
 
 def slot(name):
