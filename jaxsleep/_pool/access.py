@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxsleep._pool.calls import called_if_large
+
 NOWHERE = 2**31 - 1
 
 
@@ -33,6 +35,7 @@ def lane_axis(index: Index) -> int:
     return -1 if isinstance(index, Block) else 0 if isinstance(index, Span) else index.ndim - 1
 
 
+@called_if_large
 def take(table: Array, index: Index) -> Array:
     if isinstance(index, Block):
         return lax.dynamic_index_in_dim(table, index.chunk, keepdims=False, allow_negative_indices=False)
@@ -41,10 +44,20 @@ def take(table: Array, index: Index) -> Array:
     return table.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
+@called_if_large
+def _overwrite(table: Array, start: Array, rows: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(table, rows, start, 0, allow_negative_indices=False)
+
+
+@called_if_large
+def _scatter(table: Array, index: Array, rows: Array, *, operation: str) -> Array:
+    return getattr(table.at[index], operation)(rows, mode="drop", wrap_negative_indices=False)
+
+
 def put(table: Array, index: Index, rows: Any) -> Array:
     if isinstance(index, Block | Span):
         start, rows = (index.chunk, rows[None]) if isinstance(index, Block) else (index.start, rows)
-        return lax.dynamic_update_slice_in_dim(table, rows, start, 0, allow_negative_indices=False)
+        return _overwrite(table, start, rows)
     return combine("set", table, index, rows)
 
 
@@ -56,7 +69,9 @@ def add(table: Array, index: Index, rows: Any) -> Array:
 
 def combine(operation: str, table: Array, index: Array, rows: Any) -> Array:
     """Scatters with "set", "add", "min" or "max"."""
-    return getattr(table.at[index], operation)(jnp.asarray(rows, table.dtype), mode="drop", wrap_negative_indices=False)
+    rows = jnp.broadcast_to(jnp.asarray(rows, table.dtype), index.shape + table.shape[1:])
+    # XLA would copy the rows to flatten them.
+    return _scatter(table, index.ravel(), rows.reshape(index.size, *table.shape[1:]), operation=operation)
 
 
 def only(condition: Array | bool, index: Array) -> Array:

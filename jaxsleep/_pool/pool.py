@@ -3,19 +3,18 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._pool import lanes, loop
+from jaxsleep._pool.calls import COMPILES_LOOPS
 from jaxsleep._pool.lanes import Groups, Kernel
 from jaxsleep._pool.lists import WORD, ceil_divide
 
-# (most rows, lanes). Odd multiples of 16 keep the columns of a block from sharing cache sets.
-# Narrow chunks waste fewer lanes, but before jax 0.12 each operation on a chunk is dispatched by itself.
-_NARROW = jax.__version_info__ >= (0, 12)
-_CPU_WIDTHS = ((1024, 16), (4096, 48), (16384, 80)) if _NARROW else ((128, 16), (1024, 48), (4096, 112))
-_CPU_WIDEST = 112 if _NARROW else 240
+# (most rows, lanes). Narrow chunks stay in the first cache and waste few lanes, but before jax 0.12 each operation on
+# a chunk is dispatched by itself. Odd multiples of 16 keep the columns of a block from sharing cache sets.
+_CPU_WIDTHS = () if COMPILES_LOOPS else ((128, 16), (1024, 48), (4096, 112))
+_CPU_WIDEST = 16 if COMPILES_LOOPS else 240
 # On an accelerator each trip of a loop may wait for the host, so chunks are few and large.
 _ACCELERATOR_WIDEST = 16384
 

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsleep._pool.access import put, take
+from jaxsleep._pool.calls import tracing_for_cpu
 from jaxsleep._pool.lanes import is_float
 from jaxsleep._pool.lists import WORD, Rows
 from jaxsleep._pool.pool import Mode
@@ -27,7 +28,11 @@ def _primitive(name: str, run: Callable[..., Any], outputs: Callable[..., Any]) 
     """A primitive computed by `run(cpu, operation, *arguments)`."""
     primitive = Primitive(name)
     primitive.multiple_results = True
-    compiled = jax.jit(run, static_argnums=(0, 1))  # also traces once, however often it is lowered
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))  # also traces once, however often it is lowered
+    def compiled(cpu: bool, *arguments: Any) -> Any:
+        with tracing_for_cpu(cpu):
+            return run(cpu, *arguments)
 
     def on(cpu: bool) -> Callable[..., Any]:
         return lambda *arguments, operation: compiled(cpu, operation, *arguments)
