@@ -4,13 +4,14 @@ A lane that is not in use points past the end of its table. A read then gives th
 whereas -1 would write to the last row.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxsleep._pool.calls import called_if_large
+from jaxsleep._pool.calls import called_if_large, tracing_for_cpu
 
 NOWHERE = 2**31 - 1
 
@@ -29,6 +30,13 @@ class Block(NamedTuple):
 
 
 Index = Array | Span | Block  # an array of row numbers is (lane,), or (side, lane) for several rows per lane
+
+
+def scratch(shape: tuple[int, ...], dtype: Any) -> Array:
+    """A table of zeros. XLA's CPU backend fills one with short rows number by number, and a flat one in vectors."""
+    if not tracing_for_cpu.value:
+        return jnp.zeros(shape, dtype)
+    return lax.optimization_barrier(jnp.zeros(math.prod(shape), dtype)).reshape(shape)
 
 
 def lane_axis(index: Index) -> int:

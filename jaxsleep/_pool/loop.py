@@ -14,7 +14,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxsleep._pool import lanes
-from jaxsleep._pool.access import Block, Index, add, lane_axis, or_zero, put, take
+from jaxsleep._pool.access import Block, Index, add, lane_axis, or_zero, put, scratch, take
 from jaxsleep._pool.lanes import Groups, Kernel, Names, floats, merged
 from jaxsleep._pool.lists import count_up
 
@@ -144,7 +144,7 @@ def _run_phase(settings: _Settings, phase: Rounds, tables: Groups, taped: Names)
 
         wanted = _pick(_pick(tables, taped), step.reads)
         rows = jax.eval_shape(read, step.context, wanted) if wanted else {}
-        return jax.tree.map(lambda x: jnp.zeros((phase.count * step.limit, *x.shape), x.dtype), rows)
+        return jax.tree.map(lambda x: scratch((phase.count * step.limit, *x.shape), x.dtype), rows)
 
     def run_chunk(step: Pass, round: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
         changing, tape = carry
@@ -205,7 +205,7 @@ def _undo_phase(settings: _Settings, phase: Rounds, final: Groups, tapes: list[G
 
 def _backward(settings: _Settings, saved: Any, cotangents: Groups) -> tuple[None, Groups]:
     phases, final, tapes = saved
-    cotangents = merged(jax.tree.map(jnp.zeros_like, floats(final)), floats(cotangents))
+    cotangents = merged(jax.tree.map(lambda x: scratch(x.shape, x.dtype), floats(final)), floats(cotangents))
     for phase, tape in reversed(list(zip(phases, tapes, strict=True))):
         cotangents = _undo_phase(settings, phase, final, tape, cotangents)
     return None, merged(jax.tree.map(lambda _: None, final), cotangents)
