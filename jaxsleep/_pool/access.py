@@ -32,11 +32,14 @@ class Block(NamedTuple):
 Index = Array | Span | Block  # an array of row numbers is (lane,), or (side, lane) for several rows per lane
 
 
-def scratch(shape: tuple[int, ...], dtype: Any) -> Array:
-    """A table of zeros. XLA's CPU backend fills one with short rows number by number, and a flat one in vectors."""
+def scratch(shape: tuple[int, ...], dtype: Any, count: Array) -> Array:
+    """A table of zeros. XLA's CPU backend fills one with short rows number by number, and a flat one in vectors.
+
+    Waiting for the `count` of the work that will use it keeps the filling inside any loop that decides on that work.
+    """
     if not tracing_for_cpu.value:
         return jnp.zeros(shape, dtype)
-    return lax.optimization_barrier(jnp.zeros(math.prod(shape), dtype)).reshape(shape)
+    return lax.optimization_barrier((jnp.zeros(math.prod(shape), dtype), count))[0].reshape(shape)
 
 
 def lane_axis(index: Index) -> int:

@@ -144,7 +144,7 @@ def _run_phase(settings: _Settings, phase: Rounds, tables: Groups, taped: Names)
 
         wanted = _pick(_pick(tables, taped), step.reads)
         rows = jax.eval_shape(read, step.context, wanted) if wanted else {}
-        return jax.tree.map(lambda x: scratch((phase.count * step.limit, *x.shape), x.dtype), rows)
+        return jax.tree.map(lambda x: scratch((phase.count * step.limit, *x.shape), x.dtype, step.chunks), rows)
 
     def run_chunk(step: Pass, round: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
         changing, tape = carry
@@ -205,7 +205,8 @@ def _undo_phase(settings: _Settings, phase: Rounds, final: Groups, tapes: list[G
 
 def _backward(settings: _Settings, saved: Any, cotangents: Groups) -> tuple[None, Groups]:
     phases, final, tapes = saved
-    cotangents = merged(jax.tree.map(lambda x: scratch(x.shape, x.dtype), floats(final)), floats(cotangents))
+    zeros = jax.tree.map(lambda x: scratch(x.shape, x.dtype, phases[0].passes[0].chunks), floats(final))
+    cotangents = merged(zeros, floats(cotangents))
     for phase, tape in reversed(list(zip(phases, tapes, strict=True))):
         cotangents = _undo_phase(settings, phase, final, tape, cotangents)
     return None, merged(jax.tree.map(lambda _: None, final), cotangents)

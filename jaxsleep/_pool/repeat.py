@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._pool.access import Block, put, take
+from jaxsleep._pool.access import Block, put, scratch, take
 from jaxsleep._pool.lists import count_up
 
 T = TypeVar("T")
@@ -25,7 +25,8 @@ def _recorded(body: Round[T], most: int, count: Array, carry: T, moving: Any, fi
         tape = jax.tree.map(lambda table, x: put(table, Block(i), x), state[1], state[0])
         return body(False, i, jax.tree.map(lambda table: take(table, Block(i)), tape), moving, fixed), tape
 
-    carry, tape = count_up(count, record, (carry, jax.tree.map(lambda x: jnp.zeros((most, *x.shape), x.dtype), carry)))
+    blank = jax.tree.map(lambda x: scratch((most, *x.shape), x.dtype, count), carry)
+    carry, tape = count_up(count, record, (carry, blank))
     return carry, (count, tape, moving, fixed)
 
 
