@@ -16,12 +16,12 @@ import jax
 import numpy as np
 
 import jaxsleep as js
+import peers
 import workloads
 from scenes import build
 
 ROUNDS = 5
 ROUND_SECONDS = 0.4
-SHARES = {"100%": 1, "10%": 10, "2%": 50, "0%": 0}  # every how-many-th tower never sleeps
 
 Figures = dict[str, float]
 Runner = Callable[[js.State], js.State]
@@ -71,16 +71,25 @@ def first_call(runner: Runner, state: js.State) -> tuple[Runner, Figures]:
     }
 
 
-def by_share(make: Callable[[int], list[workloads.Workload]], edits: bool = False) -> Figures:
-    steps, starts = 24, {name: build(make(every)) for name, every in SHARES.items()}
+def towers() -> Figures:
+    """The first call, and what sleep and edits add to a step."""
+    steps, starts = 24, {"100%": build(workloads.towers(1024, 1)), "10%": build(workloads.towers(1024, 10))}
     runner, figures = first_call(stepper(steps), starts["100%"])
     settled = {name: repeat(runner, copied(state), 15)[0] for name, state in starts.items()}
-    for name, state in settled.items():
-        share = float(state.bodies.awake[..., 1:].mean())
-        assert abs(share - float(name[:-1]) / 100) < 0.005, f"{share:.1%} are awake instead of {name}"
     cases = {name: (runner, state) for name, state in settled.items()}
     cases["sleep off"] = runner, settled["100%"].replace(sleep=js.Sleep(enabled=False))
-    return figures | interleaved(cases | (edit_cases(settled["10%"], steps) if edits else {}), steps)
+    return figures | interleaved(cases | edit_cases(settled["10%"], steps), steps)
+
+
+def towers_in_mjx() -> Figures:
+    """In 64 worlds, since 1,024 take minutes. Its cost is proportional to the worlds, and its first call is not."""
+    batch = workloads.towers(64, 1)
+    engine = peers.mujoco_jax(batch)
+    sim, steps = engine.start(), batch[0].timed_steps
+    sim.advance(steps)
+    start = time.perf_counter()
+    sim.advance(steps)
+    return {"first call, s": engine.compile_s, "100%": 1e3 * (time.perf_counter() - start) / steps}
 
 
 def edit_cases(batch: js.State, steps: int) -> dict[str, tuple[Runner, js.State]]:
@@ -132,8 +141,8 @@ def on_cores(cores: int) -> Figures:
 
 
 MEASUREMENTS = {
-    "towers": lambda: by_share(lambda every: workloads.towers(1024, every), edits=True),
-    "warehouse": lambda: by_share(lambda every: workloads.warehouse(10_000, every)),
+    "towers": towers,
+    "mjx": towers_in_mjx,
     "scaling": scaling,
     "one_core": lambda: on_cores(1),
     "two_devices": lambda: on_cores(2),

@@ -1,18 +1,21 @@
 """Times jaxsleep and its peers in one run, and prints each ratio beside its limit. Needs the `benchmark` extra.
 
-python examples/benchmarks/run.py                  # everything, in about half an hour on two cores
-python examples/benchmarks/run.py towers scaling
+python examples/benchmarks/run.py                  # everything, in about an hour on two cores
+python examples/benchmarks/run.py towers warehouse --plot cost.png
 """
 
 import argparse
 import functools
 import itertools
 import json
+import math
 import subprocess
 import sys
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
+
+from plot import plot_costs
 
 Row = tuple[str, float, float]  # what, the figure, its limit
 
@@ -28,34 +31,44 @@ def run(script: str, *arguments: object) -> dict[str, float]:
     return figures
 
 
-def mjx(worlds: int) -> dict[str, float]:
-    return run("peers.py", "mjx", "towers", worlds, 1)
+def against_native(scene: str, share: str) -> float:
+    ms = run("race.py", scene)
+    ours = min(ms[f"{share} jaxsleep"], ms.get(f"{share} distribute", math.inf))
+    return ours / min(ms[f"{share} Rapier"], ms[f"{share} MuJoCo"])
 
 
-def stepping(scene: str, size: int, mjx_worlds: int) -> Iterator[Row]:
-    native = min(run("peers.py", engine, scene, size, 1)["ms_per_step"] for engine in ("rapier", "mujoco"))
-    ours = run("measure.py", scene)
-    yield "all awake / native", ours["100%"] / native, 4
+def by_share(scene: str, limits: dict[str, float]) -> Iterator[Row]:
+    for share, limit in limits.items():
+        yield f"{share} awake / native", against_native(scene, share), limit
+    ms = run("race.py", scene)
     for share, limit in (("10%", 0.2), ("2%", 0.08), ("0%", 0.04)):
-        yield f"{share} awake / all awake", ours[share] / ours["100%"], limit
+        yield f"{share} awake / all awake", ms[f"{share} jaxsleep"] / ms["100% jaxsleep"], limit
+
+
+def towers() -> Iterator[Row]:
+    return by_share("towers", {"100%": 1, "10%": 1, "2%": 1.5})
+
+
+def warehouse() -> Iterator[Row]:
+    return by_share("warehouse", {"100%": 2, "10%": 2})
+
+
+def small() -> Iterator[Row]:
+    for scene in ("pyramid", "pile", "one_world"):
+        yield f"{scene} / native", against_native(scene, "100%"), 3
+
+
+def overheads() -> Iterator[Row]:
+    ours, mjx = run("measure.py", "towers"), run("measure.py", "mjx")
+    yield "first call / MJX's", ours["first call, s"] / mjx["first call, s"], 1
+    yield "all awake / MJX, per world", (ours["100%"] / 1024) / (mjx["100%"] / 64), 0.1
     yield "sleep on / sleep off", ours["100%"] / ours["sleep off"], 1.1
-    yield "first call / MJX's on towers", ours["first call, s"] / mjx(mjx_worlds)["compile_s"], 2
-
-
-def towers(mjx_worlds: int) -> Iterator[Row]:
-    yield from stepping("towers", 1024, mjx_worlds)
-    ours = run("measure.py", "towers")
-    yield "all awake / MJX, per world", ours["100%"] / 1024 / (mjx(mjx_worlds)["ms_per_step"] / mjx_worlds), 0.1
     yield "state, MB", ours["state, MB"], 100
     for edit in ("forces", "resets"):
         yield f"10% awake with {edit} / without", ours[f"10%, {edit}"] / ours["10%"], 1.5
 
 
-def warehouse(mjx_worlds: int) -> Iterator[Row]:
-    return stepping("warehouse", 10_000, mjx_worlds)
-
-
-def scaling(_: int) -> Iterator[Row]:
+def scaling() -> Iterator[Row]:
     ours = run("measure.py", "scaling")
     for figure in ("resting", "falling", "memory, MB"):
         yield (
@@ -65,21 +78,21 @@ def scaling(_: int) -> Iterator[Row]:
         )
 
 
-def gradient(_: int) -> Iterator[Row]:
+def gradient() -> Iterator[Row]:
     box, theirs, ours, memory = (run("gradients.py", name) for name in ("sliding", "sliding_mjx", "towers", "memory"))
     yield "sliding box, worst error", box["worst error"], 0.02
     yield "sliding box / MJX's jacfwd", box["ms"] / theirs["ms"], 0.25
-    yield "towers in 64 worlds / forward run", ours["gradient"] / ours["forward"], 10
+    yield "towers in 64 worlds / forward run", ours["gradient"] / ours["forward"], 7
     yield "its first call / MJX's sliding box", ours["first call, s"] / theirs["first call, s"], 3
     yield "memory, 10,000 steps / 100", memory["10000"] / memory["100"], 12
 
 
-def devices(_: int) -> Iterator[Row]:
+def devices() -> Iterator[Row]:
     one, two = (run("measure.py", name)["100%"] for name in ("one_core", "two_devices"))
     yield "step on two devices / on one core", two / one, 1 / 1.6
 
 
-def terrain(_: int) -> Iterator[Row]:
+def terrain() -> Iterator[Row]:
     ms = run("terrain.py")
     yield "step / Rapier's", ms["step"] / ms["Rapier step"], 8
     yield "10,000 rays / Rapier's", ms["rays"] / ms["Rapier rays"], 3
@@ -87,7 +100,7 @@ def terrain(_: int) -> Iterator[Row]:
         yield f"{what}, ten times the triangles, {how}", ms[f"{what}, {how}"] / ms[what], 2
 
 
-def robots(_: int) -> Iterator[Row]:
+def robots() -> Iterator[Row]:
     ms = run("robots.py")
     yield "arm among 300 boxes / MuJoCo's", ms["300 boxes"] / ms["300 boxes, MuJoCo"], 2
     yield "arm among 30 boxes / MJX's", ms["30 boxes"] / ms["30 boxes, MJX"], 0.1
@@ -95,26 +108,29 @@ def robots(_: int) -> Iterator[Row]:
         yield "humanoid / MJX's", ms["humanoid"] / ms["humanoid, MJX"], 1
 
 
-def cloth(_: int) -> Iterator[Row]:
+def cloth() -> Iterator[Row]:
     ms = run("drapes.py")
     yield "awake / native", ms["awake"] / min(ms["Rapier"], ms["MuJoCo"]), 3
     yield "asleep / awake", ms["asleep"] / ms["awake"], 0.05
 
 
+SECTIONS = towers, warehouse, small, overheads, scaling, gradient, devices, terrain, robots, cloth
+
+
 def main() -> None:
-    sections = {
-        section.__name__: section for section in (towers, warehouse, scaling, gradient, devices, terrain, robots, cloth)
-    }
+    sections = {section.__name__: section for section in SECTIONS}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="section", help=", ".join(sections))
-    parser.add_argument("--mjx-worlds", type=int, default=1024, help="MJX needs about seven minutes for 1,024")
+    parser.add_argument("--plot", metavar="FILE", help="draw the cost of towers and warehouse against the awake share")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):
         parser.error(f"unknown section {unknown.pop()!r}; choose from {', '.join(sections)}")
     print(*(f"{package} {version(package)}" for package in ("jax", "rapier3d", "mujoco-core")), sep=", ")
-    rows = [(name, *row) for name in options.sections or sections for row in sections[name](options.mjx_worlds)]
+    rows = [(name, *row) for name in options.sections or sections for row in sections[name]()]
     for name, what, figure, limit in rows:
         print(f"{name:10} {what:40} {figure:8.3f}   limit {limit:<5.3g} {'' if figure <= limit else 'MISSED'}")
+    if options.plot:
+        plot_costs({scene: run("race.py", scene) for scene in ("towers", "warehouse")}, options.plot)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,13 @@ thread pool. An access that is a call of its own does not count.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
+
+T = TypeVar("T")
 
 COMPILES_LOOPS = jax.__version_info__ >= (0, 12)
 _LARGE = 2**16  # bytes; one fusion may read several smaller tables
@@ -34,3 +36,11 @@ def called_if_large(access: Callable[..., Array]) -> Callable[..., Array]:
         return access(table, *arguments, **options)
 
     return choose
+
+
+def as_one_function(loop: Callable[[], T]) -> T:
+    """Asks for that even if the loop has more operations than XLA would take on by itself."""
+    if not (COMPILES_LOOPS and tracing_for_cpu.value):
+        return loop()
+    leaves, structure = jax.tree.flatten(jax.jit(loop)())
+    return structure.unflatten([set_xla_metadata(x, inlineable="false", xla_cpu_small_call="true") for x in leaves])

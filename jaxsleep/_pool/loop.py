@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxsleep._pool import lanes
 from jaxsleep._pool.access import Block, Index, add, lane_axis, or_zero, put, scratch, take
+from jaxsleep._pool.calls import as_one_function
 from jaxsleep._pool.lanes import Groups, Kernel, Names, floats, merged
 from jaxsleep._pool.lists import count_up
 
@@ -197,7 +198,7 @@ def _undo_phase(settings: _Settings, phase: Rounds, final: Groups, tapes: list[G
     def undo_round(i: Array, cotangents: Groups) -> Groups:
         for step, tape in reversed(list(zip(phase.passes, tapes, strict=True))):
             undo = functools.partial(undo_chunk, step, tape, phase.count - 1 - i)
-            cotangents = count_up(step.chunks, undo, cotangents)
+            cotangents = as_one_function(functools.partial(count_up, step.chunks, undo, cotangents))
         return cotangents
 
     return merged(cotangents, _repeat(phase.count, undo_round, _pick(cotangents, _touched_by([phase]))))
