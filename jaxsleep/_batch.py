@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsleep._config import whole_number
-from jaxsleep._pool.primitives import overwrite_worlds
+from jaxsleep._pool.overwrite import overwrite_worlds
 from jaxsleep._state import State, batch_shape, check_state
 
 

@@ -11,13 +11,14 @@ from jaxsleep._batch import per_world
 from jaxsleep._collision.measure import touch_margin
 from jaxsleep._constants import POINTS
 from jaxsleep._edits.handles import Body, look_up, select_bodies
+from jaxsleep._flags import Contact, has
 from jaxsleep._geometry.hierarchy import EMPTY
 from jaxsleep._math import Vec, columns, cross, dot, minimum, ratio, reciprocal, rotate, select, stacked, total, unit
 from jaxsleep._matter import TOUCHES, Touch
 from jaxsleep._pool.access import add, only, put, take
 from jaxsleep._pool.lists import arange
 from jaxsleep._records import Load, Manifold, Snapshot
-from jaxsleep._state import Contact, State, check_state, has
+from jaxsleep._state import State, check_state
 
 
 class Contacts(struct.PyTreeNode):

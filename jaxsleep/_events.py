@@ -10,10 +10,11 @@ from jaxsleep import stages
 from jaxsleep._batch import per_world
 from jaxsleep._contacts import pair_forces, soft_pairs
 from jaxsleep._edits.arguments import NOT_NEGATIVE, Reader
+from jaxsleep._flags import Contact, Past, has
 from jaxsleep._math import columns, norm
 from jaxsleep._pool.access import NOWHERE, combine, only, take
 from jaxsleep._pool.lists import arange
-from jaxsleep._state import Contact, Past, State, check_state, has, has_parts
+from jaxsleep._state import State, check_state, has_parts
 
 
 class PairEvents(struct.PyTreeNode):

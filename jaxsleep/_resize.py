@@ -15,15 +15,14 @@ from jaxsleep._devices import gathered
 from jaxsleep._edits.arguments import is_traced
 from jaxsleep._edits.rows import blank_colliders, blank_rows, form_of
 from jaxsleep._edits.shapes import completed
+from jaxsleep._flags import Pending, has
 from jaxsleep._geometry.kinds import is_mesh
 from jaxsleep._pool.lists import arange
 from jaxsleep._state import (
     Colliders,
-    Pending,
     State,
     Tree,
     check_state,
-    has,
     has_parts,
     pair_capacity,
     with_bodies,

@@ -13,7 +13,7 @@ from jaxsleep._batch import each_world
 from jaxsleep._config import whole_number
 from jaxsleep._frames import default_frame
 from jaxsleep._pool.lists import count_up
-from jaxsleep._pool.primitives import overwrite_worlds
+from jaxsleep._pool.overwrite import overwrite_worlds
 from jaxsleep._progress import report_progress
 from jaxsleep._state import State, batch_shape, check_state, on_stepped_part, with_ledger
 from jaxsleep._step import step

@@ -32,6 +32,7 @@ from jaxsleep._edits.rows import (
     with_defaults,
 )
 from jaxsleep._edits.shapes import completed, is_compound, is_simple, joined, read_body, read_shape
+from jaxsleep._flags import Kind
 from jaxsleep._geometry.assets import Asset, Assets
 from jaxsleep._geometry.kinds import is_mesh, is_scenery
 from jaxsleep._geometry.shapes import Box, Plane, Shape
@@ -42,7 +43,7 @@ from jaxsleep._models.model import Model
 from jaxsleep._rigging.joints import read_joints, unit_rows
 from jaxsleep._rigging.layout import rigged
 from jaxsleep._rigging.plan import UPRIGHT, Naming, Plan
-from jaxsleep._state import Kind, State, Static
+from jaxsleep._state import State, Static
 from jaxsleep._status import InvalidHandle
 from jaxsleep._table import Table
 from jaxsleep._tabulate import collider_table, group_tables, most_parts, rounded

@@ -12,30 +12,14 @@ import jax.numpy as jnp
 
 from jaxsleep import _step
 from jaxsleep._active import Active
-from jaxsleep._collision.collide import collide as _collide
-from jaxsleep._collision.collide import remember_contacts
 from jaxsleep._collision.snapshots import take_snapshots
-from jaxsleep._collision.tunnels import stop_tunnelling
+from jaxsleep._flags import Pending, has
 from jaxsleep._pool.pool import Mode, Pool
-from jaxsleep._pool.primitives import pooled
-from jaxsleep._sleep.dense import moving_bodies
-from jaxsleep._sleep.islands import label_islands, list_active, wake_left_behind, wake_touched
+from jaxsleep._pool.pooled import pooled
+from jaxsleep._sleep.islands import list_active
 from jaxsleep._sleep.notice import is_running
-from jaxsleep._sleep.quarantine import quarantine
 from jaxsleep._sleep.rest import sleep_quiet_islands
-from jaxsleep._soft.stage import finish_soft
-from jaxsleep._solver.solve import solve as _solve
-from jaxsleep._state import (
-    Pending,
-    State,
-    check_state,
-    flattened,
-    has,
-    on_stepped_part,
-    pool_of,
-    shaped_like,
-    with_bodies,
-)
+from jaxsleep._state import State, check_state, flattened, on_stepped_part, pool_of, shaped_like, with_bodies
 
 __all__ = ["collide", "update_islands", "solve", "update_sleep"]
 
@@ -63,23 +47,19 @@ def _paid(worlds: State, active: Active, bit: int, unless: int = 0) -> State:
 
 def _collide_stage(worlds: State, pool: Pool) -> State:
     worlds = _step.note_awake(worlds, pool, worlds.bodies.was_awake & 1)  # so that no body is reported twice
-    worlds = remember_contacts(_step.begin(worlds, pool), pool, is_running(worlds))
-    active = list_active(worlds, pool)
-    worlds, active, _ = _collide(wake_left_behind(worlds, pool, active), pool, active)
-    return _paid(quarantine(worlds, pool, active), active, Pending.REFRESH)
+    worlds, active, _ = _step.find_contacts(_step.begin(worlds, pool), pool)
+    return _paid(worlds, active, Pending.REFRESH)
 
 
 def _islands_stage(worlds: State, pool: Pool) -> State:
-    worlds, active = wake_touched(worlds, pool, list_active(worlds, pool))
-    return _paid(label_islands(worlds, pool, active), active, Pending.DISTURB, unless=Pending.REFRESH)
+    worlds, active = _step.find_islands(worlds, pool, list_active(worlds, pool))
+    return _paid(worlds, active, Pending.DISTURB, unless=Pending.REFRESH)
 
 
 def _solve_stage(worlds: State, pool: Pool) -> State:
     active = list_active(worlds, pool)
     worlds = take_snapshots(worlds, pool, active.bodies)  # again, for what was edited since `collide`
-    moving = moving_bodies(worlds, pool, active)
-    worlds = finish_soft(stop_tunnelling(_solve(worlds, pool, active, moving), pool, active), pool, moving)
-    return quarantine(_step.count(worlds, pool), pool, active)
+    return _step.move(worlds, pool, active)[0]
 
 
 def _sleep_stage(worlds: State, pool: Pool) -> State:

@@ -8,7 +8,7 @@ from pytest import approx
 
 import jaxsleep as js
 import workloads
-from jaxsleep._state import Contact
+from jaxsleep._flags import Contact
 from worlds import World, awake, position, run
 
 pytestmark = pytest.mark.xdist_group("large scenes")

@@ -13,11 +13,11 @@ from jaxsleep._graph.colouring import BLANK, colour_edges
 from jaxsleep._math import ratio, vec
 from jaxsleep._pool.access import NOWHERE, only, take, used
 from jaxsleep._pool.jacobians import with_derivative
-from jaxsleep._pool.lanes import kernel
+from jaxsleep._pool.kernel import kernel
 from jaxsleep._pool.lists import Rows
 from jaxsleep._pool.loop import Pass, Rounds, Visit
 from jaxsleep._pool.pool import Mode, Pool
-from jaxsleep._pool.primitives import pooled
+from jaxsleep._pool.pooled import pooled
 
 pytestmark = pytest.mark.xdist_group("pool")
 

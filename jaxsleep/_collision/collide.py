@@ -13,10 +13,11 @@ from jaxsleep._collision.recycle import recycle_manifolds
 from jaxsleep._collision.snapshots import take_snapshots
 from jaxsleep._collision.touching.search import find_touches
 from jaxsleep._collision.triangles import choose_triangles
+from jaxsleep._flags import Contact, Past, bits_of, has
 from jaxsleep._pool.access import take
 from jaxsleep._pool.lists import when
 from jaxsleep._pool.pool import Pool
-from jaxsleep._state import Contact, Past, State, bits_of, has, with_ledger, with_pairs, with_soft
+from jaxsleep._state import State, with_ledger, with_pairs, with_soft
 
 
 def _bits(x: Array) -> Array:

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._active import owners
+from jaxsleep._flags import Kind, bits_of, has
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._pool.access import take
 from jaxsleep._pool.pool import Pool
 from jaxsleep._rig import Rig
-from jaxsleep._state import Kind, State, bits_of, has
+from jaxsleep._state import State
 
 DYNAMIC = 1
 MOVABLE = 2  # dynamic or kinematic

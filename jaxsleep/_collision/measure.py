@@ -12,6 +12,7 @@ from jaxsleep._constants import (
     TOUCH_MARGIN,
     TOUCH_MOST,
 )
+from jaxsleep._flags import Contact, bits_of, has
 from jaxsleep._math import (
     Scalar,
     Vec,
@@ -31,7 +32,6 @@ from jaxsleep._math import (
     select,
 )
 from jaxsleep._records import Manifold, Snapshot
-from jaxsleep._state import Contact, bits_of, has
 
 
 class Measure(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any
 from jax import Array
 
 from jaxsleep._active import world_of
+from jaxsleep._flags import Health, Kind
 from jaxsleep._geometry.kinds import Geometry, bounding_radius, width
 from jaxsleep._math import (
     all_of,
@@ -19,12 +20,12 @@ from jaxsleep._math import (
     symmetric,
     unit,
 )
-from jaxsleep._pool.lanes import Groups, kernel
+from jaxsleep._pool.kernel import Groups, kernel
 from jaxsleep._pool.lists import Rows
 from jaxsleep._pool.loop import Pass, Visit
 from jaxsleep._pool.pool import Pool
 from jaxsleep._records import Snapshot
-from jaxsleep._state import WRITABLE, Health, Kind, State, has_parts, with_bodies
+from jaxsleep._state import WRITABLE, State, has_parts, with_bodies
 
 
 @kernel(

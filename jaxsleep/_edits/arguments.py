@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsleep._devices import spans_hosts
+from jaxsleep._flags import Kind
 from jaxsleep._math import UPPER
-from jaxsleep._state import Kind
 
 Values = dict[str, Any]
 

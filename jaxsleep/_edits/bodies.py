@@ -18,12 +18,13 @@ from jaxsleep._edits.shapes import is_simple, read_body
 from jaxsleep._edits.trees import concerns_trees, edit_with_trees, forces_link
 from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
 from jaxsleep._edits.write import park, read_rows, report, resolve
+from jaxsleep._flags import Kind
 from jaxsleep._geometry.assets import Asset
 from jaxsleep._geometry.kinds import Geometry, is_scenery
 from jaxsleep._math import columns, cross, inverse, rotate, stacked, symmetric, unit, unrotate
 from jaxsleep._pool.access import add, only, put, take
 from jaxsleep._sleep.notice import fingerprint
-from jaxsleep._state import WRITABLE, Kind, State, check_state, has_parts, with_bodies
+from jaxsleep._state import WRITABLE, State, check_state, has_parts, with_bodies
 from jaxsleep._status import Status
 
 

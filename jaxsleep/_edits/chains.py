@@ -10,6 +10,7 @@ from jaxsleep._edits.handles import ANY_GENERATION, Body
 from jaxsleep._edits.trees import MOTION, gathered, rows_at
 from jaxsleep._edits.wake import Disturbance, slots_mask
 from jaxsleep._edits.write import edit
+from jaxsleep._flags import Kind
 from jaxsleep._joints.algebra import pose_of, upright
 from jaxsleep._joints.relation import Side, relation
 from jaxsleep._math import (
@@ -32,7 +33,7 @@ from jaxsleep._pool.access import only, put, take, used
 from jaxsleep._pool.jacobians import fused
 from jaxsleep._pool.lists import arange
 from jaxsleep._rig import AXES, DERIVED, TURN, JointKind
-from jaxsleep._state import Kind, State
+from jaxsleep._state import State
 
 
 def _side(body: dict[str, Vec], frame: Pose) -> Side:

@@ -18,12 +18,13 @@ from jaxsleep._edits.rows import collider_columns, density_of, differs, form_of
 from jaxsleep._edits.shapes import OWN, completed, posed, wrong_parts
 from jaxsleep._edits.wake import Disturbance, disturbance, wake_neighbours
 from jaxsleep._edits.write import read_rows, registered, report, resolve, write_bodies
+from jaxsleep._flags import Kind
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._geometry.shapes import Collider
 from jaxsleep._math import any_of, columns, rotate, stacked
 from jaxsleep._pool.access import add, only, take, used
 from jaxsleep._pool.lists import arange
-from jaxsleep._state import Kind, State, check_state, has_parts, with_bodies
+from jaxsleep._state import State, check_state, has_parts, with_bodies
 from jaxsleep._status import InvalidHandle, Status
 
 _KEYWORDS = ("shape", "position", "orientation", *OWN)

@@ -6,9 +6,10 @@ from jax import Array
 from jaxsleep._active import holds
 from jaxsleep._edits.trees import rows_at
 from jaxsleep._edits.wake import islands_of, slots_mask, with_woken
+from jaxsleep._flags import Pending
 from jaxsleep._pool.access import only, put, take
 from jaxsleep._rig import AXES, JointKind
-from jaxsleep._state import Pending, State, has_joints, has_trees, with_bodies, with_rig
+from jaxsleep._state import State, has_joints, has_trees, with_bodies, with_rig
 
 
 def _trees_of(state: State, joints: Array) -> Array:

@@ -17,10 +17,11 @@ from jaxsleep._edits.pieces import release_soft, whole_soft_bodies
 from jaxsleep._edits.rows import blank_body, blank_colliders, blank_rows, new_rows, shape_of_group, with_defaults
 from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, wake_neighbours, with_woken
 from jaxsleep._edits.write import checked, non_finite, relabelled, report, resolve, write_rows
+from jaxsleep._flags import Health, Kind, Pending
 from jaxsleep._pool.access import only, take, used
 from jaxsleep._pool.lists import arange
 from jaxsleep._sleep.notice import fingerprint
-from jaxsleep._state import Health, Kind, Pending, State, check_state, has_parts, has_trees, with_bodies, with_fault
+from jaxsleep._state import State, check_state, has_parts, has_trees, with_bodies, with_fault
 from jaxsleep._status import Status
 
 

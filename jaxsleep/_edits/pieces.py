@@ -10,11 +10,12 @@ from jaxsleep._edits.arguments import Reader, is_known
 from jaxsleep._edits.handles import Body
 from jaxsleep._edits.wake import islands_of, slots_mask, with_woken
 from jaxsleep._edits.write import report
+from jaxsleep._flags import Pending
 from jaxsleep._math import columns, stacked, unit, unrotate
 from jaxsleep._matter import TOUCHES, Touch
 from jaxsleep._pool.access import only, put, take, used
 from jaxsleep._pool.lists import arange
-from jaxsleep._state import Pending, State, with_bodies, with_soft
+from jaxsleep._state import State, with_bodies, with_soft
 from jaxsleep._status import Status
 
 # The keywords of `set_body` that a piece takes. All others follow from its particles.

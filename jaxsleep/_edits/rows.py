@@ -8,13 +8,13 @@ import numpy as np
 from jaxsleep._constants import FAR
 from jaxsleep._edits.arguments import SURFACE, Reader, Values
 from jaxsleep._edits.shapes import WANTED, is_simple
+from jaxsleep._flags import Kind, Pending
 from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._geometry.mass import body_mass, shape_mass
 from jaxsleep._geometry.shapes import HeightField, Plane
 from jaxsleep._records import Snapshot
 from jaxsleep._sleep.notice import moves
-from jaxsleep._state import Kind, Pending
 
 DENSITY = 1000.0  # kg/m³
 

@@ -29,6 +29,7 @@ from jaxsleep._edits.pieces import PIECE_KEYWORDS, tie
 from jaxsleep._edits.rows import differs
 from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
 from jaxsleep._edits.write import edit, report, resolve
+from jaxsleep._flags import Pending
 from jaxsleep._math import any_of
 from jaxsleep._matter import TOUCHES
 from jaxsleep._pool.access import only, put, take, used
@@ -38,7 +39,7 @@ from jaxsleep._sleep.notice import fingerprint
 from jaxsleep._soft.pieces import fit_pieces
 from jaxsleep._soft.rows import Atlas
 from jaxsleep._soft.weights import rounds_needed
-from jaxsleep._state import WRITABLE, Pending, State, check_state, pool_of, with_bodies, with_soft
+from jaxsleep._state import WRITABLE, State, check_state, pool_of, with_bodies, with_soft
 from jaxsleep._status import Status
 
 _MATTER = {

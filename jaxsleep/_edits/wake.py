@@ -28,10 +28,10 @@ from jaxsleep._math import (
     vec,
 )
 from jaxsleep._pool.access import only, put, take, used
-from jaxsleep._pool.lanes import Groups
+from jaxsleep._pool.kernel import Groups
 from jaxsleep._pool.lists import Rows, when
 from jaxsleep._pool.pool import Mode, Pool
-from jaxsleep._pool.primitives import pooled_query
+from jaxsleep._pool.pooled import pooled_query
 from jaxsleep._sleep.islands import touched_by, whole_islands
 from jaxsleep._state import Bodies, State, flattened, has_parts, pool_of, with_bodies, with_user
 

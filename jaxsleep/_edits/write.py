@@ -9,13 +9,14 @@ from jaxsleep._edits.parts import Refit, has_room, holds_scenery, write_collider
 from jaxsleep._edits.rows import differs, updated
 from jaxsleep._edits.shapes import wrong_parts
 from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, slots_mask, with_woken
+from jaxsleep._flags import Health, Kind, Pending
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._math import any_of
 from jaxsleep._pool.access import NOWHERE, combine, only, put, take, used
 from jaxsleep._pool.lists import arange
 from jaxsleep._sleep.notice import fingerprint, moves
 from jaxsleep._sleep.rest import still_parts
-from jaxsleep._state import WRITABLE, Bodies, Health, Kind, Pending, State, with_bodies, with_fault
+from jaxsleep._state import WRITABLE, Bodies, State, with_bodies, with_fault
 from jaxsleep._status import Status
 
 _GEOMETRY = {"position", "orientation", "shape", "center_of_mass", "kind", *SURFACE[2:]}

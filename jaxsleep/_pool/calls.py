@@ -42,5 +42,4 @@ def as_one_function(loop: Callable[[], T]) -> T:
     """Asks for that even if the loop has more operations than XLA would take on by itself."""
     if not (COMPILES_LOOPS and tracing_for_cpu.value):
         return loop()
-    leaves, structure = jax.tree.flatten(jax.jit(loop)())
-    return structure.unflatten([set_xla_metadata(x, inlineable="false", xla_cpu_small_call="true") for x in leaves])
+    return jax.tree.map(lambda x: set_xla_metadata(x, inlineable="false", xla_cpu_small_call="true"), jax.jit(loop)())

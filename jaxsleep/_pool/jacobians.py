@@ -16,7 +16,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxsleep._pool.derivatives import pulled_back
-from jaxsleep._pool.lanes import is_float, program_of, run_program
+from jaxsleep._pool.kernel import is_float
+from jaxsleep._pool.lanes import program_of, run_program
 from jaxsleep._pool.program import Program
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxsleep._pool import lanes
 from jaxsleep._pool.access import Block, Index, add, lane_axis, or_zero, put, scratch, take
 from jaxsleep._pool.calls import as_one_function
-from jaxsleep._pool.lanes import Groups, Kernel, Names, floats, merged
+from jaxsleep._pool.kernel import Groups, Kernel, Names, floats, merged
 from jaxsleep._pool.lists import count_up
 
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxsleep._pool import lanes, loop
 from jaxsleep._pool.calls import COMPILES_LOOPS
-from jaxsleep._pool.lanes import Groups, Kernel
+from jaxsleep._pool.kernel import Groups, Kernel
 from jaxsleep._pool.lists import WORD, ceil_divide
 
 # (most rows, lanes). Narrow chunks stay in the first cache and waste few lanes, but before jax 0.12 each operation on

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxsleep._collision.placing import Part, parts_at
 from jaxsleep._constants import FAR
+from jaxsleep._flags import Health
 from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.hierarchy import EMPTY, Items, Probe, group_boxes, rows_of, walk_tree
 from jaxsleep._geometry.kinds import reach
@@ -21,8 +22,8 @@ from jaxsleep._geometry.support import Kinds, Kit, Solid
 from jaxsleep._math import Pose, Vec, finite, maximum, rotation_matrix, stacked, unit, unstacked
 from jaxsleep._pool.access import only, take, used
 from jaxsleep._pool.lists import WORD, arange, ceil_divide
-from jaxsleep._pool.primitives import answer
-from jaxsleep._state import Health, State, has_parts
+from jaxsleep._pool.questions import answer
+from jaxsleep._state import State, has_parts
 
 T = TypeVar("T")
 

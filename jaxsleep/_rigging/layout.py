@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxsleep._edits.arguments import Values, check_concrete, namespace
 from jaxsleep._edits.shapes import joined
+from jaxsleep._flags import Kind
 from jaxsleep._graph.forests import groups, padded, paths, spanning
 from jaxsleep._math import TINY
 from jaxsleep._rig import AXES, DERIVED, Axes, JointKind, Joints, Law, Links, Paths, Rig, Sites, Trees
 from jaxsleep._rigging.plan import Form, Plan, Tendon, joint_rows
-from jaxsleep._state import Kind
 
 
 class Sizes(NamedTuple):

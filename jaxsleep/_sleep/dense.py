@@ -5,13 +5,14 @@ from jax import Array, lax
 
 from jaxsleep._active import Active, holds, joint_ends, pair_ends, swapped, tie_ends
 from jaxsleep._constants import SUPPORT_SLOPE
+from jaxsleep._flags import Contact, has
 from jaxsleep._math import columns, dot, nonzero, norm, rotate
 from jaxsleep._pool.access import only, put, take
 from jaxsleep._pool.pool import Pool
 from jaxsleep._records import Manifold, Snapshot
 from jaxsleep._rig import JointKind
 from jaxsleep._sleep.islands import whole_islands
-from jaxsleep._state import Contact, State, has
+from jaxsleep._state import State
 
 
 def _parked(worlds: State, pool: Pool, active: Active) -> Array:

@@ -5,10 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsleep._flags import Kind, Pending
 from jaxsleep._math import any_of
 from jaxsleep._pool.lists import when
 from jaxsleep._pool.pool import Pool
-from jaxsleep._state import WRITABLE, Kind, Pending, State, with_bodies, with_fault, with_ledger
+from jaxsleep._state import WRITABLE, State, with_bodies, with_fault, with_ledger
 from jaxsleep._status import Status
 
 

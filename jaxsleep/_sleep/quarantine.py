@@ -4,10 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._active import Active
+from jaxsleep._flags import Health, Pending
 from jaxsleep._pool.lists import when
 from jaxsleep._pool.pool import Pool
 from jaxsleep._sleep.islands import whole_islands
-from jaxsleep._state import Health, Pending, State, with_bodies, with_fault
+from jaxsleep._state import State, with_bodies, with_fault
 from jaxsleep._status import Status
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxsleep._constants import FLEETING
 from jaxsleep._math import Scalar, Vec, cross, dot, maximum, reciprocal, root, total, unit, vec
-from jaxsleep._pool.lanes import Groups, kernel
+from jaxsleep._pool.kernel import Groups, kernel
 
 
 def deformation(corners: Vec, gradients: Vec) -> Vec:

@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsleep._active import holds, owners, pooled_rows
+from jaxsleep._flags import has
 from jaxsleep._matter import CLUSTER, TOUCHES, Touch
 from jaxsleep._pool.access import only, put, used
 from jaxsleep._pool.lists import Rows, arange, ceil_divide
 from jaxsleep._pool.pool import Pool
-from jaxsleep._state import State, has
+from jaxsleep._state import State
 
 
 class Atlas(NamedTuple):

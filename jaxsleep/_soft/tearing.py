@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._active import holds, world_of
+from jaxsleep._flags import Pending
 from jaxsleep._graph.union_find import components
 from jaxsleep._math import columns, norm
 from jaxsleep._matter import CLUSTER
@@ -17,7 +18,7 @@ from jaxsleep._pool.lists import Rows, arange, when
 from jaxsleep._pool.pool import Pool
 from jaxsleep._soft.rows import Atlas
 from jaxsleep._soft.weights import weigh
-from jaxsleep._state import Pending, State, with_bodies, with_fault, with_soft
+from jaxsleep._state import State, with_bodies, with_fault, with_soft
 from jaxsleep._status import Status
 
 Arrays = dict[str, Any]

@@ -4,6 +4,7 @@ from typing import Any
 
 from jax import lax
 
+from jaxsleep._flags import Health, Kind
 from jaxsleep._math import (
     TINY,
     Scalar,
@@ -25,10 +26,9 @@ from jaxsleep._math import (
     unit,
     vec,
 )
-from jaxsleep._pool.lanes import Groups, kernel
+from jaxsleep._pool.kernel import Groups, kernel
 from jaxsleep._records import Snapshot
 from jaxsleep._solver.response import Response
-from jaxsleep._state import Health, Kind
 
 
 def _gyroscopic(inertia: Vec, spin: Vec, dt: Scalar) -> tuple[Vec, Vec]:

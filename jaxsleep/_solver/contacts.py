@@ -11,6 +11,7 @@ from typing import Any
 from jaxsleep._collision.materials import MIXES
 from jaxsleep._collision.measure import Measure, measure, swing
 from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, POINTS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
+from jaxsleep._flags import Contact, has
 from jaxsleep._math import (
     Record,
     Scalar,
@@ -32,10 +33,9 @@ from jaxsleep._math import (
     total,
     vec,
 )
-from jaxsleep._pool.lanes import Groups, kernel
+from jaxsleep._pool.kernel import Groups, kernel
 from jaxsleep._records import Load, Manifold, Material, Snapshot
 from jaxsleep._solver.links import Link
-from jaxsleep._state import Contact, has
 
 _LEAST_ARM = 1e-6  # m; keeps the twist row of a single point finite
 

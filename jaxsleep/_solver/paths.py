@@ -11,17 +11,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsleep._constants import JOINT_RATE, JOINT_STRAIN, LOOP_SLACK, PUSH_SPEED, ROUNDING_SLACK
+from jaxsleep._flags import Kind
 from jaxsleep._joints import laws
 from jaxsleep._joints.algebra import diagonal, pose_of, product, summed, times, upright, whitening
 from jaxsleep._joints.laws import Bounded, Sweep
 from jaxsleep._joints.relation import Relation, Side, relation
 from jaxsleep._math import Scalar, Vec, clip, columns, cross, nonzero, norm, reciprocal, select, stacked, total, vec
 from jaxsleep._pool.jacobians import fused
-from jaxsleep._pool.lanes import Groups, kernel
+from jaxsleep._pool.kernel import Groups, kernel
 from jaxsleep._records import Snapshot
 from jaxsleep._rig import AXES, DERIVED, TURN, JointKind, Law, Paths
 from jaxsleep._solver.response import ENTRIES
-from jaxsleep._state import Kind
 
 _PLACES = np.array([[ENTRIES.index((min(i, j), max(i, j))) for j in range(6)] for i in range(6)], "int32")
 _LIGHTEST = 1e-6  # of its own mass; what an axis on which nothing acts is given in the matrix

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxsleep._collision.materials import MIXES
 from jaxsleep._constants import FAR, JOINT_RATE, LEAK, PUSH_RATE, PUSH_SPEED
+from jaxsleep._flags import has
 from jaxsleep._math import (
     Record,
     Scalar,
@@ -29,10 +30,9 @@ from jaxsleep._math import (
     vec,
 )
 from jaxsleep._matter import Spot, Touch
-from jaxsleep._pool.lanes import Groups, Kernel, kernel
+from jaxsleep._pool.kernel import Groups, Kernel, kernel
 from jaxsleep._records import Snapshot
 from jaxsleep._solver.response import Response
-from jaxsleep._state import has
 
 
 class Grip(Record):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._constants import LINK_SLACK
+from jaxsleep._flags import Kind
 from jaxsleep._joints import laws
 from jaxsleep._joints.algebra import combined, contract, diagonal, inverted, picked, times, upright
 from jaxsleep._joints.dynamics import Dynamics, Inertia, by_freedom, forces_of, twists_of
@@ -33,11 +34,10 @@ from jaxsleep._math import (
     vec,
 )
 from jaxsleep._pool.jacobians import fused
-from jaxsleep._pool.lanes import Groups, kernel
+from jaxsleep._pool.kernel import Groups, kernel
 from jaxsleep._records import Snapshot
 from jaxsleep._rig import AXES, TURN, JointKind, Law, Trees
 from jaxsleep._solver.response import ENTRIES
-from jaxsleep._state import Kind
 
 _ROUNDS = 2  # over the bounded axes in each sweep; they cost little beside the links
 

@@ -3,7 +3,7 @@
 import operator
 from typing import NamedTuple
 
-from jaxsleep._pool.lanes import Groups, merged
+from jaxsleep._pool.kernel import Groups, merged
 from jaxsleep._pool.loop import Pass
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxsleep._collision.filters import CONVEX, DYNAMIC, MOVABLE
+from jaxsleep._flags import Kind
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._geometry.mass import shape_mass
-from jaxsleep._state import Kind
 
 Header = dict[str, Any]
 Members = Callable[[str], np.ndarray]

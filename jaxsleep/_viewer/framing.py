@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxsleep._flags import Kind
 from jaxsleep._geometry.kinds import Geometry, is_mesh
-from jaxsleep._state import Kind
 from jaxsleep._viewer.colliders import Placed, plane_normals, planes
 from jaxsleep._viewer.holds import changes
 from jaxsleep._viewer.meshes import half_extents

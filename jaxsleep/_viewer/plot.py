@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxsleep._flags import Kind
 from jaxsleep._frames import Frames
-from jaxsleep._state import Kind
 from jaxsleep._viewer.extra import require
 from jaxsleep._viewer.recording import Recording, check_frames, one_world
 from jaxsleep._viewer.tints import Activity, activity, census

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsleep._state import Kind
+from jaxsleep._flags import Kind
 from jaxsleep._viewer.colliders import Placed, plane_normals, planes
 from jaxsleep._viewer.extra import require
 from jaxsleep._viewer.framing import CAMERA, FIELD_OF_VIEW, in_the_way, opening_view

@@ -4,8 +4,8 @@ import colorsys
 
 import numpy as np
 
+from jaxsleep._flags import Kind
 from jaxsleep._geometry.kinds import is_mesh
-from jaxsleep._state import Kind
 from jaxsleep._viewer.colliders import Placed, of_bodies
 from jaxsleep._viewer.recording import Recording
 

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxsleep._active import holds, pair_ends, world_of
 from jaxsleep._constants import DRIFT, SOFT_MARGIN, SOFT_TOUCH
+from jaxsleep._flags import Contact, Pending, bits_of, has
 from jaxsleep._math import Scalar, Vec, cross, dot, maximum, nonzero, norm, rotate, select, unstacked
 from jaxsleep._matter import Spot, Touch
 from jaxsleep._pool.access import combine, only, put, take, used
@@ -14,7 +15,6 @@ from jaxsleep._pool.lanes import lanewise
 from jaxsleep._pool.lists import Rows
 from jaxsleep._records import Snapshot
 from jaxsleep._soft.rows import Atlas, Sides
-from jaxsleep._state import Contact, Pending, bits_of, has
 
 
 class Patch(NamedTuple):
