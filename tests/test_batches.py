@@ -13,7 +13,9 @@ from jax import lax
 from pytest import approx
 
 import jaxsleep as js
+from jaxsleep._pool.pool import Mode
 from jaxsleep._rollout import _blocked_scan
+from jaxsleep._step import _step
 from worlds import (
     ALL_SHAPES,
     BALL,
@@ -146,6 +148,20 @@ def test_batched_step_lowers_for_accelerators_without_callbacks(platform):
     )
     assert "stablehlo.while" in text
     assert "custom_call" not in text and "callback" not in text
+    assert "inlineable" not in text  # that is for the CPU, and would keep an accelerator from fusing
+
+
+@pytest.mark.story
+def test_the_program_for_accelerators_moves_like_that_for_the_cpu():
+    """It has wider chunks, plain kernels and fewer loops. Here the CPU runs both, through an impact on a sleeper."""
+    start = js.set_body(run(towers(), 2), BALL, velocity=(0, 4, 0))
+    accelerated = jax.jit(lambda state: _step(state, None, Mode(cpu=False))[0])
+    ours = theirs = js.advance(start, 80)
+    assert awake(ours) == {BALL}
+    for _ in range(15):
+        ours, theirs = js.step(ours), accelerated(theirs)
+    assert awake(theirs) == awake(ours) != {BALL}
+    assert theirs.bodies.position == approx(ours.bodies.position, abs=1e-4)
 
 
 def test_trace_does_not_grow_with_the_bodies_and_holds_only_the_shapes_in_use():

@@ -17,7 +17,7 @@ from jaxsleep._pool import lanes
 from jaxsleep._pool.access import Block, Index, add, lane_axis, or_zero, put, scratch, take
 from jaxsleep._pool.calls import as_one_function
 from jaxsleep._pool.kernel import Groups, Kernel, Names, floats, merged
-from jaxsleep._pool.lists import count_up
+from jaxsleep._pool.lists import count_chunks, count_up
 
 
 class Visit(NamedTuple):
@@ -40,6 +40,7 @@ class Pass(struct.PyTreeNode):
     # Each chunk runs one of these first. They all read the same tables, and return one more group for the kernel.
     openings: tuple[Kernel, ...] = struct.field(pytree_node=False, default=())
     width: int = struct.field(pytree_node=False, default=0)  # lanes, if not those of the pool
+    single: bool = struct.field(pytree_node=False, default=False)  # see `Rows`
 
     @property
     def reads(self) -> Names:
@@ -161,7 +162,8 @@ def _run_phase(settings: _Settings, phase: Rounds, tables: Groups, taped: Names)
         changing, tapes = carry[0], []
         for step, tape in zip(phase.passes, carry[1], strict=True):
             with jax.named_scope(step.kernel.function.__name__):
-                changing, tape = count_up(step.chunks, functools.partial(run_chunk, step, round), (changing, tape))
+                run = functools.partial(run_chunk, step, round)
+                changing, tape = count_chunks(step.single, step.chunks, run, (changing, tape))
             tapes.append(tape)
         return changing, tapes
 

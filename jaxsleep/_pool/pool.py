@@ -9,14 +9,14 @@ from jax import Array, lax
 from jaxsleep._pool import lanes, loop
 from jaxsleep._pool.calls import COMPILES_LOOPS
 from jaxsleep._pool.kernel import Groups, Kernel
-from jaxsleep._pool.lists import WORD, ceil_divide
+from jaxsleep._pool.lists import WORD, Rows, ceil_divide
 
 # (most rows, lanes). Narrow chunks stay in the first cache and waste few lanes, but before jax 0.12 each operation on
 # a chunk is dispatched by itself. Odd multiples of 16 keep the columns of a block from sharing cache sets.
 _CPU_WIDTHS = () if COMPILES_LOOPS else ((128, 16), (1024, 48), (4096, 112))
 _CPU_WIDEST = 16 if COMPILES_LOOPS else 240
 # On an accelerator each trip of a loop may wait for the host, so chunks are few and large.
-_ACCELERATOR_WIDEST = 16384
+_ACCELERATOR_WIDEST = 32768
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,11 @@ class Pool:
         load = self.worlds * self.parts * self.crowding
         if self.mode.cpu:
             return next((width for rows, width in _CPU_WIDTHS if load <= rows), _CPU_WIDEST)
-        return min(ceil_divide(load, 2 * WORD) * WORD, _ACCELERATOR_WIDEST)
+        return min(ceil_divide(load, WORD) * WORD, _ACCELERATOR_WIDEST)
+
+    def bodies(self, mask: Array) -> Rows:
+        """On an accelerator, a chunk that holds every body costs less than asking the device whether it is empty."""
+        return Rows.of(mask, self.width).replace(single=not self.mode.cpu and self.size <= self.width)
 
     def for_each(self, *work: loop.Pass | loop.Rounds, **tables: dict[str, Array]) -> Groups:
         """See `loop.for_each`."""
