@@ -39,7 +39,7 @@ def called_if_large(access: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def as_one_function(loop: Callable[[], T]) -> T:
-    """Asks for that even if the loop has more operations than XLA would take on by itself."""
+    """Runs a loop as one function, even if it has more operations than XLA would take on by itself."""
     if not (COMPILES_LOOPS and tracing_for_cpu.value):
         return loop()
     return jax.tree.map(lambda x: set_xla_metadata(x, inlineable="false", xla_cpu_small_call="true"), jax.jit(loop)())

@@ -15,7 +15,6 @@ from jax import Array, lax
 
 from jaxsleep._pool import lanes
 from jaxsleep._pool.access import Block, Index, add, lane_axis, or_zero, put, scratch, take
-from jaxsleep._pool.calls import as_one_function
 from jaxsleep._pool.kernel import Groups, Kernel, Names, floats, merged
 from jaxsleep._pool.lists import count_chunks, count_up
 
@@ -200,7 +199,7 @@ def _undo_phase(settings: _Settings, phase: Rounds, final: Groups, tapes: list[G
     def undo_round(i: Array, cotangents: Groups) -> Groups:
         for step, tape in reversed(list(zip(phase.passes, tapes, strict=True))):
             undo = functools.partial(undo_chunk, step, tape, phase.count - 1 - i)
-            cotangents = as_one_function(functools.partial(count_up, step.chunks, undo, cotangents))
+            cotangents = count_chunks(step.single, step.chunks, undo, cotangents)
         return cotangents
 
     return merged(cotangents, _repeat(phase.count, undo_round, _pick(cotangents, _touched_by([phase]))))
