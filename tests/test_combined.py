@@ -53,4 +53,4 @@ def test_a_batch_is_pushed_saved_and_shown(yard, tmp_path):
 def test_the_hem_goes_further_by_the_time_for_which_a_faster_blade_pushes(yard):
     start, cloth, plough = yard
     slopes = jax.jit(jax.vmap(jax.grad(lambda speed: hem(plough(start, speed), cloth))))(SPEEDS)
-    assert slopes == approx(np.array([0, 1, 1]) * start.dt * STEPS, abs=0.04)
+    assert slopes == approx(np.array([0, 1, 1]) * float(start.dt) * STEPS, abs=0.04)
