@@ -1,7 +1,7 @@
 """Counts what one step of towers in 1,024 worlds asks of an accelerator, without needing one. Prints one JSON line.
 
-A *loop* or *branch* waits for a value from the device. *Kernels* are a lower bound on launches: the gathers, scatters,
-sorts and reductions, which seldom fuse with each other. Each is counted once for every place that calls it.
+A *loop* or *branch* waits for a value from the device. *Kernels* stand in for launches: they are the gathers, scatters,
+sorts and reductions, before any fusion. Each is counted once for every place that calls it.
 """
 
 import collections
