@@ -152,13 +152,14 @@ def test_batched_step_lowers_for_accelerators_without_callbacks(platform):
 
 
 @pytest.mark.story
+@pytest.mark.overnight
 def test_the_program_for_accelerators_moves_like_that_for_the_cpu():
     """It has wider chunks, plain kernels and fewer loops. Here the CPU runs both, through an impact on a sleeper."""
     start = js.set_body(run(towers(), 2), BALL, velocity=(0, 4, 0))
     accelerated = jax.jit(lambda state: _step(state, None, Mode(cpu=False))[0])
     ours = theirs = js.advance(start, 80)
     assert awake(ours) == {BALL}
-    for _ in range(15):
+    for _ in range(30):
         ours, theirs = js.step(ours), accelerated(theirs)
     assert awake(theirs) == awake(ours) != {BALL}
     assert theirs.bodies.position == approx(ours.bodies.position, abs=1e-4)
