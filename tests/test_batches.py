@@ -159,7 +159,7 @@ def test_the_program_for_accelerators_moves_like_that_for_the_cpu():
     accelerated = jax.jit(lambda state: _step(state, None, Mode(cpu=False))[0])
     ours = theirs = js.advance(start, 80)
     assert awake(ours) == {BALL}
-    for _ in range(30):
+    for _ in range(40):
         ours, theirs = js.step(ours), accelerated(theirs)
     assert awake(theirs) == awake(ours) != {BALL}
     assert theirs.bodies.position == approx(ours.bodies.position, abs=1e-4)
