@@ -70,8 +70,8 @@ def _grow(state: State, slots: int, colliders: int, pairs: int, particles: int) 
     tree, blank = state.tree, blank_tree(colliders, dtype, state.rig)
     if colliders > old_colliders:
         start, leaves = (
-            Levels.of(colliders).starts[-1],
-            tree.nodes[Levels.of(old_colliders).starts[-1] :][:old_colliders],
+            Levels.of(colliders).starts[0],
+            tree.nodes[Levels.of(old_colliders).starts[0] :][:old_colliders],
         )
         order = jnp.concatenate([jnp.asarray(moved)[tree.order], added])
         tree = Tree(
@@ -120,10 +120,10 @@ def _grow(state: State, slots: int, colliders: int, pairs: int, particles: int) 
 
 def _enclosing(nodes: jax.Array, levels: Levels) -> jax.Array:
     """Computes the ancestors from the leaves."""
-    ends = [*levels.starts[1:], levels.nodes]
-    for level in reversed(range(1, levels.depth)):
+    ends = [levels.nodes, *levels.starts]
+    for level in range(levels.depth - 1):
         merged = nodes[levels.starts[level] : ends[level]].reshape(-1, FAN, 6).min(1)
-        nodes = nodes.at[levels.starts[level - 1] : levels.starts[level - 1] + len(merged)].set(merged)
+        nodes = nodes.at[levels.starts[level + 1] : levels.starts[level + 1] + len(merged)].set(merged)
     return nodes
 
 

@@ -12,16 +12,16 @@ from jax import Array, lax
 from jaxsleep._batch import each_world
 from jaxsleep._config import whole_number
 from jaxsleep._frames import default_frame
-from jaxsleep._pool.lists import count_up
 from jaxsleep._pool.overwrite import overwrite_worlds
 from jaxsleep._progress import report_progress
 from jaxsleep._state import State, batch_shape, check_state, on_stepped_part, with_ledger
-from jaxsleep._step import step
+from jaxsleep._step import step, take_steps
 
 # A gradient that keeps every state compiles and runs faster. It does so for a few steps, or for a world so small that
 # even a batch of a thousand can afford it.
 _KEPT_STEPS = 16
 _KEPT_BYTES = 2**21
+_KEPT_PROGRAMS = 32
 
 
 _Body = Callable[[Any, Any], tuple[Any, Any]]
@@ -134,25 +134,21 @@ def _run_world(program: _Program, state: State, inputs: Any) -> tuple[State, Any
     return state if program.until is None else with_ledger(state, paused=False), frames
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _run(program: _Program, state: State, inputs: Any) -> tuple[State, Any]:
-    return each_world(functools.partial(_run_world, program), state, inputs)
-
-
-@jax.jit
-def _repeat_step(state: State, steps: Array) -> State:
-    return count_up(steps, lambda _, state: step(state), state)
+@functools.lru_cache(_KEPT_PROGRAMS)
+def _compiled(program: _Program) -> Callable[[State, Any], tuple[State, Any]]:
+    """Each has a `jit` of its own, whose executables go with it. A shared one would keep those of every lambda."""
+    return jax.jit(functools.partial(each_world, functools.partial(_run_world, program)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _just_step(state: State, steps: int) -> State:
     """One compilation serves any number of steps. Only a derivative needs to know the number."""
-    return _repeat_step(state, steps)
+    return take_steps(state, steps)
 
 
 @_just_step.defjvp
 def _just_step_jvp(steps: int, primals: tuple[State], tangents: tuple[State]) -> tuple[State, State]:
-    return jax.jvp(lambda state: _run(_Program(steps), state, None)[0], primals, tangents)
+    return jax.jvp(lambda state: _compiled(_Program(steps))(state, None)[0], primals, tangents)
 
 
 def _checked(state: State, program: _Program, inputs: Any) -> tuple[_Program, Any]:
@@ -205,7 +201,7 @@ def advance(
     program, inputs = _checked(state, _Program(steps, before_step, until, progress=progress), inputs)
     if before_step is None and until is None and not progress:
         return on_stepped_part(lambda state: _just_step(state, program.steps), state)
-    return _run(program, state, inputs)[0]
+    return _compiled(program)(state, inputs)[0]
 
 
 def rollout(
@@ -226,4 +222,4 @@ def rollout(
     """
     observe = default_frame if observe is None else observe
     program, inputs = _checked(state, _Program(steps, before_step, until, observe, every, progress), inputs)
-    return _run(program, state, inputs)
+    return _compiled(program)(state, inputs)

@@ -12,7 +12,7 @@ from jaxsleep._edits.trees import MOTION, gathered
 from jaxsleep._joints.algebra import pose_of, upright
 from jaxsleep._math import Pose, Vec, columns, cross, rotate, stacked, unit
 from jaxsleep._pool.access import take
-from jaxsleep._pool.jacobians import fused
+from jaxsleep._pool.lanes import fused
 from jaxsleep._state import State, check_state
 
 

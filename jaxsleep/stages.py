@@ -6,6 +6,7 @@ contacts from the next.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,21 @@ from jaxsleep._collision.snapshots import take_snapshots
 from jaxsleep._flags import Pending, has
 from jaxsleep._pool.pool import Mode, Pool
 from jaxsleep._pool.pooled import pooled
+from jaxsleep._pool.template import Template
 from jaxsleep._sleep.islands import list_active
 from jaxsleep._sleep.notice import is_running
 from jaxsleep._sleep.rest import sleep_quiet_islands
-from jaxsleep._state import State, check_state, flattened, on_stepped_part, pool_of, shaped_like, with_bodies
+from jaxsleep._state import (
+    State,
+    batch_shape,
+    check_state,
+    flattened,
+    on_stepped_part,
+    pool_of,
+    shaped_like,
+    with_bodies,
+)
+from jaxsleep._template import state_template
 
 __all__ = ["collide", "update_islands", "solve", "update_sleep"]
 
@@ -28,10 +40,15 @@ _Stage = Callable[[State, Pool], State]
 
 @functools.cache
 def _compiled(stage: _Stage) -> Callable[[State], State]:
+    @functools.wraps(stage)
     def on_pool(state: State, notes: None, mode: Mode) -> tuple[State, None]:
         return shaped_like(stage(flattened(state), pool_of(state, mode)), state), notes
 
-    return jax.jit(functools.partial(pooled, on_pool))
+    return jax.jit(lambda state: pooled(on_pool, _template, len(batch_shape(state)), state, None)[0])
+
+
+def _template(state: State, notes: None, modes: Any) -> Template:
+    return state_template("a stage", state, notes, notes, modes)
 
 
 def _run(stage: _Stage, state: State) -> State:

@@ -6,8 +6,7 @@ import jax
 import pytest
 
 # Compiling dominates, so results are kept between runs, and shared with the programs that tests start.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".cache" / "jax"))
-jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+os.environ.setdefault("JAXSLEEP_CACHE_DIR", str(Path(__file__).parents[1] / ".cache"))
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 

@@ -1,5 +1,7 @@
 """The pooled lists and the taped loop, against NumPy and plain JAX."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +13,15 @@ from pytest import approx
 
 from jaxsleep._graph.colouring import BLANK, colour_edges
 from jaxsleep._math import ratio, vec
+from jaxsleep._native.call import Groups
 from jaxsleep._pool.access import NOWHERE, only, take, used
-from jaxsleep._pool.jacobians import with_derivative
 from jaxsleep._pool.kernel import kernel
+from jaxsleep._pool.lanes import with_derivative
 from jaxsleep._pool.lists import Rows
 from jaxsleep._pool.loop import Pass, Rounds, Visit
 from jaxsleep._pool.pool import Mode, Pool
 from jaxsleep._pool.pooled import pooled
+from jaxsleep._pool.template import Template
 
 pytestmark = pytest.mark.xdist_group("pool")
 
@@ -75,6 +79,15 @@ def toy_step(state, notes, mode):
     return state | {"value": value.reshape(state["value"].shape)}, notes
 
 
+def toy_template(state, notes, modes):
+    shapes = [("rows", *x.shape[2:]) for x in jax.tree.leaves(state)]
+    return Template(Path(__file__).read_text("utf-8"), shapes, Groups(most=2))
+
+
+def pooled_toy_step(state):
+    return pooled(toy_step, toy_template, 0, state, None)[0]
+
+
 def reference_step(state):
     x, y = state["value"].T
     for _ in range(3):
@@ -87,11 +100,11 @@ VALUES, STIFFNESS = RANDOM.uniform(-1, 1, (3, 7, 2)).astype("float32"), RANDOM.u
 AWAKE = np.arange(7) % 3 == 0
 
 
-@pytest.mark.parametrize("cpu", [True, False])
-def test_plain_run_touches_only_the_awake_rows(cpu):
+@pytest.mark.parametrize("step", [pooled_toy_step, lambda state: toy_step(state, None, Mode(native=False))[0]])
+def test_plain_run_touches_only_the_awake_rows(step):
     state = {"value": VALUES[0], "stiffness": STIFFNESS, "awake": AWAKE}
     expected = np.where(AWAKE[:, None], reference_step(state)["value"], VALUES[0])
-    assert jax.jit(toy_step, static_argnums=2)(state, None, Mode(cpu))[0]["value"] == approx(expected, rel=1e-5)
+    assert jax.jit(step)(state)["value"] == approx(expected, rel=1e-5)
 
 
 def batched(loss):
@@ -118,9 +131,7 @@ def test_derivatives_of_the_pooled_loop_are_those_of_the_dense_reference(name):
 
         return jax.tree.leaves(jax.jit(lambda: TRANSFORMATIONS[name](loss))())
 
-    for ours, expected in zip(
-        differentiate(lambda state: pooled(toy_step, state)), differentiate(reference_step), strict=True
-    ):
+    for ours, expected in zip(differentiate(pooled_toy_step), differentiate(reference_step), strict=True):
         assert np.asarray(ours) == approx(np.asarray(expected), rel=1e-3, abs=1e-5)
 
 

@@ -1,5 +1,6 @@
 """The collision stage."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,12 +16,11 @@ from jaxsleep._collision.touching.search import find_touches
 from jaxsleep._collision.triangles import choose_triangles
 from jaxsleep._flags import Contact, Past, bits_of, has
 from jaxsleep._pool.access import take
-from jaxsleep._pool.lists import when
 from jaxsleep._pool.pool import Pool
 from jaxsleep._state import State, with_ledger, with_pairs, with_soft
 
 
-def _bits(x: Array) -> Array:
+def bits_of_floats(x: Array) -> Array:
     return lax.stop_gradient(x).view(f"uint{8 * x.dtype.itemsize}")
 
 
@@ -35,13 +35,15 @@ class Found(NamedTuple):
     touches: Any  # of soft bodies, with the bits of their spots
 
     @classmethod
-    def of(cls, worlds: State, flags: Array, moments: Array) -> "Found":
+    def of(
+        cls, worlds: State, flags: Array, moments: Array, bits: Callable[[Array], Array] = bits_of_floats
+    ) -> "Found":
         pairs, touches = worlds.pairs, None
         if worlds.soft is not None:
             touches = worlds.soft.touches.pick("flags", "other", "facet", "pair") | {
-                "spot": _bits(worlds.soft.touches.spot)
+                "spot": bits(worlds.soft.touches.spot)
             }
-        return cls(pairs.bodies, pairs.colliders, pairs.triangle, flags, _bits(moments), touches)
+        return cls(pairs.bodies, pairs.colliders, pairs.triangle, flags, bits(moments), touches)
 
     def written_into(self, worlds: State) -> State:
         columns = self._asdict()
@@ -54,11 +56,8 @@ def remember_contacts(worlds: State, pool: Pool, running: Array) -> State:
     """Events are what differs from this."""
     flags = worlds.pairs.flags
     now = bits_of((has(flags, Contact.TOUCHING | Contact.INSIDE), Past.MET), (has(flags, Contact.SENSOR), Past.SENSOR))
-
-    def unless_stopped(now: Array) -> Array:  # ten times as slow
-        return jnp.where(running[:, None], pool.by_world(now), pool.by_world(worlds.pairs.past)).ravel()
-
-    worlds = with_pairs(worlds, past=when(~running.all(), unless_stopped, now))
+    past = jnp.where(running[:, None], pool.by_world(now), pool.by_world(worlds.pairs.past))
+    worlds = with_pairs(worlds, past=past.ravel())
     return with_ledger(worlds, eventful=worlds.ledger.eventful | running)
 
 

@@ -42,7 +42,7 @@ def _hooked(worlds: State, pool: Pool, active: Active) -> Array:
 def stop_tunnelling(worlds: State, pool: Pool, active: Active) -> State:
     if pool.mode.derivative:
         return worlds
-    bodies, colliders, kit = worlds.bodies, worlds.colliders, kit_of(worlds, pool.mode)
+    bodies, colliders, kit = worlds.bodies, worlds.colliders, kit_of(worlds)
     watched = bodies.mobile & ~_hooked(worlds, pool, active) if worlds.static.hooks.names else bodies.mobile
     if has_trees(worlds):  # a link cannot be moved by itself
         watched &= worlds.rig.links.tree < 0

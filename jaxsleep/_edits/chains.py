@@ -30,7 +30,7 @@ from jaxsleep._math import (
     vec,
 )
 from jaxsleep._pool.access import only, put, take, used
-from jaxsleep._pool.jacobians import fused
+from jaxsleep._pool.lanes import fused
 from jaxsleep._pool.lists import arange
 from jaxsleep._rig import AXES, DERIVED, TURN, JointKind
 from jaxsleep._state import State

@@ -21,7 +21,7 @@ from jaxsleep._edits.wake import Disturbance, wake_neighbours
 from jaxsleep._edits.write import report
 from jaxsleep._math import Vec, columns, exponential, logarithm, stacked, unit
 from jaxsleep._pool.access import only, put, take, used
-from jaxsleep._pool.jacobians import fused
+from jaxsleep._pool.lanes import fused
 from jaxsleep._pool.lists import arange
 from jaxsleep._rig import AXES, DERIVED, TURN, JointKind, Law
 from jaxsleep._state import State, check_state, has_joints, has_trees, with_fault, with_rig

@@ -183,7 +183,7 @@ def _refitted(state: State, pieces: Array, changed: Array, wake: Array) -> State
     """Even pieces that have not `changed` are fitted, so that derivatives reach them."""
     before, slots = state.bodies, arange(len(pieces))
     dt, sleep = jax.tree.map(lambda x: x[None], (state.dt, state.sleep))  # as in a pool of one world
-    atlas = Atlas(dataclasses.replace(state, dt=dt, sleep=sleep), pool_of(state, Mode(cpu=False)))
+    atlas = Atlas(dataclasses.replace(state, dt=dt, sleep=sleep), pool_of(state, Mode(native=False)))
     state = dataclasses.replace(fit_pieces(atlas, pieces, listed=False), dt=state.dt, sleep=state.sleep)
     stirred = changed & wake
     state = with_bodies(

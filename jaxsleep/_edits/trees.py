@@ -15,7 +15,7 @@ from jaxsleep._joints.algebra import upright
 from jaxsleep._joints.kinematics import Skeleton, as_motions, bases_of, with_derived
 from jaxsleep._math import Pose, Vec, any_of, columns, rotate, stacked, unit
 from jaxsleep._pool.access import only, or_zero, put, take
-from jaxsleep._pool.jacobians import fused
+from jaxsleep._pool.lanes import fused
 from jaxsleep._rig import JointKind
 from jaxsleep._state import State, has_trees, with_rig
 from jaxsleep._status import Status

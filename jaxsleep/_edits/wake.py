@@ -1,16 +1,19 @@
 """Who an edit wakes. The answers show in the returned state at once."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxsleep._active import owners, pairs_of, per_part
 from jaxsleep._collision.filters import filters, may_pair, senses
 from jaxsleep._collision.measure import touch_margin
 from jaxsleep._collision.tree import search
+from jaxsleep._config import Hooks
 from jaxsleep._constants import FAR, TOUCH_MOST
+from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.kinds import Geometry, is_round, reach, width
 from jaxsleep._math import (
     Pose,
@@ -31,9 +34,11 @@ from jaxsleep._pool.access import only, put, take, used
 from jaxsleep._pool.kernel import Groups
 from jaxsleep._pool.lists import Rows, when
 from jaxsleep._pool.pool import Mode, Pool
-from jaxsleep._pool.pooled import pooled_query
+from jaxsleep._pool.pooled import pooled
+from jaxsleep._pool.template import Template
 from jaxsleep._sleep.islands import touched_by, whole_islands
-from jaxsleep._state import Bodies, State, flattened, has_parts, pool_of, with_bodies, with_user
+from jaxsleep._state import Bodies, State, batch_shape, flattened, has_parts, pool_of, stepped_part, with_bodies
+from jaxsleep._template import state_template
 
 _FEW = 8  # bodies; comparing each slot with so few labels beats a scatter and a gather
 
@@ -103,9 +108,9 @@ def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Arr
     return Rows.of(placed, pool.width).fold(look, found)
 
 
-def _find_neighbours(blank: Array, inputs: "Disturbance", mode: Mode) -> Array:
-    state, changed, placed = inputs
-    worlds, pool = flattened(state), pool_of(state, mode)
+def _find_neighbours(state: State, masks: tuple[Array, Any, Any], mode: Mode) -> tuple[State, Any]:
+    """Fills in the first of the masks. The others are those of a `Disturbance`."""
+    (blank, changed, placed), worlds, pool = masks, flattened(state), pool_of(state, mode)
     edited = sum(mask.reshape(-1).astype("int8") for mask in (changed, placed) if mask is not None) > 0
 
     def find(found: Array) -> Array:
@@ -115,7 +120,11 @@ def _find_neighbours(blank: Array, inputs: "Disturbance", mode: Mode) -> Array:
             found = _touching_now(worlds, pool, placed.reshape(-1), found)
         return whole_islands(pool, worlds.bodies.island, found & worlds.bodies.mobile)
 
-    return when(jnp.any(edited), find, blank.reshape(-1)).reshape(blank.shape)
+    return state, (when(jnp.any(edited), find, blank.reshape(-1)).reshape(blank.shape), changed, placed)
+
+
+def _template(state: State, masks: Any, modes: Any) -> Template:
+    return state_template("", state, masks, jax.tree.map(lambda _: state.bodies.awake, masks), modes)
 
 
 class Disturbance(NamedTuple):
@@ -136,8 +145,10 @@ def with_woken(state: State, mask: Array) -> State:
 
 @jax.jit
 def _wake_neighbours(edit: Disturbance) -> State:
-    inputs = edit._replace(state=with_user(edit.state, None))
-    return with_woken(edit.state, pooled_query(_find_neighbours, jnp.zeros_like(edit.state.bodies.alive), inputs))
+    static = dataclasses.replace(edit.state.static, geometries=(), assets=Assets(), hooks=Hooks())
+    state = lax.stop_gradient(stepped_part(dataclasses.replace(edit.state, static=static)))
+    masks = jnp.zeros_like(state.bodies.alive), edit.changed, edit.placed
+    return with_woken(edit.state, pooled(_find_neighbours, _template, len(batch_shape(state)), state, masks)[1][0])
 
 
 def wake_neighbours(edit: Disturbance) -> State:

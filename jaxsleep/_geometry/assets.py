@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxsleep._geometry.hierarchy import Hierarchy, group_boxes, spatial_order
 from jaxsleep._geometry.hulls import BLOCK, CORNERS, Hull, make_hull
-from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.kinds import Geometry, has_meshes
 from jaxsleep._geometry.triangles import clean_triangles, with_neighbours
 
 # Under the meshes' trees lies one with a single leaf that is everywhere. It stands for any convex shape.
@@ -103,6 +104,12 @@ class Assets:
     def meshes(self, dtype: Any) -> MeshTables:
         return self._table(self._meshes, dtype)
 
+    def shared(self, kinds: tuple[int, ...], dtype: Any) -> list[tuple[np.ndarray, tuple[Any, ...]]]:
+        """The tables that these kinds of shape need, each with a shape in which a name stands for its number of rows."""
+        tables = jax.tree.leaves(self.hulls(dtype)) if Geometry.HULL in kinds else []
+        tables += jax.tree.leaves(self.meshes(dtype)) if has_meshes(kinds) else []
+        return [(x, (f"asset_rows{i}", *x.shape[1:])) for i, x in enumerate(tables)]
+
     def _hulls(self, dtype: Any) -> HullTables:
         nothing = np.zeros((0, 3)), np.zeros((0, 4)), np.zeros((0, CORNERS, 3))
         parts = [(a.hull.vertices, a.hull.planes, a.hull.outlines) if a.hull else nothing for a in self.items]
@@ -126,8 +133,22 @@ class Assets:
             Hierarchy(
                 np.concatenate([tree.boxes for tree in trees]),
                 np.concatenate(first).astype("int32"),
-                max(tree.depth for tree in trees),
             ),
             np.concatenate(vertices),
             np.concatenate([m.triangles + n for m, n in zip(meshes, _starts(vertices), strict=False)]).astype("int32"),
         )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedAssets(Assets):
+    """Stands for any assets in a native program, which gets their `shared` tables as arguments."""
+
+    tables: Sequence[Any] = ()
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def hulls(self, dtype: Any) -> HullTables:
+        return HullTables(*self.tables[: len(HullTables._fields)])
+
+    def meshes(self, dtype: Any) -> MeshTables:
+        roots, boxes, first, vertices, triangles = self.tables[-5:]
+        return MeshTables(roots, Hierarchy(boxes, first), vertices, triangles)

@@ -36,7 +36,6 @@ from jaxsleep._math import (
     unit,
     vec,
 )
-from jaxsleep._pool.lanes import stored
 
 _FACING = 0.3  # cosine; a face that is turned further from the normal bounds no contact
 _FLATTEST = 1 / UPRIGHT  # sizes; the largest radius with which a shape rolls, as a coin does that has nearly settled
@@ -182,7 +181,7 @@ def _widest(_: Kinds, corner: _Corner, first: _Corner, second: _Corner, least: S
 
 
 def highest_row(scores: Array) -> Array:
-    """`argmax` along the first axis, which is slow on the CPU, as a flat index."""
+    """The flat index of the first highest score of each lane. A lane of NaN gets its last."""
     rows = lax.broadcasted_iota(jnp.int32, scores.shape, 0)
     row = jnp.where(scores == scores.max(0)[None], rows, len(scores) - 1).min(0)
     return row * scores.shape[1] + lax.iota(jnp.int32, scores.shape[1])
@@ -193,7 +192,6 @@ def _widest_four(kit: Kit, corners: _Corner, tolerance: Array) -> list[_Corner]:
 
     def pick(scores: Array) -> _Corner:
         at = highest_row(scores)
-        at = stored(at) if kit.cpu else at
         chosen = jax.tree.map(lambda x: x.ravel().at[at].get(mode="promise_in_bounds"), corners)
         return chosen._replace(exists=scores.max(0) > -FAR / 2)
 

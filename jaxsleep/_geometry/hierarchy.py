@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxsleep._constants import FAR
 from jaxsleep._math import Scalar, Vec, best, least, maximum, most, reciprocal, root, select, sign, total, unstacked
 from jaxsleep._pool.access import NOWHERE, combine, only, take, used
-from jaxsleep._pool.lanes import lanewise
+from jaxsleep._pool.lanes import fused
 from jaxsleep._pool.lists import Rows, arange
 
 T = TypeVar("T")
@@ -22,12 +22,12 @@ T = TypeVar("T")
 FAN = 8
 EMPTY = 4 * FAR  # in all six entries of a box that overlaps nothing
 _ALL = 2**FAN - 1
+_DEPTH = 9  # levels; a node's number has 23 bits, so no tree has more
 
 
 class Hierarchy(NamedTuple):
     boxes: Any  # (node, FAN, 6), of the children; the root is node 0
     first: Any  # (node,), the first child; for leaves, its complement
-    depth: int
 
 
 def spatial_order(points: np.ndarray) -> np.ndarray:
@@ -53,7 +53,7 @@ def group_boxes(xp: Any, leaves: Any) -> Hierarchy:
     ends = np.cumsum(list(map(len, levels)))
     first = [end + FAN * np.arange(len(level)) for end, level in zip(ends, levels[:-1], strict=False)]
     first.append(~(FAN * np.arange(len(levels[-1]))))
-    return Hierarchy(xp.concatenate(levels), np.concatenate(first).astype("int32"), len(levels))
+    return Hierarchy(xp.concatenate(levels), np.concatenate(first).astype("int32"))
 
 
 class Probe(Protocol):
@@ -129,7 +129,6 @@ class Items(NamedTuple):
 
 
 def walk_tree(
-    cpu: bool,
     tree: Hierarchy,
     roots: Array,
     probe: Probe,
@@ -144,7 +143,7 @@ def walk_tree(
     """Calls `visit` for the leaves whose score is within each lane's `bound(carry)`. A lane with a root of -1 is idle.
 
     In each round a lane collects up to `groups` nodes of leaves; those of all lanes are visited; then comes `finish`.
-    Lanes may have trees of their own with the same shape, whose boxes start `shift` rows on.
+    Lanes may have trees of their own with the same shape, whose nodes start `shift` rows on.
     """
     width, boxes, first = len(roots), jnp.asarray(tree.boxes), jnp.asarray(tree.first)
     zero = jnp.zeros_like(roots)
@@ -155,7 +154,7 @@ def walk_tree(
 
         def step(walk: _Walk) -> _Walk:
             node = walk.stack[0] >> FAN
-            return lanewise(_step, (), cpu, walk, probe, limit, unstacked(take(boxes, node + shift)), take(first, node))
+            return fused(_step, walk, probe, limit, unstacked(take(boxes, node + shift)), take(first, node + shift))
 
         walk = lax.while_loop(lambda walk: walk.going.any(), step, _Walk(stack, *[Vec([zero] * groups)] * 2))
         firsts, masks = (jnp.stack(list(x))[:, None] for x in walk[1:])
@@ -167,7 +166,7 @@ def walk_tree(
 
         return walk.stack, finish(Rows.of((masks >> children & 1).ravel() != 0, width).fold(each, carry))
 
-    stack = Vec([jnp.where(roots < 0, 0, roots << FAN | _ALL), *[zero] * tree.depth])
+    stack = Vec([jnp.where(roots < 0, 0, roots << FAN | _ALL), *[zero] * _DEPTH])
     return lax.while_loop(lambda state: (state[0][0] != 0).any(), play_round, (stack, carry))[1]
 
 

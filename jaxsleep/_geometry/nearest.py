@@ -50,7 +50,7 @@ def nearest_piece(
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(answer, solid.asset, solid.asset, bound))
     tables = kit.assets.meshes(bound.dtype)
     roots = jnp.where(live, jnp.where(is_mesh(solid.kind), take(jnp.asarray(tables.roots), solid.asset), WHOLE), -1)
-    found = walk_tree(kit.cpu, tables.tree, roots, probe(), lambda kept: kept.score, visit, blank._replace(score=bound))
+    found = walk_tree(tables.tree, roots, probe(), lambda kept: kept.score, visit, blank._replace(score=bound))
     return found._replace(score=select(found.score < bound, found.score, jnp.inf))
 
 

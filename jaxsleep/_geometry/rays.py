@@ -10,7 +10,7 @@ from jaxsleep._constants import FAR
 from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._geometry.support import TRIANGLE, Kinds, Kit, Solid, by_kind
 from jaxsleep._math import Scalar, Vec, cross, dot, least, maximum, minimum, ratio, root, select, sign, unit, vec
-from jaxsleep._pool.lanes import lanewise
+from jaxsleep._pool.lanes import fused
 
 _SEAM = 1e-5  # of a triangle; its edges reach this much further, so that no ray slips between two
 
@@ -138,7 +138,7 @@ def shoot(kit: Kit, solid: Solid, ray: Ray, live: Array) -> tuple[Array, Vec]:
     if Geometry.HULL in kit.kinds:
 
         def narrow(planes: Vec, _: Array, stretch: Stretch) -> Stretch:
-            return lanewise(_behind_planes, (), kit.cpu, ray, planes, stretch)
+            return fused(_behind_planes, ray, planes, stretch)
 
         in_hull = kit.over_hull(solid, live, True, narrow, Stretch(-far, far, ray.direction))
     return kit.run(entry, solid, ray, in_hull)

@@ -15,7 +15,7 @@ from jaxsleep._geometry.hulls import BLOCK
 from jaxsleep._geometry.kinds import Geometry, has_meshes, is_round, reach
 from jaxsleep._math import Scalar, Vec, best, dot, norm, select, sign, unit, unstacked, vec
 from jaxsleep._pool.access import take
-from jaxsleep._pool.lanes import lanewise
+from jaxsleep._pool.lanes import fused
 from jaxsleep._pool.lists import count_up
 
 T = TypeVar("T")
@@ -96,11 +96,10 @@ class Kit(NamedTuple):
 
     kinds: Kinds
     assets: Assets
-    cpu: bool
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(kinds, *arguments)`, which is written for one lane."""
-        return lanewise(function, (self.kinds,), self.cpu, *arguments)
+        return fused(function, *arguments, options=(self.kinds,))
 
     def over_hull(self, solid: Solid, live: Array, planes: bool, body: Callable[[Vec, Array, T], T], carry: T) -> T:
         """Runs `carry = body(rows, first row, carry)` on each block of the hulls' vertices or planes."""
@@ -119,7 +118,7 @@ class Kit(NamedTuple):
         start = jnp.full_like(query[0], -jnp.inf), (jnp.zeros_like(solid.asset), query)
 
         def search(rows: Vec, first: Array, top: Any) -> Any:
-            return lanewise(_highest, (), self.cpu, query, rows, first, top)
+            return fused(_highest, query, rows, first, top)
 
         return self.over_hull(solid, live, len(query) == 4, search, start)[1]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._pool.access import combine, only, put, take, used
+from jaxsleep._pool.access import combine, integer, only, put, take, used
 from jaxsleep._pool.lists import Rows
 
 BLANK = -2  # an edge that waits for a colour
@@ -28,7 +28,7 @@ def colour_edges(
     def waiting(colour: Array, rows: Array) -> tuple[Array, Array, Array]:
         waits = used(rows) & (take(colour, rows) == BLANK)
         # Scrambling the turns lets a third of a chain go at once. An odd factor keeps them distinct.
-        turn = lax.rem(rows, jnp.int32(period)).astype("uint32") * jnp.uint32(0x9E3779B1)
+        turn = lax.rem(rows, integer(period)).astype("uint32") * jnp.uint32(0x9E3779B1)
         return waits, only(waits[None], ends(rows)), turn
 
     def play_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

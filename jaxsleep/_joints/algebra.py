@@ -1,16 +1,12 @@
 """Small dense matrices, in batches."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 
 from jaxsleep._math import Pose, Vec, columns, maximum, reciprocal, root, select, stacked, total, vec
-from jaxsleep._pool.jacobians import fused
-
-_SMALL = 10  # rows; up to here a matrix is factorised faster in one loop over the batch than by a library
+from jaxsleep._pool.lanes import fused
+from jaxsleep._pool.lists import arange, count_up
 
 
 def contract(indices: str, *arrays: Array) -> Array:
@@ -22,26 +18,13 @@ def times(matrix: Array, vector: Array) -> Array:
     return contract("...ij,...j->...i", matrix, vector)
 
 
-@jax.custom_jvp
-@jax.jit
 def combined(weights: Array, rows: Array) -> Array:
-    """The sum of a matrix's rows, with these weights. On the CPU it vectorises, and `times` inside a loop does not."""
-    return product(weights[..., None, :], rows)[..., 0, :]
-
-
-@combined.defjvp
-def _combined_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return jax.jvp(functools.partial(contract, "...i,...ij->...j"), primals, tangents)
+    """The sum of a matrix's rows, with these weights."""
+    return contract("...i,...ij->...j", weights, rows)
 
 
 def product(a: Array, b: Array) -> Array:
-    """Of matrices so small that a call of a library would cost more."""
-    return total(a[..., :, k, None] * b[..., None, k, :] for k in range(a.shape[-1]))
-
-
-def summed(array: Array, axis: int = -1) -> Array:
-    """Along a short axis, for which `sum` is many times slower on the CPU."""
-    return total(jnp.unstack(array, axis=axis))
+    return contract("...ij,...jk->...ik", a, b)
 
 
 def diagonal(entries: Array) -> Array:
@@ -52,13 +35,34 @@ def identity(batch: tuple[int, ...], size: int, dtype: jnp.dtype) -> Array:
     return jnp.broadcast_to(jnp.eye(size, dtype=dtype), (*batch, size, size))
 
 
+@jax.custom_jvp
 def inverted(matrix: Array) -> Array:
-    """Of positive definite ones."""
-    if matrix.shape[-1] <= _SMALL:
-        half = whitening(matrix, jnp.finfo(matrix.dtype).eps * jnp.diagonal(matrix, axis1=-2, axis2=-1))
-        return product(half.mT, half)
-    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    return cho_solve((lower, True), identity(matrix.shape[:-2], matrix.shape[-1], matrix.dtype))
+    """Inverts (lane, n, n) symmetric positive definite matrices as LᵀL, where L is the inverse of the Cholesky factor.
+
+    Eliminating each column from the rows below it turns the identity into L. Rounding cannot make a pivot negative.
+    """
+    rows = arange(matrix.shape[-1])
+    least = jnp.finfo(matrix.dtype).eps * jnp.diagonal(matrix, axis1=1, axis2=2)
+
+    def eliminate(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        own, done, floor = (
+            lax.dynamic_index_in_dim(x, j, 1, False, allow_negative_indices=False) for x in (*carry, least)
+        )
+        scale = reciprocal(
+            root(maximum(lax.dynamic_index_in_dim(own, j, 1, allow_negative_indices=False), floor[:, None]))
+        )
+        below, done = jnp.where((rows > j)[None], own * scale, 0), done * scale
+        rest, lower = carry[0] - below[..., None] * below[:, None], carry[1] - below[..., None] * done[:, None]
+        return rest, lax.dynamic_update_index_in_dim(lower, done, j, 1, allow_negative_indices=False)
+
+    _, lower = count_up(len(rows), eliminate, (matrix, identity(matrix.shape[:1], len(rows), matrix.dtype)))
+    return product(lower.mT, lower)
+
+
+@inverted.defjvp
+def _inverted_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = inverted(*primals)
+    return inverse, -product(inverse, product(*tangents, inverse))
 
 
 def _whitening(matrix: Vec, least: Vec) -> Vec:

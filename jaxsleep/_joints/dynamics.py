@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._joints.algebra import combined, contract, picked, summed
+from jaxsleep._joints.algebra import combined, contract, picked
 from jaxsleep._joints.kinematics import Placed, Skeleton, shifted
 from jaxsleep._math import (
     Scalar,
@@ -19,7 +19,7 @@ from jaxsleep._math import (
     symmetric,
     vec,
 )
-from jaxsleep._pool.jacobians import fused
+from jaxsleep._pool.lanes import fused
 from jaxsleep._rig import JointKind
 
 
@@ -59,7 +59,7 @@ def twists_of(transposed: Array, velocity: Array) -> Array:
 
 
 def forces_of(jacobian: Array, wrenches: Array) -> Array:
-    return summed(combined(wrenches.swapaxes(1, 2), jacobian), 1)
+    return jnp.sum(combined(wrenches.swapaxes(1, 2), jacobian), 1)
 
 
 class Dynamics(NamedTuple):

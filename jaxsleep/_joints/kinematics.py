@@ -27,7 +27,7 @@ from jaxsleep._math import (
     unit,
     vec,
 )
-from jaxsleep._pool.jacobians import fused
+from jaxsleep._pool.lanes import fused
 from jaxsleep._pool.lists import arange
 from jaxsleep._rig import AXES, DERIVED, JointKind
 

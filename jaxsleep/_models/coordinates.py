@@ -32,7 +32,7 @@ from jaxsleep._math import (
 )
 from jaxsleep._models.model import Layout, Model
 from jaxsleep._pool.access import only, put, take
-from jaxsleep._pool.jacobians import fused
+from jaxsleep._pool.lanes import fused
 from jaxsleep._rig import AXES, TURN
 from jaxsleep._state import State, check_state, has_joints, has_trees, with_fault, with_rig
 from jaxsleep._status import Status

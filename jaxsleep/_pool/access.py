@@ -4,16 +4,17 @@ A lane that is not in use points past the end of its table. A read then gives th
 whereas -1 would write to the last row.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxsleep._pool.calls import called_if_large, tracing_for_cpu
+from jaxsleep._pool.primitives import make_primitive
 
 NOWHERE = 2**31 - 1
+_SCATTERS = {"set": lax.scatter, "add": lax.scatter_add, "min": lax.scatter_min, "max": lax.scatter_max}
 
 
 class Span(struct.PyTreeNode):
@@ -32,43 +33,44 @@ class Block(NamedTuple):
 Index = Array | Span | Block  # an array of row numbers is (lane,), or (side, lane) for several rows per lane
 
 
-def scratch(shape: tuple[int, ...], dtype: Any, count: Array) -> Array:
-    """A table of zeros. XLA's CPU backend fills one with short rows number by number, and a flat one in vectors.
+def _filled(rows: Array, *, shape: tuple[int, ...], dtype: Any, fill: int) -> list[Array]:
+    return [jnp.full(shape, fill, dtype)]
 
-    Waiting for the `count` of the work that will use it keeps the filling inside any loop that decides on that work.
-    """
-    if not tracing_for_cpu.value:
-        return jnp.zeros(shape, dtype)
-    return lax.optimization_barrier((jnp.zeros(math.prod(shape), dtype), count))[0].reshape(shape)
+
+_scratch = make_primitive("scratch", lambda rows, shape, dtype, fill: [rows.update(shape=shape, dtype=dtype)], _filled)
+
+
+def scratch(shape: tuple[int, ...], dtype: Any, rows: Any = 0, fill: int = 0) -> Array:
+    """A table in which so many of the first rows, and the last, hold `fill`. The others may hold anything."""
+    return _scratch.bind(integer(rows), shape=shape, dtype=np.dtype(dtype), fill=fill)[0]
+
+
+def integer(size: Any) -> Any:
+    """A size, which is symbolic in a native program, as a 32-bit number."""
+    return np.int32(size) if isinstance(size, int | np.integer) else jnp.asarray(size, "int32")
 
 
 def lane_axis(index: Index) -> int:
     return -1 if isinstance(index, Block) else 0 if isinstance(index, Span) else index.ndim - 1
 
 
-@called_if_large
 def take(table: Array, index: Index) -> Array:
     if isinstance(index, Block):
         return lax.dynamic_index_in_dim(table, index.chunk, keepdims=False, allow_negative_indices=False)
     if isinstance(index, Span):
         return lax.dynamic_slice_in_dim(table, index.start, index.width, allow_negative_indices=False)
-    return table.at[index].get(mode="clip", wrap_negative_indices=False)
+    numbers = lax.GatherDimensionNumbers(_window_axes(table, index), (0,), (0,))
+    return lax.gather(table, lax.expand_dims(index, (-1,)), numbers, (1, *table.shape[1:]), mode="clip")
 
 
-@called_if_large
-def _overwrite(table: Array, start: Array, rows: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(table, rows, start, 0, allow_negative_indices=False)
-
-
-@called_if_large
-def _scatter(table: Array, index: Array, rows: Array, *, operation: str) -> Array:
-    return getattr(table.at[index], operation)(rows, mode="drop", wrap_negative_indices=False)
+def _window_axes(table: Array, index: Array) -> tuple[int, ...]:
+    return tuple(range(index.ndim, index.ndim + table.ndim - 1))
 
 
 def put(table: Array, index: Index, rows: Any) -> Array:
     if isinstance(index, Block | Span):
-        start, rows = (index.chunk, rows[None]) if isinstance(index, Block) else (index.start, rows)
-        return _overwrite(table, start, rows)
+        start, rows = (index.chunk, lax.expand_dims(rows, (0,))) if isinstance(index, Block) else (index.start, rows)
+        return lax.dynamic_update_slice_in_dim(table, rows, start, 0, allow_negative_indices=False)
     return combine("set", table, index, rows)
 
 
@@ -81,17 +83,19 @@ def add(table: Array, index: Index, rows: Any) -> Array:
 def combine(operation: str, table: Array, index: Array, rows: Any) -> Array:
     """Scatters with "set", "add", "min" or "max"."""
     rows = jnp.broadcast_to(jnp.asarray(rows, table.dtype), index.shape + table.shape[1:])
-    # XLA would copy the rows to flatten them.
-    return _scatter(table, index.ravel(), rows.reshape(index.size, *table.shape[1:]), operation=operation)
+    numbers = lax.ScatterDimensionNumbers(_window_axes(table, index), (0,), (0,))
+    # Without that promise, the derivative of an overwrite makes a table of the winners for each chunk.
+    unique = operation == "set" and jnp.issubdtype(table.dtype, jnp.floating)
+    return _SCATTERS[operation](table, lax.expand_dims(index, (-1,)), rows, numbers, unique_indices=unique, mode="drop")
 
 
 def only(condition: Array | bool, index: Array) -> Array:
     """`index` where the condition holds, and nowhere elsewhere."""
-    return lax.select(jnp.broadcast_to(condition, index.shape), index, lax.full_like(index, NOWHERE))
+    return lax.select(jnp.broadcast_to(condition, index.shape), index, lax.full(index.shape, NOWHERE, index.dtype))
 
 
 def used(index: Array) -> Array:
-    return index != NOWHERE
+    return lax.ne(index, np.int32(NOWHERE))
 
 
 def or_zero(rows: Array, index: Index) -> Array:

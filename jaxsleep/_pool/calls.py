@@ -1,45 +1,163 @@
-"""Lets XLA compile each loop over chunks into one CPU function.
+"""The primitive that runs a `Program` in every lane, with its derivatives of any order.
 
-From jax 0.12 on it does so, unless two operations of the body could run at once and each has 256 kB of operands. Two
-gathers from large tables are such a pair, however few rows they read, and the loop then hands every operation to a
-thread pool. An access that is a call of its own does not count.
+Native code makes one SIMD loop of it. XLA gets the program's operations, and fuses them by itself.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax import Array
-from jax.experimental.xla_metadata import set_xla_metadata
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import ad, batching
 
-T = TypeVar("T")
+from jaxsleep._native.call import Groups, Job, run
+from jaxsleep._native.programs import WORLDS
+from jaxsleep._pool.derivatives import moving, pulled_back, pushed_forward
+from jaxsleep._pool.primitives import make_primitive, mapped_size, worlds_first
+from jaxsleep._pool.program import Program
 
-COMPILES_LOOPS = jax.__version_info__ >= (0, 12)
-_LARGE = 2**16  # bytes; one fusion may read several smaller tables
-
-# Unlike a context variable, this is part of the key of JAX's caches.
-tracing_for_cpu: Any = jax.make_user_context(False)
-
-
-def called_if_large(access: Callable[..., Array]) -> Callable[..., Array]:
-    """For a function whose first argument is a table. Keyword arguments are static."""
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def call(options: Any, *arguments: Any) -> Array:
-        return access(*arguments, **dict(options))
-
-    @functools.wraps(access)
-    def choose(table: Array, *arguments: Any, **options: Any) -> Array:
-        if COMPILES_LOOPS and tracing_for_cpu.value and table.size * table.dtype.itemsize >= _LARGE:
-            return set_xla_metadata(call(tuple(options.items()), table, *arguments), inlineable="false")
-        return access(table, *arguments, **options)
-
-    return choose
+_SHORT = 64  # operations; outside a native program, XLA compiles so few sooner than a call of native code
+_GROUP = 8192  # lanes that are worth a thread
 
 
-def as_one_function(loop: Callable[[], T]) -> T:
-    """Runs a loop as one function, even if it has more operations than XLA would take on by itself."""
-    if not (COMPILES_LOOPS and tracing_for_cpu.value):
-        return loop()
-    return jax.tree.map(lambda x: set_xla_metadata(x, inlineable="false", xla_cpu_small_call="true"), jax.jit(loop)())
+class Slot(NamedTuple):
+    """An array that holds some consecutive inputs or outputs of a program, for all lanes."""
+
+    first: int
+    dtype: np.dtype
+    columns: tuple[int, ...] = ()  # its shape in one lane
+    axis: int | None = None  # where the lanes are among those; without one, the array has the shape of the lanes
+
+    @property
+    def numbers(self) -> range:
+        return range(self.first, self.first + math.prod(self.columns))
+
+    def shape(self, lanes: tuple[int, ...]) -> tuple[int, ...]:
+        return (*self.columns[: self.axis], *lanes, *self.columns[self.axis or 0 :])
+
+
+def in_a_row(slots: Iterable[Slot], first: int = 0) -> tuple[Slot, ...]:
+    """The slots, numbered one after another."""
+    slots = list(slots)
+    starts = itertools.accumulate((len(slot.numbers) for slot in slots), initial=first)
+    return tuple(slot._replace(first=start) for slot, start in zip(slots, starts, strict=False))
+
+
+def _numbers(slots: Iterable[Slot]) -> tuple[int, ...]:
+    return tuple(number for slot in slots for number in slot.numbers)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """With `tangents`, it is the derivative of the source, from the first slots of these to the second.
+
+    That program is made only if it is run, since reverse mode only transposes it.
+    """
+
+    source: Program
+    operands: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    tangents: tuple[tuple[Slot, ...], tuple[Slot, ...]] | None = None
+
+    def __repr__(self) -> str:
+        return f"{len(self.source.order)} operations" + ", differentiated" * bool(self.tangents)
+
+    @property
+    def program(self) -> Program:
+        return pushed_forward(self.source, *map(_numbers, self.tangents)) if self.tangents else self.source
+
+    def __call__(self, lanes: tuple[int, ...], arrays: Sequence[Array]) -> list[Array]:
+        """Leaves out the operands that the program ignores."""
+        if not self.results:
+            return []
+        needed = set(self.source.needed)
+        kept = [i for i, slot in enumerate(self.operands) if self.tangents or not needed.isdisjoint(slot.numbers)]
+        call = dataclasses.replace(self, operands=tuple(self.operands[i] for i in kept))
+        return _kernel.bind(*(arrays[i] for i in kept), call=call, lanes=lanes)
+
+
+def _with_xla(*arrays: Array, call: Call, lanes: tuple[int, ...]) -> list[Array]:
+    program, columns = call.program, dict[int, Array]()
+    for x, slot in zip(arrays, call.operands, strict=True):
+        flat = [x] if slot.axis is None else jnp.unstack(jnp.moveaxis(x, slot.axis, -1).reshape(-1, *lanes))
+        columns.update(zip(slot.numbers, flat, strict=True))
+    outputs = program.execute(lambda n: columns[n] if n in columns else lax.broadcast(program.constants[n], lanes))
+
+    def joined(slot: Slot) -> Array:
+        if slot.axis is None:
+            return outputs[slot.first]
+        return jnp.moveaxis(jnp.stack([outputs[i] for i in slot.numbers]).reshape(*slot.columns, *lanes), -1, slot.axis)
+
+    return list(map(joined, call.results))
+
+
+def _natively(*arrays: Array, call: Call, lanes: tuple[int, ...]) -> list[Array]:
+    """For a call from outside any native program, such as an edit."""
+    if len(call.program.order) <= _SHORT or not (arrays and math.prod(lanes)):
+        return _with_xla(*arrays, call=call, lanes=lanes)
+    count = math.prod(lanes)
+
+    def lanes_first(slots: Sequence[Slot]) -> tuple[Slot, ...]:
+        return tuple(slot._replace(axis=0 if slot.columns else None) for slot in slots)
+
+    own = Call(call.program, lanes_first(call.operands), lanes_first(call.results))
+    job = Job(
+        lambda *flat: _kernel.bind(*flat, call=own, lanes=flat[0].shape[:1]),
+        (own.source.digest, own.operands, own.results),
+        "",
+        [(WORLDS, *slot.columns) for slot in own.operands],
+        Groups(_GROUP),
+        [jax.ShapeDtypeStruct((count, *slot.columns), slot.dtype) for slot in own.results],
+    )
+    pairs = zip(arrays, call.operands, strict=True)
+    results = run(
+        job, [jnp.moveaxis(x, slot.axis, 0) if slot.axis else x.reshape(count, *slot.columns) for x, slot in pairs]
+    )
+    pairs = zip(results, call.results, strict=True)
+    return [jnp.moveaxis(x, 0, slot.axis) if slot.axis else x.reshape(slot.shape(lanes)) for x, slot in pairs]
+
+
+def _outputs(*avals: Any, call: Call, lanes: tuple[int, ...]) -> list[Any]:
+    return [jax.core.ShapedArray(slot.shape(lanes), slot.dtype) for slot in call.results]
+
+
+def _differentiate(arrays: Sequence[Array], tangents: Sequence[Any], call: Call, lanes: Any) -> tuple[Any, Any]:
+    program, results = call.program, _kernel.bind(*arrays, call=call, lanes=lanes)
+    given = {slot: x for slot, x in zip(call.operands, tangents, strict=True) if not isinstance(x, ad.Zero)}
+    given = {slot: x for slot, x in given.items() if slot.dtype.kind == "f"}
+    moved = moving(program, _numbers(given))
+    wanted = tuple(slot for slot in call.results if any(program.outputs[i] in moved for i in slot.numbers))
+    derivative = Call(
+        program, call.operands + in_a_row(given, program.inputs), in_a_row(wanted), (tuple(given), wanted)
+    )
+    pushed = dict(zip(wanted, derivative(lanes, [*arrays, *given.values()]), strict=True))
+    pairs = zip(call.results, results, strict=True)
+    return results, [pushed[slot] if slot in pushed else ad.Zero(jax.typeof(x).to_tangent_aval()) for slot, x in pairs]
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call, lanes: Any) -> list[Any]:
+    assert call.tangents is not None
+    (inputs, outputs), count = call.tangents, len(arrays) - len(call.tangents[0])
+    given = {slot: x for slot, x in zip(outputs, cotangents, strict=True) if not isinstance(x, ad.Zero)}
+    wanted = [slot for slot, x in zip(inputs, arrays[count:], strict=True) if given and ad.is_undefined_primal(x)]
+    program = pulled_back(call.source, _numbers(wanted), _numbers(given))
+    backward = Call(program, call.operands[:count] + in_a_row(given, call.source.inputs), in_a_row(wanted))
+    pulled = dict(zip(wanted, backward(lanes, [*arrays[:count], *given.values()]), strict=True))
+    return [*[None] * count, *map(pulled.get, inputs)]
+
+
+def _batch(arrays: Sequence[Array], axes: Any, call: Call, lanes: Any) -> tuple[Any, list[int]]:
+    """Only a call without columns is ever mapped."""
+    size = mapped_size(arrays, axes)
+    return _kernel.bind(*worlds_first(arrays, axes, size), call=call, lanes=(size, *lanes)), [0] * len(call.results)
+
+
+_kernel = make_primitive("kernel", _outputs, _with_xla, _natively)
+ad.primitive_jvps[_kernel] = _differentiate
+ad.primitive_transposes[_kernel] = _transpose
+batching.primitive_batchers[_kernel] = _batch

@@ -53,7 +53,7 @@ def kernel(
 
     An `elementwise` kernel treats all entries of its tables alike, so each entry is a lane and nothing is transposed.
     A `whole` one is ordinary array code, for lanes that hold matrices. It gets each chunk as it was gathered, with
-    zeros in the rows that are nowhere. If it `loops`, its last option is `reverse`, for `repeat` and `apply_within`.
+    zeros in the rows that are nowhere. If it `loops`, its last option is `reverse`, for `repeat`.
     """
 
     def names(groups: dict[str, str] | None) -> Names:

@@ -38,8 +38,8 @@ class Pass(struct.PyTreeNode):
     limit: int = struct.field(pytree_node=False)  # the most chunks that there can be
     # Each chunk runs one of these first. They all read the same tables, and return one more group for the kernel.
     openings: tuple[Kernel, ...] = struct.field(pytree_node=False, default=())
-    width: int = struct.field(pytree_node=False, default=0)  # lanes, if not those of the pool
     single: bool = struct.field(pytree_node=False, default=False)  # see `Rows`
+    grain: int = struct.field(pytree_node=False, default=0)  # see `count_up`
 
     @property
     def reads(self) -> Names:
@@ -55,11 +55,6 @@ class Rounds(struct.PyTreeNode):
 
     count: int = struct.field(pytree_node=False)
     passes: tuple[Pass, ...]
-
-
-class _Settings(NamedTuple):
-    width: int
-    cpu: bool
 
 
 def _pick(groups: Groups, names: Iterable[tuple[str, str]]) -> Groups:
@@ -93,33 +88,30 @@ def _scatter(tables: Groups, visit: Visit, rows: Groups, adds: Names) -> Groups:
     return merged(tables, {key: {name: write(key, name) for name in group} for key, group in rows.items()})
 
 
-def _layout(settings: _Settings, step: Pass, visit: Visit) -> lanes.Layout:
-    axes = tuple(sorted((key, lane_axis(index)) for key, index in visit.rows.items()))
-    return lanes.Layout(step.width or settings.width, axes, settings.cpu)
+def _layout(visit: Visit) -> dict[str, int]:
+    return {key: lane_axis(index) for key, index in visit.rows.items()}
 
 
-def _open(how: Any, settings: _Settings, step: Pass, visit: Visit, rows: Groups, *more: Groups) -> Groups:
-    branches = [functools.partial(how, kernel, _layout(settings, step, visit)) for kernel in step.openings]
+def _open(how: Any, step: Pass, visit: Visit, rows: Groups, *more: Groups) -> Groups:
+    branches = [functools.partial(how, kernel, _layout(visit)) for kernel in step.openings]
     return lax.switch(visit.branch, branches, _pick(rows, step.openings[0].reads), *more)
 
 
-def _inputs(settings: _Settings, step: Pass, visit: Visit, rows: Groups) -> Groups:
+def _inputs(step: Pass, visit: Visit, rows: Groups) -> Groups:
     rows = (_unless_nowhere(rows, visit) if step.kernel.whole else rows) | {"lane": visit.lane or {}}
-    return rows | _open(lanes.apply, settings, step, visit, rows) if step.openings else rows
+    return rows | _open(lanes.apply, step, visit, rows) if step.openings else rows
 
 
-def _apply(settings: _Settings, step: Pass, visit: Visit, rows: Groups) -> Groups:
-    return lanes.apply(
-        step.kernel, _layout(settings, step, visit), _pick(_inputs(settings, step, visit, rows), step.kernel.reads)
-    )
+def _apply(step: Pass, visit: Visit, rows: Groups) -> Groups:
+    return lanes.apply(step.kernel, _layout(visit), _pick(_inputs(step, visit, rows), step.kernel.reads))
 
 
-def _pull_back(settings: _Settings, step: Pass, visit: Visit, rows: Groups, cotangents: Groups) -> Groups:
-    rows = _inputs(settings, step, visit, rows)
-    pulled = lanes.pull_back(step.kernel, _layout(settings, step, visit), _pick(rows, step.kernel.reads), cotangents)
+def _pull_back(step: Pass, visit: Visit, rows: Groups, cotangents: Groups) -> Groups:
+    rows = _inputs(step, visit, rows)
+    pulled = lanes.pull_back(step.kernel, _layout(visit), _pick(rows, step.kernel.reads), cotangents)
     if not step.openings:
         return pulled
-    more = _open(lanes.pull_back, settings, step, visit, rows, _pick(pulled, step.openings[0].writes))
+    more = _open(lanes.pull_back, step, visit, rows, _pick(pulled, step.openings[0].writes))
     both = [name for name in _names(more) if name in _names(pulled)]
     return merged(merged(pulled, more), jax.tree.map(lax.add, _pick(pulled, both), _pick(more, both)))
 
@@ -136,7 +128,7 @@ def _touched_by(phases: Sequence[Rounds]) -> Names:
     return tuple(name for phase in phases for step in phase.passes for name in step.reads + step.changes)
 
 
-def _run_phase(settings: _Settings, phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, list[Groups]]:
+def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, list[Groups]]:
     """The tables afterwards, and for each pass a tape of what it read from the `taped` ones."""
 
     def blank_tape(step: Pass) -> Groups:
@@ -145,16 +137,14 @@ def _run_phase(settings: _Settings, phase: Rounds, tables: Groups, taped: Names)
 
         wanted = _pick(_pick(tables, taped), step.reads)
         rows = jax.eval_shape(read, step.context, wanted) if wanted else {}
-        return jax.tree.map(lambda x: scratch((phase.count * step.limit, *x.shape), x.dtype, step.chunks), rows)
+        return jax.tree.map(lambda x: scratch((phase.count * step.limit, *x.shape), x.dtype), rows)
 
     def run_chunk(step: Pass, round: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
         changing, tape = carry
         visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
         rows = _gather(_pick(merged(tables, changing), step.reads), visit)
         tape = jax.tree.map(lambda t, x: put(t, entry, x), tape, _pick(rows, _names(tape)))
-        # Reading the rows back from the tape orders the read before the write, which saves XLA a copy.
-        rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
-        results = _apply(settings, step, visit, rows)
+        results = _apply(step, visit, rows)
         return _scatter(changing, visit, results, step.kernel.adds), tape
 
     def run_round(round: Array, carry: tuple[Groups, list[Groups]]) -> tuple[Groups, list[Groups]]:
@@ -162,7 +152,7 @@ def _run_phase(settings: _Settings, phase: Rounds, tables: Groups, taped: Names)
         for step, tape in zip(phase.passes, carry[1], strict=True):
             with jax.named_scope(step.kernel.function.__name__):
                 run = functools.partial(run_chunk, step, round)
-                changing, tape = count_chunks(step.single, step.chunks, run, (changing, tape))
+                changing, tape = count_chunks(step.single, step.chunks, run, (changing, tape), step.grain)
             tapes.append(tape)
         return changing, tapes
 
@@ -171,16 +161,16 @@ def _run_phase(settings: _Settings, phase: Rounds, tables: Groups, taped: Names)
     return merged(tables, changing), tapes
 
 
-def _forward(settings: _Settings, phases: Sequence[Rounds], tables: Groups, record: bool = False) -> Any:
+def _forward(phases: Sequence[Rounds], tables: Groups, record: bool = False) -> Any:
     tapes = []
     for i, phase in enumerate(phases):
-        tables, tape = _run_phase(settings, phase, tables, _changed_by(phases[i:]) if record else ())
+        tables, tape = _run_phase(phase, tables, _changed_by(phases[i:]) if record else ())
         tapes.append(tape)
     changed = _pick(tables, _changed_by(phases))
     return (changed, (phases, tables, tapes)) if record else changed
 
 
-def _undo_phase(settings: _Settings, phase: Rounds, final: Groups, tapes: list[Groups], cotangents: Groups) -> Groups:
+def _undo_phase(phase: Rounds, final: Groups, tapes: list[Groups], cotangents: Groups) -> Groups:
     def undo_chunk(step: Pass, tape: Groups, round: Array, i: Array, cotangents: Groups) -> Groups:
         k, writes = step.chunks - 1 - i, step.kernel.writes
         visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
@@ -188,12 +178,10 @@ def _undo_phase(settings: _Settings, phase: Rounds, final: Groups, tapes: list[G
         rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
         # A write to nowhere has no cotangent, but reading it back gives that of the last row.
         incoming = _unless_nowhere(_gather(_pick(cotangents, step.changes), visit), visit)
-        # XLA would fuse the read into the write that clears these rows, and copy the whole table for the kernel.
         cleared = _without(_pick(incoming, writes), step.reads)
-        cleared = jax.tree.map(lanes.stored, cleared) if settings.cpu else cleared
-        pulled = _pick(_pull_back(settings, step, visit, rows, merged(incoming, cleared)), _names(cotangents))
+        pulled = _pick(_pull_back(step, visit, rows, incoming), _names(cotangents))
         # A row that was overwritten keeps only what flows through the kernel. Every other row keeps its own too.
-        results = merged(jax.tree.map(lambda x: x * 0, cleared), pulled)
+        results = merged(jax.tree.map(jnp.zeros_like, cleared), pulled)
         return _scatter(cotangents, visit, results, _names(_without(pulled, writes)))
 
     def undo_round(i: Array, cotangents: Groups) -> Groups:
@@ -205,28 +193,27 @@ def _undo_phase(settings: _Settings, phase: Rounds, final: Groups, tapes: list[G
     return merged(cotangents, _repeat(phase.count, undo_round, _pick(cotangents, _touched_by([phase]))))
 
 
-def _backward(settings: _Settings, saved: Any, cotangents: Groups) -> tuple[None, Groups]:
+def _backward(saved: Any, cotangents: Groups) -> tuple[None, Groups]:
     phases, final, tapes = saved
-    zeros = jax.tree.map(lambda x: scratch(x.shape, x.dtype, phases[0].passes[0].chunks), floats(final))
-    cotangents = merged(zeros, floats(cotangents))
+    cotangents = merged(jax.tree.map(jnp.zeros_like, floats(final)), floats(cotangents))
     for phase, tape in reversed(list(zip(phases, tapes, strict=True))):
-        cotangents = _undo_phase(settings, phase, final, tape, cotangents)
+        cotangents = _undo_phase(phase, final, tape, cotangents)
     return None, merged(jax.tree.map(lambda _: None, final), cotangents)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _taped(settings: _Settings, phases: Sequence[Rounds], tables: Groups) -> Groups:
-    return _forward(settings, phases, tables)
+@jax.custom_vjp
+def _taped(phases: Sequence[Rounds], tables: Groups) -> Groups:
+    return _forward(phases, tables)
 
 
 _taped.defvjp(functools.partial(_forward, record=True), _backward)
 
 
-def for_each(work: Sequence[Pass | Rounds], tables: Groups, *, width: int, cpu: bool, taped: bool) -> Groups:
+def for_each(work: Sequence[Pass | Rounds], tables: Groups, *, taped: bool) -> Groups:
     """Does the work in order, and returns the tables that it changed.
 
     One call for a whole stage is cheaper to differentiate than several, each of which fills its own cotangents.
     """
     phases = tuple(item if isinstance(item, Rounds) else Rounds(1, (item,)) for item in work)
     tables = _pick(tables, _touched_by(phases))
-    return (_taped if taped else _forward)(_Settings(width, cpu), lax.stop_gradient(phases), tables)
+    return (_taped if taped else _forward)(lax.stop_gradient(phases), tables)

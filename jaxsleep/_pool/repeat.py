@@ -12,20 +12,20 @@ from jaxsleep._pool.access import Block, put, scratch, take
 from jaxsleep._pool.lists import count_up
 
 T = TypeVar("T")
-# From (reverse, round, carry, moving, fixed) to the carry. `reverse` says whether `jax.vjp` is tracing it.
-Round = Callable[[bool, Array, T, Any, Any], T]
+# From (round, carry, moving, fixed) to the carry.
+Round = Callable[[Array, T, Any, Any], T]
 
 
 def _plain(body: Round[T], _: int, count: Array, carry: T, moving: Any, fixed: Any) -> T:
-    return count_up(count, lambda i, carry: body(False, i, carry, moving, fixed), carry)
+    return count_up(count, lambda i, carry: body(i, carry, moving, fixed), carry)
 
 
 def _recorded(body: Round[T], most: int, count: Array, carry: T, moving: Any, fixed: Any) -> tuple[T, Any]:
     def record(i: Array, state: tuple[T, Any]) -> tuple[T, Any]:
         tape = jax.tree.map(lambda table, x: put(table, Block(i), x), state[1], state[0])
-        return body(False, i, jax.tree.map(lambda table: take(table, Block(i)), tape), moving, fixed), tape
+        return body(i, state[0], moving, fixed), tape
 
-    blank = jax.tree.map(lambda x: scratch((most, *x.shape), x.dtype, count), carry)
+    blank = jax.tree.map(lambda x: scratch((most, *x.shape), x.dtype), carry)
     carry, tape = count_up(count, record, (carry, blank))
     return carry, (count, tape, moving, fixed)
 
@@ -36,7 +36,7 @@ def _replayed(body: Round[T], _: int, saved: Any, cotangent: T) -> tuple[None, T
     def undo(done: Array, cotangents: tuple[T, Any]) -> tuple[T, Any]:
         i = count - 1 - done
         before = jax.tree.map(lambda table: take(table, Block(i)), tape)
-        carry, more = jax.vjp(lambda *inputs: body(True, i, *inputs, fixed), before, moving)[1](cotangents[0])  # type: ignore[call-arg]
+        carry, more = jax.vjp(lambda *inputs: body(i, *inputs, fixed), before, moving)[1](cotangents[0])  # type: ignore[call-arg]
         return carry, jax.tree.map(jnp.add, cotangents[1], more)
 
     return None, *count_up(count, undo, (cotangent, jax.tree.map(jnp.zeros_like, moving))), None

@@ -21,7 +21,7 @@ from jaxsleep._geometry.hierarchy import rows_of
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._geometry.rays import Ray
 from jaxsleep._math import Vec, finite, nonzero, select, stacked, unit, unstacked
-from jaxsleep._pool.access import only, take
+from jaxsleep._pool.access import NOWHERE, only, take
 from jaxsleep._pool.lists import arange
 from jaxsleep._queries.contact import tolerance_of
 from jaxsleep._queries.rays import Strike, first_along
@@ -65,7 +65,10 @@ def _run(request: _Request, state: State, given: Values, exclude: Body, sensors:
         slots = only(look_up(state, exclude)[0], exclude.index)
         few, count = len(slots) <= _FEW, math.prod(request.shape)
         sight = sight_of(state, sensors, None if few else slots_mask(state.bodies, slots))
-        wanted = Filter(given["collision_mask"], None, jnp.tile(slots[None, : _FEW * few], (count, 1)))
+        listed = (
+            jnp.pad(slots, (0, _FEW - len(slots)), constant_values=NOWHERE) if few else jnp.full(_FEW, NOWHERE, "int32")
+        )
+        wanted = Filter(given["collision_mask"], None, jnp.tile(listed[None], (count, 1)))
         result = request.function(View(state, sight, request.kinds, request.assets), given, wanted)
         return jax.tree.map(lambda x: x.reshape(request.shape + x.shape[1:]), result)
 

@@ -21,7 +21,7 @@ from jaxsleep._geometry.separation import Separation, least_overlap
 from jaxsleep._geometry.support import Duo, Kinds, Solid
 from jaxsleep._math import Vec, columns, compose, conjugate, norm, rotation_matrix, select, unit, unrotate
 from jaxsleep._pool.access import combine, only, take, used
-from jaxsleep._pool.jacobians import with_derivative
+from jaxsleep._pool.lanes import with_derivative
 from jaxsleep._pool.lists import arange, ceil_divide, count_up
 from jaxsleep._queries.contact import Closest, around, between, blank_closest, closest_of, moving, with_piece
 from jaxsleep._queries.sight import Chunk, Shaped, View, shapes_of, sight_of
@@ -80,7 +80,7 @@ def _search(chunk: Chunk, question: tuple[Array, Array], _: Any) -> tuple[Array,
         found = nearest_piece(kit, duo.first, live, probe, bound, duo, ask)
         return keep_lowest(Items(lane, lane, lane), _Found(found.score, rows[0], rows[1], *found[1:]), kept)
 
-    zero, nothing = jnp.zeros(width, sight.boxes.dtype), jnp.full(width, -1, "int32")
+    zero, nothing = jnp.zeros(width, sight.tree.boxes.dtype), jnp.full(width, -1, "int32")
     blank = _Found(zero + FAR, nothing, nothing, nothing, Separation(zero, Vec([zero] * 3), Vec([zero] * 3)))
     found = count_up(ceil_divide(ends[-1], width), visit, blank)
     duo = kit.run(between, *(rows_of(sight.shapes, jnp.maximum(row, 0)) for row in found[1:3]))

@@ -11,7 +11,7 @@ from jaxsleep._geometry.rays import Ray, below, stretch_in
 from jaxsleep._geometry.support import Kinds
 from jaxsleep._math import Pose, Vec, dot, rotate, select, unit, unrotate
 from jaxsleep._pool.access import used
-from jaxsleep._pool.jacobians import with_derivative
+from jaxsleep._pool.lanes import with_derivative
 from jaxsleep._queries.sight import Chunk, Filter, Shaped, View
 
 

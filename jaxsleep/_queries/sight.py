@@ -4,30 +4,32 @@ Bodies may have been moved since the broad phase last looked, so each call makes
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxsleep._collision.placing import Part, parts_at
 from jaxsleep._constants import FAR
 from jaxsleep._flags import Health
-from jaxsleep._geometry.assets import Assets
-from jaxsleep._geometry.hierarchy import EMPTY, Items, Probe, group_boxes, rows_of, walk_tree
+from jaxsleep._geometry.assets import Assets, TracedAssets
+from jaxsleep._geometry.hierarchy import EMPTY, Hierarchy, Items, Probe, group_boxes, rows_of, walk_tree
 from jaxsleep._geometry.kinds import reach
 from jaxsleep._geometry.support import Kinds, Kit, Solid
 from jaxsleep._math import Pose, Vec, finite, maximum, rotation_matrix, stacked, unit, unstacked
-from jaxsleep._pool.access import only, take, used
-from jaxsleep._pool.lists import WORD, arange, ceil_divide
+from jaxsleep._native.call import Groups
+from jaxsleep._pool.access import integer, only, put, take, used
+from jaxsleep._pool.lists import WORD, arange, ceil_divide, count_up
 from jaxsleep._pool.questions import answer
+from jaxsleep._pool.template import Template, name_of, paths_of
 from jaxsleep._state import State, has_parts
 
 T = TypeVar("T")
 
-_CPU_LANES, _ACCELERATOR_LANES = 112, 16384
+_WIDEST = 16384  # lanes in a chunk on an accelerator
+_GROUP = 128  # questions that are worth a thread
 
 
 class Shaped(NamedTuple):
@@ -51,7 +53,7 @@ def shapes_of(state: State, colliders: Array) -> Shaped:
 
 
 class Sight(NamedTuple):
-    """A row for each collider, but for `boxes`."""
+    """A row for each collider, but for the `tree`."""
 
     shapes: Shaped
     body: Array  # -1 for one that cannot be seen
@@ -59,7 +61,7 @@ class Sight(NamedTuple):
     layer: Array
     mask: Array
     order: Array
-    boxes: Array  # (node, FAN, 6)
+    tree: Hierarchy
 
 
 def sight_of(state: State, sensors: Any = False, hidden: Array | None = None) -> Sight:
@@ -82,7 +84,7 @@ def sight_of(state: State, sensors: Any = False, hidden: Array | None = None) ->
         take(bodies.dynamic, body),
         *masks,
         state.tree.order,
-        group_boxes(jnp, boxes).boxes,
+        jax.tree.map(jnp.asarray, group_boxes(jnp, boxes)),
     )
 
 
@@ -100,6 +102,7 @@ class Chunk(NamedTuple):
     kit: Kit
     sight: Sight  # of all worlds
     colliders: int  # per world
+    nodes: int  # of the tree, per world
     world: Array  # nowhere for a lane without a question
 
     def walk(
@@ -111,7 +114,7 @@ class Chunk(NamedTuple):
         carry: T,
     ) -> T:
         """`visit(items, colliders, carry)` gets the rows of the `sight` that the probe meets and the filter passes."""
-        sight, tree = self.sight, group_boxes(np, np.zeros((self.colliders, 6)))
+        sight = self.sight
 
         def each(items: Items, carry: T) -> T:
             start, own = take(self.world, items.lane) * self.colliders, rows_of(wanted, items.lane)
@@ -120,8 +123,8 @@ class Chunk(NamedTuple):
             passes &= True if own.layer is None else take(sight.mask, rows) & own.layer != 0
             return visit(items._replace(lane=only(passes, items.lane)), rows, carry)
 
-        roots, shift = jnp.where(used(self.world), 0, -1).astype("int32"), self.world * len(tree.boxes)
-        return walk_tree(self.kit.cpu, tree._replace(boxes=sight.boxes), roots, probe, bound, each, carry, shift=shift)
+        roots, shift = jnp.where(used(self.world), 0, -1).astype("int32"), self.world * self.nodes
+        return walk_tree(sight.tree, roots, probe, bound, each, carry, shift=shift)
 
 
 @dataclasses.dataclass(frozen=True)  # JAX refers weakly to a callable parameter, which rules out a tuple
@@ -131,18 +134,39 @@ class Asker:
     function: Callable[[Chunk, Any, Any], Any]
     kinds: Kinds
     assets: Assets
-    colliders: int
 
-    def __call__(self, blank: T, questions: Any, world: Array, sight: Sight, cpu: bool) -> T:
-        count, kit = len(world), Kit(self.kinds, self.assets, cpu)
-        width = min(ceil_divide(count, WORD) * WORD, _CPU_LANES if cpu else _ACCELERATOR_LANES)
-        rows = arange(ceil_divide(count, width) * width).reshape(-1, width)
+    def __call__(self, blank: T, questions: Any, world: Array, sights: Sight, native: bool) -> T:
+        count, kit, sizes = world.size, Kit(self.kinds, self.assets), (sights.body.shape[1], sights.tree.first.shape[1])
+        width = WORD if native else min(ceil_divide(count, WORD) * WORD, _WIDEST)
+        sight = jax.tree.map(lambda x: lax.collapse(x, 0, 2), sights)
 
-        def run(rows: Array) -> T:
-            chunk = Chunk(kit, sight, self.colliders, only(rows < count, take(world, rows)))
-            return self.function(chunk, *rows_of((questions, blank), rows))
+        def run(k: Array, answers: T) -> T:
+            rows = only(k * width + arange(width) < integer(count), k * width + arange(width))
+            chunk = Chunk(kit, sight, *sizes, only(used(rows), take(world, rows)))
+            found = self.function(chunk, *rows_of((questions, answers), rows))
+            return jax.tree.map(lambda table, x: put(table, rows, x), answers, found)
 
-        return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], lax.map(run, rows)) if count else blank
+        return count_up(ceil_divide(count, width), run, blank) if width else blank
+
+    def template(self, rows: tuple[Any, Any, Array], sights: Sight) -> Template:
+        """An answer may have an entry for each body."""
+        tables, structure = jax.tree.flatten(sights)
+        names = ["colliders"] * (len(tables) - 2) + ["nodes"] * 2
+        shared = [(x, ("sights", name, *x.shape[2:])) for x, name in zip(tables, names, strict=True)]
+
+        def restore(_: Sight, arrays: Sequence[Array]) -> tuple[Asker, Sight]:
+            own = dataclasses.replace(self, assets=TracedAssets(tables=arrays[len(tables) :]))
+            return own, structure.unflatten(arrays[: len(tables)])
+
+        shapes = [("slots",) if x.ndim == 2 and x.dtype == bool else x.shape[1:] for x in jax.tree.leaves(rows[0])]
+        return Template(
+            identity=(name_of(self.function), self.kinds, paths_of((rows, sights))),
+            shapes=shapes + [x.shape[1:] for x in jax.tree.leaves(rows[1:])],
+            groups=Groups(_GROUP),
+            title="a query",
+            shared=shared + self.assets.shared(self.kinds, sights.tree.boxes.dtype),
+            restore=restore,
+        )
 
 
 class View(NamedTuple):
@@ -154,9 +178,9 @@ class View(NamedTuple):
     assets: Assets
 
     def ask(self, function: Callable[[Chunk, Any, T], T], questions: Any, blank: T) -> T:
-        return answer(Asker(function, self.kinds, self.assets, len(self.sight.body)), blank, questions, self.sight)
+        return answer(Asker(function, self.kinds, self.assets), blank, questions, self.sight)
 
     def piece(self, collider: Array, triangle: Array) -> Shaped:
         """With derivatives."""
         solid, pose = shapes_of(self.state, jnp.maximum(collider, 0))
-        return Shaped(Kit(self.kinds, self.assets, False).triangle(solid, triangle), pose)
+        return Shaped(Kit(self.kinds, self.assets).triangle(solid, triangle), pose)

@@ -15,7 +15,7 @@ from jaxsleep._geometry.separation import Separation, separate, sweep
 from jaxsleep._geometry.support import Duo, Kinds, Solid, half_box
 from jaxsleep._math import Vec, dot, ratio, rotate, rotation_matrix, select, unrotate
 from jaxsleep._pool.access import only, put, take, used
-from jaxsleep._pool.jacobians import with_derivative
+from jaxsleep._pool.lanes import with_derivative
 from jaxsleep._queries.contact import Closest, around, between, blank_closest, closest_of, moving, with_piece
 from jaxsleep._queries.rays import Strike
 from jaxsleep._queries.sight import Chunk, Filter, Shaped, View

@@ -6,7 +6,6 @@ extra mass on the fastest vibrations alone. Momentum, slow motions and every sta
 bear n² times the stiffness.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -40,12 +39,11 @@ def _bending(hinges: Array, weights: Array, stiffness: Array, position: Array) -
     return add(jnp.zeros_like(position), hinges, -weights[..., None] * bend[None])
 
 
-def _round(cpu: bool, reverse: bool, j: Array, carry: tuple[Array, Array], moving: Arrays, fixed: Arrays) -> Any:
+def _round(j: Array, carry: tuple[Array, Array], moving: Arrays, fixed: Arrays) -> Any:
     now, before = carry
     shift = now * moving["give"][:, None]
-    layout = lanes.Layout(fixed["cells"].shape[1], (("corner", 1), ("cell", 0)), cpu)
     groups = {"corner": {"position": take(moving["position"] + shift, fixed["cells"])}, "cell": moving["cell"]}
-    pulls = lanes.apply_within(reverse, cell_forces, layout, groups)["corner"]["force"]
+    pulls = lanes.apply(cell_forces, {"corner": 1}, groups)["corner"]["force"]
     force = add(moving["force"], fixed["cells"], pulls)
     if "hinges" in fixed:
         hinges = fixed["hinges"], moving["hinge_weights"], moving["stiff_bending"]
@@ -63,7 +61,6 @@ def _round(cpu: bool, reverse: bool, j: Array, carry: tuple[Array, Array], movin
 
 def mean_forces(
     reverse: bool,
-    cpu: bool,
     lattice: Arrays,
     matter: Arrays,
     substep: Array,
@@ -94,6 +91,4 @@ def mean_forces(
         moving |= {"hinge_weights": weights, "stiff_bending": jnp.repeat(jnp.where(stiff, bending, 0), count)}
         force = force + _bending(fixed["hinges"], weights, jnp.repeat(bending, count), position)
     start, most = (jnp.zeros_like(force),) * 2, rounds.max().astype("int32")
-    return repeat(reverse, functools.partial(_round, cpu), FLEX_ROUNDS, most, start, moving | {"force": force}, fixed)[
-        0
-    ]
+    return repeat(reverse, _round, FLEX_ROUNDS, most, start, moving | {"force": force}, fixed)[0]

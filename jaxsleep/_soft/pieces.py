@@ -31,7 +31,7 @@ def fit_pieces(atlas: Atlas, chosen: Array, *, listed: bool) -> State:
             return body(rows, only(holds(chosen, piece), piece), carry)
 
         if clusters is None:
-            return visit(arange(len(particles.soft)), carry)
+            return visit(arange(particles.soft.shape[0]), carry)
         return clusters.fold(lambda rows, carry: visit(atlas.corners(atlas.facets_in(rows).ravel())[0], carry), carry)
 
     def weigh(rows: Array, piece: Array, sums: Array) -> Array:
@@ -80,7 +80,7 @@ def still_particles(state: State, stopped: Array, worlds: int = 1, needed: Any =
     piece = state.soft.particles.piece.reshape(worlds, -1)
 
     def still(velocity: Array) -> Array:
-        rows = only(piece >= 0, piece + (arange(worlds) * (len(stopped) // worlds))[:, None]).ravel()
+        rows = only(piece >= 0, piece + (arange(worlds) * (stopped.shape[0] // worlds))[:, None]).ravel()
         return jnp.where(holds(stopped, rows)[:, None], 0, velocity)
 
     return with_soft(state, particles={"velocity": when(needed, still, state.soft.particles.velocity)})

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxsleep._active import holds, owners, pooled_rows
 from jaxsleep._flags import has
 from jaxsleep._matter import CLUSTER, TOUCHES, Touch
-from jaxsleep._pool.access import only, put, used
+from jaxsleep._pool.access import integer, only, put, used
 from jaxsleep._pool.lists import Rows, arange, ceil_divide
 from jaxsleep._pool.pool import Pool
 from jaxsleep._state import State
@@ -30,7 +30,7 @@ class Atlas(NamedTuple):
         return ceil_divide(4 * self.width, CLUSTER)
 
     def per_world(self, table: Array) -> int:
-        return len(table) // self.pool.worlds
+        return self.pool.per_world(table)
 
     def follow(self, table: Array, rows: Array, into: Array) -> Array:
         return pooled_rows(table, rows, self.pool.worlds, self.per_world(into))
@@ -50,13 +50,13 @@ class Atlas(NamedTuple):
 
     def vertex_facets(self, particles: Array) -> Array:
         faces = self.worlds.static.soft.faces
-        world = lax.div(particles, np.int32(self.per_world(self.worlds.soft.particles.soft)))
+        world = lax.div(particles, integer(self.per_world(self.worlds.soft.particles.soft)))
         return only(used(particles), particles + (world + 1) * faces)
 
     def having(self, pieces: Array) -> Array:
         """A mask of the soft bodies that have a piece in this mask."""
         soft = self.soft_of_pieces(only(pieces, arange(self.pool.size)))
-        return put(jnp.zeros(len(self.worlds.soft.matter.mass), bool), soft, True)
+        return put(jnp.zeros(self.worlds.soft.matter.mass.size, bool), soft, True)
 
     def clusters(self, soft: Array, faces: bool = True) -> Rows:
         """Those in use, of the soft bodies in a mask."""
@@ -74,7 +74,7 @@ class Atlas(NamedTuple):
             rows = touches_of(self.facets_in(clusters)).ravel()
             return found.append(rows, holds(has(flags, Touch.USED), rows))
 
-        return clusters.fold(scan, Rows.empty(len(flags), self.width))
+        return clusters.fold(scan, Rows.empty(flags.size, self.width))
 
     def sides(self, rows: Array) -> "Sides":
         """Of these touches."""

@@ -6,6 +6,7 @@ from jax import Array, lax
 from jaxsleep._active import holds
 from jaxsleep._constants import FLEX_ROUNDS
 from jaxsleep._matter import LATTICES
+from jaxsleep._pool.access import take
 from jaxsleep._pool.lists import arange
 from jaxsleep._pool.pool import Pool
 from jaxsleep._soft.pieces import fit_pieces
@@ -18,15 +19,15 @@ from jaxsleep._status import Status
 
 def _report_too_stiff(original: State, pool: Pool, moving: Array) -> State:
     worlds = lax.stop_gradient(original)
-    atlas, matter = Atlas(worlds, pool), worlds.soft.matter
+    atlas, matter, particles = Atlas(worlds, pool), worlds.soft.matter, worlds.soft.particles
     moved = atlas.having(moving)
     for name, lattice in worlds.soft.lattices.items():
-        rows = atlas.follow(lattice.soft, arange(len(lattice.soft)), moved)
+        rows = atlas.follow(lattice.soft, arange(lattice.soft.shape[0]), moved)
         substep = jnp.repeat(worlds.dt, atlas.per_world(rows)) / worlds.static.substeps
         rounds, _ = rounds_needed(
             jnp, LATTICES[name], matter.rows(rows, "mass", "stiffness", "bending", "poisson", "rates"), substep
         )
-        slots = jnp.array([body.slot for body in worlds.static.soft.bodies], "int32")[lattice.soft]
+        slots = take(particles.piece, atlas.follow(lattice.members[:, 0], arange(rows.size), particles.piece))
         slot = pool.by_world(jnp.where(holds(moved, rows) & (rounds > FLEX_ROUNDS), slots, -1)).max(1)
         original = with_fault(original, Status.INVALID_VALUE, slot >= 0, slot)
     return original

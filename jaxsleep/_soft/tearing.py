@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -110,7 +111,7 @@ def _tear(pool: Pool, name: str, rows: Array, worlds: State) -> State:
     corners, cell = soft.facets.rows(faces, "particles", "cell").values()
     corners = jnp.where((corners == old) & (tears & take(leaving, cell))[:, None], added, corners)
     clusters = soft.matter.clusters
-    place = number * clusters[0].size + worlds.static.soft.face_clusters * CLUSTER + new
+    place = number * math.prod(clusters.shape[1:]) + worlds.static.soft.face_clusters * CLUSTER + new
     matter = {
         "clusters": put(clusters.ravel(), only(tears, place), worlds.static.soft.faces + added).reshape(clusters.shape)
     }
@@ -120,7 +121,7 @@ def _tear(pool: Pool, name: str, rows: Array, worlds: State) -> State:
     }
 
     # Without a free slot, the two sides stay one node of the island graph.
-    free = ~take(worlds.bodies.alive, Span(world * pool.slots, pool.slots))
+    free = ~take(worlds.bodies.alive, world * pool.slots + arange(pool.slots))
     parted = when(tears & free.any(), lambda _: _cut_off(lattice, member, new), jnp.zeros(len(own), bool))
     slot, parent = free.argmax().astype("int32"), take(soft.particles.piece, source)
     particles["piece"] = put(particles["piece"], only(parted, own), slot)
@@ -149,7 +150,7 @@ def _with_piece(worlds: State, pool: Pool, world: Array, parent: Array, slot: Ar
 def follow_tears(worlds: State, pool: Pool, torn: Array) -> State:
     """The part of `tear` that has derivatives: each new particle starts as the one that it was split from."""
     particles = worlds.soft.particles
-    source, target = Atlas(worlds, pool).follow(torn, arange(len(torn)), particles.soft).T
+    source, target = Atlas(worlds, pool).follow(torn, arange(torn.shape[0]), particles.soft).T
     return with_soft(worlds, particles=_copied(particles.pick("position", "velocity"), source, target))
 
 
@@ -159,7 +160,7 @@ def tear(original: State, pool: Pool, moving: Array) -> State:
     atlas = Atlas(worlds, pool)
     chosen = atlas.having(moving) & (worlds.soft.matter.tear_strain < jnp.inf)
     for name, lattice in worlds.soft.lattices.items():
-        listed = Rows.of(holds(chosen, atlas.follow(lattice.soft, arange(len(lattice.soft)), chosen)), 1)
+        listed = Rows.of(holds(chosen, atlas.follow(lattice.soft, arange(lattice.soft.shape[0]), chosen)), 1)
 
         def is_strained(rows: Array, name: str = name, worlds: State = worlds) -> Array:
             soft, table = worlds.soft, worlds.soft.lattices[name]

@@ -13,12 +13,12 @@ from jax import Array, lax
 from jaxsleep._constants import JOINT_RATE, JOINT_STRAIN, LOOP_SLACK, PUSH_SPEED, ROUNDING_SLACK
 from jaxsleep._flags import Kind
 from jaxsleep._joints import laws
-from jaxsleep._joints.algebra import diagonal, pose_of, product, summed, times, upright, whitening
+from jaxsleep._joints.algebra import diagonal, pose_of, product, times, upright, whitening
 from jaxsleep._joints.laws import Bounded, Sweep
 from jaxsleep._joints.relation import Relation, Side, relation
 from jaxsleep._math import Scalar, Vec, clip, columns, cross, nonzero, norm, reciprocal, select, stacked, total, vec
-from jaxsleep._pool.jacobians import fused
 from jaxsleep._pool.kernel import Groups, kernel
+from jaxsleep._pool.lanes import fused
 from jaxsleep._records import Snapshot
 from jaxsleep._rig import AXES, DERIVED, TURN, JointKind, Law, Paths
 from jaxsleep._solver.response import ENTRIES
@@ -84,7 +84,7 @@ def _solved(system: Any, speeds: Array) -> Array:
 
 
 def _with_derived(tilt: Array, values: Array) -> Array:
-    return jnp.concatenate([values, summed(tilt * values[..., TURN:])[..., None]], -1)
+    return jnp.concatenate([values, jnp.sum(tilt * values[..., TURN:], -1)[..., None]], -1)
 
 
 def _on_rows(tilt: Array, impulses: Array) -> Array:
@@ -92,11 +92,11 @@ def _on_rows(tilt: Array, impulses: Array) -> Array:
 
 
 def _speeds(jacobian: Array, twists: Array) -> Array:
-    return summed(times(jacobian, twists), 2)
+    return jnp.sum(times(jacobian, twists), 2)
 
 
 def _on_sides(matrices: Array, impulses: Array) -> Array:
-    return summed(matrices * impulses[:, :, None, :, None], 3)
+    return jnp.sum(matrices * impulses[:, :, None, :, None], 3)
 
 
 class _Rows(NamedTuple):
@@ -159,7 +159,7 @@ def load_path(
     jacobian = select(lane.active[:, :, None, None, None], _jacobian(related), 0.0)
     answers = product(jacobian, solver.response[..., _PLACES])
     shared = answers * lane.shares[..., None, None]
-    own = summed(product(shared, jacobian.mT), 2)
+    own = jnp.sum(product(shared, jacobian.mT), 2)
     forward = lane.forward[..., None, None]
     leaving = _before(select(forward, jacobian[:, :, 1], jacobian[:, :, 0]))
     lower = product(select(forward, shared[:, :, 0], shared[:, :, 1]), leaving.mT)
@@ -170,7 +170,7 @@ def load_path(
     law, speeds = law.replace(armature=jnp.maximum(law.armature, lacking)), _with_derived(tilt, speed)
     saturates = laws.may_saturate(law, position, speeds, substep, struck | (body.push != 0).any((2, 3))[..., None])
     rows, scale = _Rows.of(law, position, substep, saturates), select(scale > 0, scale, 1.0)
-    central = jnp.concatenate([summed(solver.response[..., :3], 2), scale[..., TURN:]], -1)  # without what levers add
+    central = jnp.concatenate([jnp.sum(solver.response[..., :3], 2), scale[..., TURN:]], -1)  # without what levers add
     slack = ROUNDING_SLACK * scale + select(lane.closed[:, None, None], LOOP_SLACK * central, 0.0)
     give = select(rows.locked, slack, slack + scale * reciprocal(jnp.maximum(rows.mass * scale, _LIGHTEST)))
     matrix = own + diagonal(give)
@@ -190,7 +190,7 @@ def load_path(
     limit, friction, _, direct = columns(axis.warm * substep[..., None])
     held = select(opens[..., None], stacked(vec(limit, friction, select(saturates, drive, 0.0))), 0.0)
     direct = direct[..., :DERIVED]
-    impulses = direct + _on_rows(tilt, summed(held))
+    impulses = direct + _on_rows(tilt, held.sum(-1))
     system = {
         "jacobian": jacobian,
         "answers": answers,
@@ -246,7 +246,7 @@ def _swept(
         fused(laws.SWEEPS[sweep], bounded, position, _with_derived(path.tilt, speed + caused(change)), columns(held))
     )
     new = select((path.compliance > 0)[..., None], new, 0.0)
-    extra = _on_rows(path.tilt, summed(new - held))
+    extra = _on_rows(path.tilt, (new - held).sum(-1))
     # The other axes answer it, so that what is left of it solves these equations.
     left = path.give * extra
     change += (
@@ -304,7 +304,7 @@ def sweep_path(sweep: Sweep, substeps: int, dense: bool, path: Any, solver: Any,
     direct += path.direct
     new = {"speed": path.speed, "pull": pull, "wanted": wanted, "direct": direct, "held": held, "total": path.total}
     if not pushes:
-        new |= {"speed": after - bent + speed, "total": path.total + direct + _on_rows(path.tilt, summed(held))}
+        new |= {"speed": after - bent + speed, "total": path.total + direct + _on_rows(path.tilt, held.sum(-1))}
     return {
         "path": new,
         "solver": {"nudge": _on_sides(path.answers, change), "impulse": _on_sides(path.jacobian, change)},

@@ -33,8 +33,8 @@ from jaxsleep._math import (
     turned,
     vec,
 )
-from jaxsleep._pool.jacobians import fused
 from jaxsleep._pool.kernel import Groups, kernel
+from jaxsleep._pool.lanes import fused
 from jaxsleep._records import Snapshot
 from jaxsleep._rig import AXES, TURN, JointKind, Law, Trees
 from jaxsleep._solver.response import ENTRIES

@@ -115,7 +115,7 @@ def _on_shape(_: Kinds, patch: Patch, shape: Mounted, duo: Duo, at: Separation, 
 
 def closest_to_shape(atlas: Atlas, corners: Array, collider: Array) -> Closest:
     worlds, pool = atlas
-    kit, body = kit_of(worlds, pool.mode), owners(pool, worlds.colliders, collider)
+    kit, body = kit_of(worlds), owners(pool, worlds.colliders, collider)
     snapshot, center = (unstacked(take(x, body)) for x in (worlds.bodies.snapshot, worlds.bodies.center_of_mass))
     patch, shape = (
         Patch.of(atlas, corners),
@@ -157,7 +157,7 @@ def _on_facet(_: Kinds, duo: Duo, at: Separation, cutoff: Scalar, radius: Scalar
 
 
 def closest_to_facet(atlas: Atlas, corners: Array, others: Array) -> Closest:
-    kit = Kit((FACET,), atlas.worlds.static.assets, atlas.pool.mode.cpu)
+    kit = Kit((FACET,), atlas.worlds.static.assets)
     patch, other, live = Patch.of(atlas, corners), Patch.of(atlas, others), used(corners[0])
     duo, cutoff, guess = kit.run(_before_facet, patch, other, Clock.of(atlas, atlas.piece_of(corners[0])))
     closest = kit.run(_on_facet, duo, separate(kit, duo, live, cutoff, guess), cutoff, patch.radius + other.radius)

@@ -11,7 +11,7 @@ from jaxsleep._flags import Contact, Pending, bits_of, has
 from jaxsleep._math import Scalar, Vec, cross, dot, maximum, nonzero, norm, rotate, select, unstacked
 from jaxsleep._matter import Spot, Touch
 from jaxsleep._pool.access import combine, only, put, take, used
-from jaxsleep._pool.lanes import lanewise
+from jaxsleep._pool.lanes import fused
 from jaxsleep._pool.lists import Rows
 from jaxsleep._records import Snapshot
 from jaxsleep._soft.rows import Atlas, Sides
@@ -74,7 +74,7 @@ def _gauge(atlas: Atlas, rows: Array, sides: Sides) -> _Gauge:
     body = Snapshot.unpack(unstacked(take(worlds.bodies.snapshot, sides.body)))
     other, is_soft = (None, None) if sides.others is None else (Patch.of(atlas, sides.others), used(sides.others[0]))
     own, clock = Patch.of(atlas, sides.corners), Clock.of(atlas, sides.piece)
-    return lanewise(_measure, (), atlas.pool.mode.cpu, spot, own, body, other, is_soft, clock)
+    return fused(_measure, spot, own, body, other, is_soft, clock)
 
 
 def is_current(atlas: Atlas, sides: Sides) -> Array:

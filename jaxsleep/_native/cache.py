@@ -1,0 +1,93 @@
+"""Keeps machine code on disk. An entry that is not exactly what this user wrote for its key counts as missing.
+
+Any failure to read or write only costs a compilation.
+"""
+
+import contextlib
+import hashlib
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import platformdirs
+
+MOST_BYTES = 512 * 2**20
+_SUFFIX = ".code"
+
+
+def _fingerprint() -> str:
+    """Of the package's source and the libraries that compile it."""
+    digest = hashlib.sha256(" ".join(map(version, ("jax", "jaxlib", "numpy"))).encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
+        if path.suffix in (".py", ".ll"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+# It is taken on import, so that it is that of the code which runs, even if the files are changed later.
+_FINGERPRINT = _fingerprint()
+
+
+def key_of(*parts: object) -> str:
+    import llvmlite
+
+    return hashlib.sha256(repr((_FINGERPRINT, llvmlite.__version__, parts)).encode()).hexdigest()
+
+
+def folder() -> Path:
+    """Each user has one of their own, also below a `JAXSLEEP_CACHE_DIR` that several share."""
+    chosen = os.environ.get("JAXSLEEP_CACHE_DIR") or platformdirs.user_cache_dir("jaxsleep")
+    return Path(os.path.expanduser(chosen)) / f"user-{os.geteuid()}"
+
+
+def _require_private(status: os.stat_result) -> None:
+    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError("others could have written it")
+
+
+def _seal(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def read(key: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        _require_private(folder().lstat())
+        with open(os.open(folder() / (key + _SUFFIX), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            _require_private(os.fstat(file.fileno()))
+            seal, content = file.read(32), file.read(MOST_BYTES)
+            if content and seal == _seal(key, content):
+                with contextlib.suppress(OSError):
+                    os.utime(file.fileno())
+                return content
+    return None
+
+
+def write(key: str, content: bytes) -> None:
+    """The entry appears at once and whole, so processes that write the same one do no harm."""
+    with contextlib.suppress(OSError):
+        folder().mkdir(0o700, parents=True, exist_ok=True)
+        _require_private(folder().lstat())
+        descriptor, temporary = tempfile.mkstemp(_SUFFIX, dir=folder())
+        with open(descriptor, "wb") as file:
+            file.write(_seal(key, content) + content)
+        os.replace(temporary, folder() / (key + _SUFFIX))
+
+
+def _entries() -> Iterator[tuple[float, int, Path]]:
+    for path in folder().glob("*" + _SUFFIX):
+        with contextlib.suppress(OSError):  # another process may have removed it
+            status = path.lstat()
+            yield status.st_mtime, status.st_size, path
+
+
+def trim() -> None:
+    """Removes the entries that were used longest ago, until the rest fit in `MOST_BYTES`."""
+    with contextlib.suppress(OSError):
+        _require_private(folder().lstat())
+        total = 0
+        for _, size, path in sorted(_entries(), reverse=True):
+            if (total := total + size) > MOST_BYTES:
+                path.unlink(missing_ok=True)

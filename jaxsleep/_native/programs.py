@@ -1,0 +1,135 @@
+"""From a function of arrays to a program that XLA can call: traces it, emits it, keeps it on disk and loads it."""
+
+import ctypes
+import functools
+import marshal
+import math
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsleep._native import cache, toolchain
+from jaxsleep._native.arrays import Affine, Buffer, Pointer, Table, dense_strides
+from jaxsleep._native.control import emit
+from jaxsleep._native.frames import Frame, Module
+from jaxsleep._native.ir import Block, Op, Var, remove_dead_code
+from jaxsleep._native.reader import Reader, variable
+from jaxsleep._native.scope import Scope
+
+WORLDS = "worlds"  # the size along which a call is cut into groups
+
+
+class Signature(NamedTuple):
+    """Each dimension is a number or an expression in named sizes."""
+
+    shapes: tuple[tuple[int | str, ...], ...]
+    dtypes: tuple[str, ...]
+    symbols: tuple[str, ...]  # `WORLDS` comes first
+    in_place: bool  # each result overwrites the argument with its number
+
+
+class Code(NamedTuple):
+    """What is kept on disk."""
+
+    objects: list[bytes]
+    read: list[int]  # the arguments that it needs, apart from those that it overwrites
+    written: list[int]  # the results that it makes; any other is the argument that it would overwrite
+    stack: list[str]  # the largest of these sizes is the scratch that one thread needs, in bytes
+
+
+class Program(NamedTuple):
+    target: str  # its name in XLA, which is its key, so that JAX's own cache cannot confuse two
+    code: Code
+    handler: int
+    library: Any
+
+
+def _trace(function: Callable[..., Sequence[Any]], signature: Signature) -> tuple[list[Var], Block]:
+    scope = jax.export.SymbolicScope()
+    shape_of = functools.cache(lambda shape: jax.export.symbolic_shape(", ".join(map(str, shape)), scope=scope))
+    avals = map(jax.ShapeDtypeStruct, map(shape_of, signature.shapes), signature.dtypes)
+    jaxpr, reader = jax.make_jaxpr(function)(*avals), Reader({})
+    arguments = list(map(variable, jaxpr.in_avals))
+    return arguments, Block(reader.ops, reader.read(jaxpr, arguments))
+
+
+def _argument(v: Var, number: int) -> Table:
+    strides = dense_strides(v.shape, v.dtype.itemsize)
+    return Table(v.shape, Affine(v.dtype, 0, strides, Buffer(math.prod(v.shape) * v.dtype.itemsize), Pointer(number)))
+
+
+def _compile(function: Callable[..., Sequence[Any]], signature: Signature) -> Code:
+    with toolchain.Compiler() as compiler:
+        arguments, block = _trace(function, signature)
+        written = [i for i, v in enumerate(block.results) if not (signature.in_place and v.resolved() is arguments[i])]
+        block.results = [block.results[i] for i in written]
+        remove_dead_code(block)
+        free, overwritten = set(block.free), written * signature.in_place
+        read = [i for i, v in enumerate(arguments) if v in free and i not in overwritten]
+        targets = [_argument(v, number) for number, v in enumerate(block.results)]
+        given = {arguments[i]: _argument(arguments[i], number) for number, i in enumerate(read, len(targets))}
+        given |= {arguments[i]: table for i, table in zip(overwritten, targets, strict=False)}
+        f = Frame(Module(signature.symbols, toolchain.processor().vector_bytes, compiler.define))
+        emit(Scope(f, block, given, [table.buffers[0] for table in targets]), block).deliver(block.results, targets)
+        return Code(compiler.finish(f.finish()), read, written, sorted(map(str, f.peaks | {f.used})))
+
+
+def _describe(block: Block, numbers: dict[Var, Any]) -> Any:
+    def name(v: Var) -> Any:
+        v = v.resolved()
+        return (
+            numbers.setdefault(v, len(numbers)),
+            v.shape,
+            v.dtype,
+            None if v.constant is None else v.constant.tobytes(),
+        )
+
+    def params(op: Op) -> Any:
+        return {key: value for key, value in op.params.items() if "jaxpr" not in key}
+
+    ops = [
+        (
+            op.name,
+            params(op),
+            *map(name, op.inputs + op.variables + op.outputs),
+            [_describe(b, numbers) for b in op.blocks],
+        )
+        for op in block.ops
+    ]
+    return ops, list(map(name, block.results))
+
+
+def digest(function: Callable[..., Any], *arguments: Any) -> str:
+    """Of what a function computes, constants included. It stands for a function from outside the package."""
+    jaxpr, reader = jax.make_jaxpr(function)(*arguments), Reader({})
+    numbers: dict[Var, Any] = {variable(aval): i for i, aval in enumerate(jaxpr.in_avals)}
+    return cache.key_of(_describe(Block(reader.ops, reader.read(jaxpr, list(numbers))), numbers))
+
+
+_loaded: dict[str, Program] = {}
+_lock = threading.RLock()
+
+
+def program_of(function: Callable[..., Sequence[Any]], signature: Signature, identity: Any, title: str) -> Program:
+    """The `repr` of `identity` must tell this function from any other of the package. A `title` is announced."""
+    key = cache.key_of(toolchain.processor(), jax.dtypes.canonicalize_dtype(np.float64), signature, identity)
+    with _lock:
+        if key in _loaded:
+            return _loaded[key]
+        if (content := cache.read(key)) is not None:
+            code = Code(*marshal.loads(content))
+        else:
+            if title and sys.stderr is not None and sys.stderr.isatty():
+                print(f"jaxsleep: compiling {title}, once for this set of features ...", file=sys.stderr, flush=True)
+            code = _compile(function, signature)
+            cache.write(key, marshal.dumps(tuple(code), 2))
+            cache.trim()
+        library, handler = toolchain.link(key, code.objects)
+        program = _loaded[key] = Program(f"jaxsleep_{key}", code._replace(objects=[]), handler, library)
+        pointer = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler)
+        jax.ffi.register_ffi_target(program.target, jax.ffi.pycapsule(pointer), platform="cpu")
+        return program

@@ -1,0 +1,70 @@
+"""Tells the native back end what in a state is a feature, which it compiles in, and what is only a size or data."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxsleep._collision.materials import hook_digests
+from jaxsleep._collision.tree import FAN
+from jaxsleep._config import Hooks
+from jaxsleep._geometry.assets import Assets, TracedAssets
+from jaxsleep._native.call import Groups
+from jaxsleep._pool.lists import WORD, ceil_divide
+from jaxsleep._pool.template import Dimensions, Template, paths_of
+from jaxsleep._rig import AXES
+from jaxsleep._state import State, has_parts, has_soft, has_trees
+
+_AWAKE = 512  # bodies in a group of worlds; the solver's tables for so many stay in the second cache
+_LEAST, _MOST = 128, 8192  # bodies in a group, awake or not
+_GROUPS = 12  # that a batch is cut into at least, if it is large enough, so that no thread waits long for the last
+
+
+def _row_names(state: State) -> dict[int, str]:
+    """The name of the number of rows, for each table by its `id`."""
+    colliders = "colliders" if has_parts(state) else "slots"
+    tables: dict[str, Any] = {"slots": [state.bodies], "pairs": [state.pairs]}
+    tables.setdefault(colliders, []).extend([state.colliders, state.tree])
+    tables[f"{FAN}*branches"] = state.tree.nodes
+    if (rig := state.rig) is not None:
+        tables |= {"joints": rig.joints, f"{AXES}*joints": rig.axes, "trees": rig.trees, "paths": rig.paths}
+        tables["slots"].append(rig.links)
+    if has_soft(state):
+        tables["slots"].append(state.soft.pieces)
+    return {id(x): name for name, own in tables.items() for x in jax.tree.leaves(own)}
+
+
+def _groups(state: State, skips: bool) -> Groups:
+    """A group pays a fixed cost, so it grows as fewer bodies are awake. Trees fill the lanes of a chunk, if they can."""
+    worlds, slots = state.bodies.awake.shape
+    load = slots + (state.soft.particles.soft.shape[1] if has_soft(state) else 0)
+    most = min(
+        max(ceil_divide(worlds, _GROUPS), ceil_divide(_LEAST, load)), ceil_divide(_MOST if skips else _AWAKE, load)
+    )
+    if has_trees(state):
+        return Groups(ceil_divide(min(most, ceil_divide(_AWAKE, load)), WORD) * WORD)
+    return Groups(most, _AWAKE, next(i for i, x in enumerate(jax.tree.leaves(state)) if x is state.bodies.awake))
+
+
+def state_template(title: str, state: State, notes: Any, rows: Any, modes: Sequence[str] | None) -> Template:
+    """For a batch of `stepped_part`s. `rows` is like the notes, with a table of as many rows for each, or else itself."""
+    names, static = _row_names(state), state.static
+
+    def shape(x: Array, like: Array) -> Dimensions:
+        return (names[id(like)], *x.shape[2:]) if id(like) in names and x.shape[1] else x.shape[1:]
+
+    def restore(tree: tuple[State, Any], shared: Sequence[Array]) -> tuple[State, Any]:
+        own = dataclasses.replace(static, assets=TracedAssets(tables=shared))
+        return dataclasses.replace(tree[0], static=own), tree[1]
+
+    features = dataclasses.replace(static, assets=Assets(), hooks=Hooks())
+    return Template(
+        identity=(paths_of((state, notes)), features, hook_digests(state, modes or ())),
+        shapes=list(map(shape, jax.tree.leaves((state, notes)), jax.tree.leaves((state, rows)))),
+        groups=_groups(state, modes is None),
+        title=title,
+        shared=static.assets.shared(static.geometries, state.dt.dtype),
+        restore=restore,
+    )
