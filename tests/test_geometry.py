@@ -36,8 +36,7 @@ def compiled(pairing):
 
     def run(*parts):
         given = dict(enumerate(np.concatenate(parts, dtype="float32"))) | program.constants
-        values = given | program.execute(program.order, given.get)
-        return np.array([values[number] for number in program.outputs], float)
+        return np.array(program.execute(given.get), float)
 
     return run
 

@@ -76,7 +76,7 @@ def take_snapshots(worlds: State, pool: Pool, bodies: Rows) -> State:
         rows = bodies.chunk(k)
         return Visit({"body": rows, "collider": rows, "world": world_of(rows, pool.slots)})
 
-    step = Pass(_snapshot, locate, bodies, bodies.chunks, bodies.limit, single=bodies.single, grain=pool.grain(32))
+    step = Pass(_snapshot, locate, bodies, bodies.chunks, bodies.limit, single=bodies.single, grain=pool.grain(16))
     collider = {} if has_parts(worlds) else worlds.colliders.tables()
     changed = pool.for_each(step, body=worlds.bodies.tables(), collider=collider, world=vars(worlds))
     return with_bodies(worlds, **changed["body"])

@@ -89,6 +89,6 @@ def stop_tunnelling(worlds: State, pool: Pool, active: Active) -> State:
         positions = put(positions, only(share < 1, rows), start + (take(positions, rows) - start) * share[:, None])
         return positions, put(shares, rows, 1) if has_parts(worlds) else shares  # once, however many parts it has
 
-    swift = listed_parts(worlds, pool, active).filter(went_far)
+    swift = listed_parts(worlds, pool, active).filter(went_far, grain=pool.grain(32))
     shares = swift.fold(look, jnp.ones_like(bodies.mass))
     return with_bodies(worlds, position=swift.fold(hold_back, (bodies.position, shares))[0])

@@ -9,32 +9,12 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 
 import platformdirs
 
 MOST_BYTES = 512 * 2**20
 _SUFFIX = ".code"
-
-
-def _fingerprint() -> str:
-    """Of the package's source and the libraries that compile it."""
-    digest = hashlib.sha256(" ".join(map(version, ("jax", "jaxlib", "numpy"))).encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
-        if path.suffix in (".py", ".ll"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-# It is taken on import, so that it is that of the code which runs, even if the files are changed later.
-_FINGERPRINT = _fingerprint()
-
-
-def key_of(*parts: object) -> str:
-    import llvmlite
-
-    return hashlib.sha256(repr((_FINGERPRINT, llvmlite.__version__, parts)).encode()).hexdigest()
 
 
 def folder() -> Path:

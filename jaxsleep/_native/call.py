@@ -1,17 +1,17 @@
 """Calls a native program from JAX. Its worlds are cut into groups, which the threads share."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsleep._native.programs import WORLDS, Code, Signature, program_of
-from jaxsleep._native.sizes import evaluate
+from jaxsleep._native.programs import WORLDS, Program, Signature, program_of
+from jaxsleep._native.sizes import evaluate, round_up
 from jaxsleep._native.toolchain import cores
 
 
@@ -31,6 +31,7 @@ class Job(NamedTuple):
 
     The shape of each argument is given with a name for each size that may change without a new compilation, or a
     multiple such as "7*joints". An argument that starts with `WORLDS` is cut into groups, as all results are.
+    The first size stands for any number of leading axes, since XLA would copy an array to reshape it in a loop.
     """
 
     function: Callable[..., Sequence[Array]]
@@ -56,14 +57,20 @@ def threads() -> int:
     return int(chosen)
 
 
-def _sizes(job: Job, arguments: Sequence[Array]) -> dict[str, int]:
+def _seen(x: Any, shape: tuple[int | str, ...]) -> tuple[int, ...]:
+    """The shape of an argument as the program sees it: with its leading axes as one."""
+    merged = x.ndim - len(shape) + 1
+    return (math.prod(x.shape[:merged]), *x.shape[merged:]) if shape else ()
+
+
+def _sizes(job: Job, arguments: Sequence[Any]) -> dict[str, int]:
     """The code checks no sizes, so this makes sure that the arguments have those that it assumes."""
-    sizes: dict[str, int] = {WORLDS: 0}
-    pairs = [pair for x, shape in zip(arguments, job.shapes, strict=True) for pair in zip(shape, x.shape, strict=True)]
+    shapes = zip(job.shapes, map(_seen, arguments, job.shapes), strict=True)
+    pairs, sizes = dict.fromkeys(pair for both in shapes for pair in zip(*both, strict=True)), {WORLDS: 0}
     for text, size in pairs:
         factor, _, name = str(text).rpartition("*")
         sizes |= {name: size // int(factor or 1)} if name.isidentifier() else {}
-    for text, size in dict.fromkeys(pairs):
+    for text, size in pairs:
         if evaluate(str(text), sizes) != size or (isinstance(text, str) and not size):
             raise ValueError(
                 f"the arrays of this state do not fit together: one has {size} rows where the others have "
@@ -72,45 +79,54 @@ def _sizes(job: Job, arguments: Sequence[Array]) -> dict[str, int]:
     return sizes
 
 
-def plan_of(
-    job: Job, code: Code, sizes: dict[str, int], operands: Sequence[Any], results: Sequence[Any]
-) -> tuple[np.ndarray, int]:
-    """The numbers that `runtime.ll` reads, and the bytes of scratch that it needs. The operands start with those read."""
-    worlds, count = sizes[WORLDS], threads()
-    most = min(job.groups.most, worlds)
-    header = -(-(1 + len(sizes) + len(code.read) + len(results)) // 8) * 64  # a group's sizes and pointers
-    stack = header + max(evaluate(text, sizes | {WORLDS: most}) for text in code.stack)
+class Call(NamedTuple):
+    """A job with its program, as XLA is to call it."""
 
-    def stride(x: Any) -> int:
-        return math.prod(x.shape[1:]) * x.dtype.itemsize
+    program: Program
+    operands: list[int]  # the arguments that it gets: first those that it reads, and then those that it overwrites
+    results: list[Any]  # the types of those that it writes, and last of its scratch
+    plan: np.ndarray
 
-    buffers = [(~i, stride(x)) for i, x in enumerate(results)]
-    buffers += [(i, stride(operands[i]) * (job.shapes[n][:1] == (WORLDS,))) for i, n in enumerate(code.read)]
-    numbers = code.read + code.written * job.in_place
-    flags = (
-        (numbers.index(job.groups.flags), stride(operands[numbers.index(job.groups.flags)]))
-        if job.groups.flags in numbers
-        else (-1, 0)
+
+def prepare(job: Job, arguments: Sequence[Any]) -> Call:
+    """Raises `Unsupported` if there can be no such program.
+
+    The plan is what `runtime.ll` reads: the threads, the worlds, the three numbers of the `Groups` and the flags in a
+    world, the bytes of a thread's stack and of the header on it, and how many sizes and buffers follow. A buffer is the
+    number of an operand, or the complement of that of a result, and its bytes per world.
+    """
+    sizes = _sizes(job, arguments)
+    signature = Signature(tuple(job.shapes), tuple(x.dtype for x in arguments), tuple(sizes), job.in_place)
+    program = program_of(job.function, signature, job.identity, job.title)
+    code, worlds, count = program.code, sizes[WORLDS], threads()
+    like = arguments if isinstance(job.results, int) else job.results
+    operands, results = code.read + code.written * job.in_place, [like[i] for i in code.written]
+
+    def per_world(x: Any) -> int:
+        return math.prod(x.shape) // worlds * x.dtype.itemsize
+
+    buffers = [(~i, per_world(x)) for i, x in enumerate(results)]
+    buffers += [(i, per_world(arguments[n]) * (job.shapes[n][:1] == (WORLDS,))) for i, n in enumerate(code.read)]
+    most, enough, flags = job.groups
+    flags_at = (operands.index(flags), per_world(arguments[flags])) if flags in operands else (~0, 0)
+    header = round_up(8 * (1 + len(sizes) + len(buffers)), 64)
+    stack = header + max(evaluate(text, sizes | {WORLDS: min(most, worlds)}) for text in code.stack)
+    plan = [count, worlds, most, enough, *flags_at, stack, header, len(sizes), len(buffers), *sizes.values()]
+    types = [*((x.shape, x.dtype) for x in results), ((8 * worlds + 72 + count * stack,), np.uint8)]
+    return Call(
+        program,
+        operands,
+        list(itertools.starmap(jax.ShapeDtypeStruct, types)),
+        np.array([*plan, *itertools.chain(*buffers)], "int64"),
     )
-    plan = [count, worlds, most, job.groups.enough, *flags, stack, header, len(sizes), len(buffers), *sizes.values()]
-    return np.array([*plan, *(x for pair in buffers for x in pair)], "int64"), 8 * worlds + 72 + count * stack
 
 
 def run(job: Job, arguments: Sequence[Array]) -> list[Array]:
-    """Raises `Unsupported` if there can be no such program."""
-    sizes = _sizes(job, arguments)
-    dtypes = tuple(x.dtype.name for x in arguments)
-    signature = Signature(tuple(job.shapes), dtypes, tuple(sizes), job.in_place)
-    target, code, *_ = program_of(job.function, signature, job.identity, job.title)
+    program, operands, types, plan = prepare(job, arguments)
     results = list(arguments[: job.results] if isinstance(job.results, int) else job.results)
-    if not code.written:
-        return results
-    types = [jax.ShapeDtypeStruct(results[i].shape, results[i].dtype) for i in code.written]
-    overwritten = code.written * job.in_place
-    operands = [arguments[i] for i in code.read + overwritten]
-    plan, scratch = plan_of(job, code, sizes, operands, types)
-    aliases = {len(code.read) + i: i for i in range(len(overwritten))}
-    call = jax.ffi.ffi_call(target, [*types, jax.ShapeDtypeStruct((scratch,), jnp.uint8)], input_output_aliases=aliases)
-    for i, x in zip(code.written, call(*operands, plan=plan), strict=False):
-        results[i] = x
+    if written := program.code.written:
+        aliases = {operands.index(n): i for i, n in enumerate(written) if job.in_place}
+        call = jax.ffi.ffi_call(program.target, types, input_output_aliases=aliases)
+        for i, x in zip(written, call(*(arguments[n] for n in operands), plan=plan), strict=False):
+            results[i] = x
     return results

@@ -8,6 +8,7 @@ from jaxsleep._native.builder import I32
 from jaxsleep._native.frames import Frame
 from jaxsleep._native.ir import Block, Op, Unsupported, Var
 from jaxsleep._native.operations import RULES, rule
+from jaxsleep._native.reader import is_supported
 from jaxsleep._native.registers import is_small
 from jaxsleep._native.scope import Scope, Value
 
@@ -16,6 +17,9 @@ def emit(scope: Scope, block: Block) -> Scope:
     for op in block.ops:
         if op.name not in RULES:
             raise Unsupported(f"the primitive {op.name}")
+        for v in (*op.inputs, *op.outputs):
+            if not is_supported(v.dtype):
+                raise Unsupported(f"arrays of {v.dtype}")
         scope.finish(op, RULES[op.name](scope, op))
     return scope
 

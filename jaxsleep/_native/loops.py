@@ -12,7 +12,7 @@ from jaxsleep._native.builder import BOOL, I64, LANES, Function, in_memory, lite
 from jaxsleep._native.sizes import Dim, Shape, Size
 
 _LONG = 48  # operations; a longer body is not repeated for the rows that do not fill a vector
-_GATHER = 12  # what a vector from scattered places costs, in operations
+_GATHER = 40  # what a vector from scattered places costs, in operations
 
 
 @dataclasses.dataclass
@@ -102,7 +102,7 @@ class Nest(Function):
             strided = [x for x, s in axis.strides.items() if x.buffer and s not in (0, x.dtype.itemsize)]
             strided += [x for x, own in zip(fetches, offsets, strict=True) if any(axis.strides[y] != 0 for y in own)]  # type: ignore[misc]
             lanes = min(magnitude(axis.size), self.lanes)
-            return len(self.nodes) / lanes + sum(_GATHER * (3 if x.dtype.itemsize < 4 else 1) for x in strided) / LANES
+            return len(self.nodes) / lanes + sum(_GATHER * (2 if x.dtype.itemsize < 4 else 1) for x in strided) / LANES
 
         return min([None, *filter(self.sink.allows, reversed(self.axes))], key=cost)
 
@@ -135,7 +135,7 @@ class Nest(Function):
 
         if axis is not self.vector_axis:
             run("0", size, 1, outer_width)
-        elif isinstance(axis.size, Size) or axis.inner:
+        elif isinstance(axis.size, Size) or (axis.inner and axis.size > self.lanes):
             whole = str(axis.size & -self.lanes) if size.isdigit() else self.integer("and", size, str(-self.lanes))
             run("0", whole, self.lanes, self.lanes)
             run(whole, size, 1, 0)

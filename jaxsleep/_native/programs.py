@@ -2,14 +2,17 @@
 
 import ctypes
 import functools
+import hashlib
 import marshal
 import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jaxlib
 import numpy as np
 
 from jaxsleep._native import cache, toolchain
@@ -23,11 +26,22 @@ from jaxsleep._native.scope import Scope
 WORLDS = "worlds"  # the size along which a call is cut into groups
 
 
+def _source() -> tuple[str, ...]:
+    """A hash of the package's source, and the versions of the libraries that trace it."""
+    paths = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".ll"))
+    text = b"".join(path.read_bytes() for path in paths)
+    return hashlib.sha256(text).hexdigest(), jax.__version__, jaxlib.__version__, np.__version__
+
+
+# It is taken on import, so that it is that of the code which runs, even if the files are changed later.
+_SOURCE = _source()
+
+
 class Signature(NamedTuple):
     """Each dimension is a number or an expression in named sizes."""
 
     shapes: tuple[tuple[int | str, ...], ...]
-    dtypes: tuple[str, ...]
+    dtypes: tuple[Any, ...]
     symbols: tuple[str, ...]  # `WORLDS` comes first
     in_place: bool  # each result overwrites the argument with its number
 
@@ -107,7 +121,7 @@ def digest(function: Callable[..., Any], *arguments: Any) -> str:
     """Of what a function computes, constants included. It stands for a function from outside the package."""
     jaxpr, reader = jax.make_jaxpr(function)(*arguments), Reader({})
     numbers: dict[Var, Any] = {variable(aval): i for i, aval in enumerate(jaxpr.in_avals)}
-    return cache.key_of(_describe(Block(reader.ops, reader.read(jaxpr, list(numbers))), numbers))
+    return toolchain.key_of(_describe(Block(reader.ops, reader.read(jaxpr, list(numbers))), numbers))
 
 
 _loaded: dict[str, Program] = {}
@@ -116,7 +130,7 @@ _lock = threading.RLock()
 
 def program_of(function: Callable[..., Sequence[Any]], signature: Signature, identity: Any, title: str) -> Program:
     """The `repr` of `identity` must tell this function from any other of the package. A `title` is announced."""
-    key = cache.key_of(toolchain.processor(), jax.dtypes.canonicalize_dtype(np.float64), signature, identity)
+    key = toolchain.key_of(_SOURCE, jax.dtypes.canonicalize_dtype(np.float64), signature, identity)
     with _lock:
         if key in _loaded:
             return _loaded[key]

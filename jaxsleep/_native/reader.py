@@ -30,9 +30,9 @@ def is_supported(dtype: Any) -> bool:
 
 
 def variable(aval: Any) -> Var:
-    if not is_supported(aval.dtype):
-        raise Unsupported(f"arrays of {aval.dtype}")
-    return Var(tuple(map(size_of, aval.shape)), _DTYPES[aval.dtype])
+    """The tangent of an integer, which nothing reads, becomes a flag. Any other type is refused only if it is used."""
+    dtype = np.dtype(bool) if aval.dtype == jax.dtypes.float0 else _DTYPES.get(aval.dtype, aval.dtype)
+    return Var(tuple(map(size_of, aval.shape)), dtype)
 
 
 class Reader:
@@ -44,7 +44,7 @@ class Reader:
         self.known: dict[Any, list[Var]] = {}
 
     def constant(self, value: Any, dtype: Any) -> Var:
-        if dtype == jax.dtypes.float0:  # the tangent of an integer, which nothing reads
+        if dtype == jax.dtypes.float0:
             value, dtype = np.zeros(np.shape(value)), np.dtype(bool)
         if not is_supported(dtype):
             raise Unsupported(f"arrays of {dtype}")
@@ -104,8 +104,6 @@ class Reader:
             return self.read(jax.make_jaxpr(expansion)(*(x.aval for x in equation.invars)), inputs)
         if name == "platform_index":
             return [self.constant(next(i for i, p in enumerate(params["platforms"]) if not p or "cpu" in p), _INDEX)]
-        if equation.outvars and equation.outvars[0].aval.dtype == jax.dtypes.float0:
-            return [self.constant(0, jax.dtypes.float0) for _ in equation.outvars]
         outputs = [variable(v.aval) for v in equation.outvars]
         if name == "while":
             return self._while(inputs, **params)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxsleep._native.arithmetic import elementwise, identity_of
-from jaxsleep._native.arrays import Affine, Apply, Node
+from jaxsleep._native.arrays import Affine, Apply, Node, magnitude
 from jaxsleep._native.builder import BOOL, I32, LANES, literal, type_of
 from jaxsleep._native.loops import Axis, Nest, Sink, walk
-from jaxsleep._native.sizes import Dim
+from jaxsleep._native.sizes import Dim, Size
 
 
 def _combined(nest: Nest, name: str, dtype: np.dtype, width: int, *operands: str) -> str:
@@ -37,14 +37,13 @@ class Reduce(Sink):
     def __init__(self, name: str, target: Affine, root: Node, axes: Sequence[int]) -> None:
         self.name, self.targets, self.roots, self.inner, self.dtype = name, [target], [root], axes, target.dtype
 
-    def allows(self, axis: Axis) -> bool:
-        return not (axis.inner and isinstance(axis.size, int) and axis.size < LANES)
-
-    def _in_lanes(self, nest: Nest) -> bool:
-        return bool(nest.vector_axis and nest.vector_axis.inner)
+    def _lanes(self, nest: Nest) -> int:
+        """How many sums there are of each result, apart from that of the entries which do not fill a vector."""
+        axis = nest.vector_axis
+        return (LANES if isinstance(axis.size, Size) else min(axis.size, LANES)) if axis and axis.inner else 0
 
     def start(self, nest: Nest) -> list[tuple[str, str]]:
-        widths = (0, LANES) if self._in_lanes(nest) else (nest.width,)
+        widths = (0, self._lanes(nest)) if self._lanes(nest) else (nest.width,)
         return [(type_of(self.dtype, w), literal(identity_of(self.name, self.dtype), self.dtype, w)) for w in widths]
 
     def visit(self, nest: Nest, *carried: str) -> list[str]:
@@ -59,20 +58,16 @@ class Reduce(Sink):
 
     def finish(self, nest: Nest, *carried: str) -> None:
         total = carried[0]
-        if self._in_lanes(nest):
-            lanes, width = carried[1], LANES
-            while width > 1:
-                kind, width = type_of(self.dtype, width), width // 2
-                halves = [nest.shuffle(kind, lanes, "poison", range(i, i + width)) for i in (0, width)]
-                lanes = _combined(nest, self.name, self.dtype, width, *halves)
-            total = _combined(
-                nest,
-                self.name,
-                self.dtype,
-                0,
-                total,
-                nest.emit(f"extractelement {type_of(self.dtype, 1)} {lanes}, i32 0"),
-            )
+        lanes, width = carried[-1], self._lanes(nest)
+        while width:
+            kind, half = type_of(self.dtype, width), width // 2
+            if width % 2:
+                last = nest.emit(f"extractelement {kind} {lanes}, i32 {width - 1}")
+                total = _combined(nest, self.name, self.dtype, 0, total, last)
+            if half:
+                halves = [nest.shuffle(kind, lanes, "poison", range(i, i + half)) for i in (0, half)]
+                lanes = _combined(nest, self.name, self.dtype, half, *halves)
+            width = half
         nest.write(self.targets[0], total)
 
 
@@ -133,6 +128,9 @@ class Compact(Sink):
 
     def __init__(self, entries: Affine, size: Dim, length: Affine, start: Node, value: Node, keep: Node) -> None:
         self.targets, self.roots, self.size = [entries, length], [start, value, keep], size
+
+    def allows(self, axis: Axis) -> bool:
+        return magnitude(axis.size) >= LANES
 
     def start(self, nest: Nest) -> list[tuple[str, str]]:
         return [("i32", nest.value(self.roots[0]).text)]

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import hashlib
 import os
 import pickle
 import platform
@@ -16,6 +17,8 @@ from jaxsleep._native import cache
 from jaxsleep._native.builder import Definition
 from jaxsleep._native.ir import Unsupported
 
+_WORKER = Path(__file__).with_name("worker.py")
+_WORKER_SOURCE = _WORKER.read_bytes()
 _BATCH = 100_000  # characters of small functions that are compiled together
 _SHARED_LEAST = 3_000  # characters of a function that is worth a file of its own in the cache
 _MOST_WORKERS = 8  # one process writes the text, and cannot keep more busy
@@ -93,6 +96,11 @@ def processor() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
+def key_of(*parts: object) -> str:
+    """The name of some code in the cache. Code for one processor can crash another, so it covers every feature."""
+    return hashlib.sha256(repr((_llvm().llvm_version_info, processor(), parts)).encode()).hexdigest()
+
+
 def cores() -> int:
     """Those that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -126,7 +134,7 @@ class Compiler:
 
     def _compile(self, text: str) -> bytes:
         if threading.get_ident() not in self.workers:
-            command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *processor()]
+            command = [sys.executable, "-P", str(_WORKER), *processor()]
             environment = os.environ | {"PYTHONPATH": str(Path(_llvm().__file__).parents[2])}
             pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
             self.workers[threading.get_ident()] = subprocess.Popen(command, env=environment, **pipes)
@@ -142,7 +150,7 @@ class Compiler:
             ) from None
 
     def _shared(self, text: str) -> bytes:
-        key = cache.key_of(processor(), text)
+        key = key_of(_WORKER_SOURCE, text)
         if (code := cache.read(key)) is None:
             cache.write(key, code := self._compile(text))
         return code

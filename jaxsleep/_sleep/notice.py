@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsleep._flags import Kind, Pending
@@ -44,12 +45,14 @@ def notice_writes(original: State, pool: Pool) -> State:
     gravity_changed = (now[:, :3] != before[:, :3]).any(1)
     # The time step sets the stiffness of contacts. Only stricter sleep settings can rule out a sleeper.
     all_changed = (now[:, 3] != before[:, 3]) | (now[:, 4:] < before[:, 4:]).any(1)
+    # Each field as it lies in memory, with the columns of `seen` that belong to it.
     fields = [getattr(bodies, name).reshape(pool.size, -1) for name in WRITABLE]
-    scalars = [field[:, i] for field in fields for i in range(field.shape[1])]
-    differs = [_bits(x) != bodies.seen[:, i] for i, x in enumerate(scalars)]
-    written = any_of(differs) & bodies.alive
+    copies = jnp.split(bodies.seen, np.cumsum([field.shape[1] for field in fields[:-1]]), 1)
+    pairs = list(zip(fields, copies, strict=True))
 
     def react(old: dict[str, Array]) -> dict[str, Array]:
+        differs = [_bits(field) != copy for field, copy in pairs]
+        written = any_of(x.any(1) for x in differs) & bodies.alive
         affected = pool.spread(all_changed) | (pool.spread(gravity_changed) & (bodies.gravity_scale != 0))
         woken = bodies.mobile & (written | affected)
         kinematic = written & (bodies.kind == Kind.KINEMATIC)
@@ -58,10 +61,12 @@ def notice_writes(original: State, pool: Pool) -> State:
             "awake": jnp.where(kinematic, moves(vars(bodies)), old["awake"] | woken),
             "pending": old["pending"] | woken.astype("uint8") * Pending.VISIT | written.astype("uint8") * everything,
             "quiet_time": jnp.where(woken, 0, old["quiet_time"]),
-            "residual": jnp.where(_bits(bodies.position) != bodies.seen[:, :3], 0, old["residual"]),
+            "residual": jnp.where(differs[0], 0, old["residual"]),
         }
 
-    needed = written.any() | (gravity_changed | all_changed).any()
+    # This test is quicker, and errs only by taking NaN for a change.
+    needed = any_of(((field != copy.view(field.dtype)) & bodies.alive[:, None]).any() for field, copy in pairs)
+    needed |= (gravity_changed | all_changed).any()
     changes = when(needed, react, bodies.pick("awake", "pending", "quiet_time", "residual"))
     result = with_ledger(with_bodies(original, **changes), seen=now)
     return with_fault(result, Status.INVALID_VALUE, ~worlds.ledger.paused & ~is_running(worlds))
