@@ -51,7 +51,8 @@ def laundry():
         soft(curtain(spot(2), count, stiffness=200), pinned=top, name=f"curtain {count}")
 
     body(js.Box((0.2,) * 3), at := spot(0.2), name="table")
-    soft(js.Cloth.sheet(0.4, at + (0, 0, 0.3), 12), name="tablecloth")
+    # A face that lies across the table's edge is a seesaw. With 12 vertices it can come to rest tilted, 3 cm up.
+    soft(js.Cloth.sheet(0.4, at + (0, 0, 0.3), 16), name="tablecloth")
     soft(js.Cloth.sheet(0.5, at := spot(1), 12), pinned=[0, 11, 132, 143], name="net")
     body(js.Box((0.05,) * 3), at + (0.02, 0.01, 0.3), name="cube")
     soft(js.Cloth.sheet(0.5, at := spot(1), 4), pinned=[0, 3, 12, 15], name="sieve")
