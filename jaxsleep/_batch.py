@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsleep._config import whole_number
+from jaxsleep._pool import eager
 from jaxsleep._pool.overwrite import overwrite_worlds
 from jaxsleep._state import State, batch_shape, check_state
 
@@ -22,7 +23,7 @@ def each_world(function: Callable[..., Any], state: State, *shared: Any) -> Any:
 
 def per_world(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a function of one world, so that it also takes a batch."""
-    return jax.jit(functools.wraps(function)(functools.partial(each_world, function)))
+    return eager.jit(functools.wraps(function)(functools.partial(each_world, function)))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -21,7 +21,7 @@ from jaxsleep._step import step, take_steps
 # even a batch of a thousand can afford it.
 _KEPT_STEPS = 16
 _KEPT_BYTES = 2**21
-_KEPT_PROGRAMS = 32
+_KEPT_PROGRAMS = 16  # with callbacks; a loop that passes a new lambda each time must not fill the memory
 
 
 _Body = Callable[[Any, Any], tuple[Any, Any]]

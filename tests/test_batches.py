@@ -13,9 +13,8 @@ from jax import lax
 from pytest import approx
 
 import jaxsleep as js
-from jaxsleep._pool.pool import Mode
 from jaxsleep._rollout import _blocked_scan
-from jaxsleep._step import _step
+from programs import python
 from worlds import (
     ALL_SHAPES,
     BALL,
@@ -152,24 +151,23 @@ def test_batched_step_lowers_for_accelerators_without_callbacks(platform):
 
 
 @pytest.mark.story
-@pytest.mark.overnight
-def test_the_program_for_accelerators_moves_like_that_for_the_cpu():
+def test_the_program_for_accelerators_moves_like_that_for_the_cpu(tmp_path):
     """It has wider chunks, plain kernels and fewer loops. Here the CPU runs both, through an impact on a sleeper."""
-    start = js.set_body(run(towers(), 2), BALL, velocity=(0, 4, 0))
-    accelerated = jax.jit(lambda state: _step(state, None, Mode(cpu=False))[0])
-    ours = theirs = js.advance(start, 80)
-    assert awake(ours) == {BALL}
-    for _ in range(40):
-        ours, theirs = js.step(ours), accelerated(theirs)
+    start = js.advance(js.set_body(run(towers(), 2), BALL, velocity=(0, 4, 0)), 80)
+    assert awake(start) == {BALL}
+    js.save(start, path := tmp_path / "towers.jaxsleep")
+    program = "import sys, jaxsleep as js; js.save(js.advance(js.load(sys.argv[1]), 40), sys.argv[1])"
+    python("-c", program, path, JAXSLEEP_BACKEND="xla")
+    ours, theirs = js.advance(start, 40), js.load(path)
     assert awake(theirs) == awake(ours) != {BALL}
-    assert theirs.bodies.position == approx(ours.bodies.position, abs=1e-4)
+    assert np.asarray(theirs.bodies.position) == approx(np.asarray(ours.bodies.position), abs=1e-4)
 
 
 def test_trace_does_not_grow_with_the_bodies_and_holds_only_the_shapes_in_use():
     def lines(bodies, shapes=()):
         world = World(slots=bodies + 1, shapes=shapes)
         world.cube(np.zeros((bodies, 3)))
-        return jax.jit(js.step).lower(world.build()).as_text().count("\n")
+        return jax.jit(js.step).trace(world.build()).lower(lowering_platforms=("cuda",)).as_text().count("\n")
 
     assert lines(50_000) == approx(boxes_alone := lines(5_000), rel=0.02)
     assert lines(5_000, ALL_SHAPES) > 1.05 * boxes_alone

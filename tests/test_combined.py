@@ -7,7 +7,7 @@ from pytest import approx
 
 import jaxsleep as js
 
-pytestmark = [pytest.mark.story, pytest.mark.overnight, pytest.mark.xdist_group("combined")]
+pytestmark = [pytest.mark.story, pytest.mark.xdist_group("combined")]
 
 PLOUGH = """<mujoco><option timestep="0.004"/><worldbody>
 <body name="blade" pos="-0.2 0 0.052"><joint name="rail" type="slide" axis="1 0 0"/>

@@ -10,7 +10,7 @@ from pytest import approx
 
 import jaxsleep as js
 
-pytestmark = [pytest.mark.story, pytest.mark.overnight, pytest.mark.xdist_group("joint gradients")]
+pytestmark = [pytest.mark.story, pytest.mark.xdist_group("joint gradients")]
 
 G, STEPS = 9.81, 120
 TIME = STEPS / 240

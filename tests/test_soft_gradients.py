@@ -9,7 +9,7 @@ from pytest import approx
 
 import jaxsleep as js
 
-pytestmark = [pytest.mark.story, pytest.mark.overnight, pytest.mark.xdist_group("soft gradients")]
+pytestmark = [pytest.mark.story, pytest.mark.xdist_group("soft gradients")]
 
 G, STEPS = 9.81, 240
 START = {"stiffness": 200.0, "mass": 1.0, "pin": 0.0, "speed": 1.0}

@@ -41,7 +41,6 @@ def test_file_of_version_4_opens_and_is_drawn():
 
 
 @pytest.mark.story
-@pytest.mark.overnight
 def test_each_world_of_a_batch_hangs_by_its_own_stiffness_and_agrees_with_its_twin():
     stiffness = np.float32([2000, 500, 1e5, 2000])
     end = js.advance(jax.vmap(lambda k: js.set_soft_body(yard(), "rope", stiffness=k))(stiffness), 2400)

@@ -88,7 +88,6 @@ def test_fit_recovers_the_surface_of_synthetic_tosses_and_says_that_they_are():
 
 
 @pytest.mark.skipif(not TOSSES.exists(), reason="the recorded tosses are not in ../shared/data")
-@pytest.mark.overnight
 def test_fit_to_real_tosses_ends_near_the_friction_that_their_authors_found():
     output = python("examples/fit_friction.py", TOSSES)
     assert "iteration  0: friction 0.500" in output and 0.14 < found(r"Fitted: friction ([\d.]+)", output) < 0.26
@@ -120,13 +119,11 @@ def test_gradient_notebook_hits_its_target_and_recovers_the_friction():
     assert found(r"([\d.]+) mm from", output) < 10 and found(r"friction: ([\d.]+)", output) == approx(0.18, rel=0.05)
 
 
-@pytest.mark.overnight
 def test_policy_learns_to_push_the_box_to_its_goal():
     first, last = found(r"([\d.]+) cm", printed_by("4_learning"))
     assert first > 50 and last < first / 4
 
 
-@pytest.mark.overnight
 def test_robot_notebook_places_its_boxes():
     assert "16 of 16 boxes" in printed_by("5_robots")
 

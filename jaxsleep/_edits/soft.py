@@ -32,6 +32,7 @@ from jaxsleep._edits.write import edit, report, resolve
 from jaxsleep._flags import Pending
 from jaxsleep._math import any_of
 from jaxsleep._matter import TOUCHES
+from jaxsleep._pool import eager
 from jaxsleep._pool.access import only, put, take, used
 from jaxsleep._pool.lists import arange
 from jaxsleep._pool.pool import Mode
@@ -117,7 +118,7 @@ def _select(state: State, soft: Any) -> tuple[int, Body, Reader]:
     return slots.index(handle.index[0]), handle, reader
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(eager.jit, static=1)
 def _view(number: int, state: State, handle: Body) -> SoftView:
     def view(state: State) -> SoftView:
         soft, rows = state.soft, jnp.array(state.static.soft.particles(number), "int32")
@@ -195,7 +196,7 @@ def _refitted(state: State, pieces: Array, changed: Array, wake: Array) -> State
     return with_woken(state, islands_of(state.bodies, only(stirred, slots)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(eager.jit, static=1)
 def _set(number: int, state: State, *arguments: Any) -> State:
     return each_world(functools.partial(_edit, number), state, *arguments)
 

@@ -81,6 +81,7 @@ def _starts(parts: Iterable[Any]) -> np.ndarray:
     return np.cumsum([0, *map(len, parts)], dtype="int32")
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Assets:
     """Those of a scene, and flat tables of them all, each made once for each precision."""
@@ -139,6 +140,7 @@ class Assets:
         )
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["tables"], meta_fields=["items"])
 @dataclasses.dataclass(frozen=True, eq=False)
 class TracedAssets(Assets):
     """Stands for any assets in a native program, which gets their `shared` tables as arguments."""

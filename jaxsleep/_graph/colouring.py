@@ -41,7 +41,7 @@ def colour_edges(
         def choose(rows: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             colour, taken, unfinished = carry
             waits, nodes, turn = waiting(colour, rows)
-            wins = (~used(nodes) | (take(first, nodes) == turn[None])).all(0)
+            wins = (~used(nodes) | (take(first, nodes) >= turn[None])).all(0)
             a, b = jnp.where(used(nodes), take(taken, nodes), 0)
             lowest = lax.population_count((a | b) & ~((a | b) + 1))
             done = waits & (wins | (lowest == last))

@@ -60,13 +60,13 @@ def threads() -> int:
 def _seen(x: Any, shape: tuple[int | str, ...]) -> tuple[int, ...]:
     """The shape of an argument as the program sees it: with its leading axes as one."""
     merged = x.ndim - len(shape) + 1
-    return (math.prod(x.shape[:merged]), *x.shape[merged:]) if shape else ()
+    return (math.prod(x.shape[:merged]), *x.shape[merged:]) if shape else x.shape
 
 
 def _sizes(job: Job, arguments: Sequence[Any]) -> dict[str, int]:
     """The code checks no sizes, so this makes sure that the arguments have those that it assumes."""
     shapes = zip(job.shapes, map(_seen, arguments, job.shapes), strict=True)
-    pairs, sizes = dict.fromkeys(pair for both in shapes for pair in zip(*both, strict=True)), {WORLDS: 0}
+    pairs, sizes = dict.fromkeys(pair for both in shapes for pair in zip(*both, strict=True)), {WORLDS: 1}
     for text, size in pairs:
         factor, _, name = str(text).rpartition("*")
         sizes |= {name: size // int(factor or 1)} if name.isidentifier() else {}

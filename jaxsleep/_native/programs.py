@@ -20,6 +20,7 @@ from jaxsleep._native.arrays import Affine, Buffer, Pointer, Table, dense_stride
 from jaxsleep._native.control import emit
 from jaxsleep._native.frames import Frame, Module
 from jaxsleep._native.ir import Block, Op, Var, remove_dead_code
+from jaxsleep._native.operations import RULES
 from jaxsleep._native.reader import Reader, variable
 from jaxsleep._native.scope import Scope
 
@@ -92,36 +93,36 @@ def _compile(function: Callable[..., Sequence[Any]], signature: Signature) -> Co
         return Code(compiler.finish(f.finish()), read, written, sorted(map(str, f.peaks | {f.used})))
 
 
-def _describe(block: Block, numbers: dict[Var, Any]) -> Any:
-    def name(v: Var) -> Any:
+class Outline(NamedTuple):
+    digest: str  # of what it computes, constants included; it stands for a function that has no name in the package
+    operations: int
+    has_rules: bool  # for all its primitives
+
+
+def outline(jaxpr: Any) -> Outline:
+    reader, names = Reader({}), list[str]()
+    numbers = {variable(aval): i for i, aval in enumerate(jaxpr.in_avals)}
+
+    def value(v: Var) -> Any:
         v = v.resolved()
         return (
             numbers.setdefault(v, len(numbers)),
             v.shape,
-            v.dtype,
+            v.dtype.name,
             None if v.constant is None else v.constant.tobytes(),
         )
 
-    def params(op: Op) -> Any:
-        return {key: value for key, value in op.params.items() if "jaxpr" not in key}
+    def operation(op: Op) -> Any:
+        names.append(op.name)
+        # A scatter's function follows from its name, and a kernel prints only its size.
+        params = {key: x is None if "jaxpr" in key else getattr(x, "digest", x) for key, x in op.params.items()}
+        return op.name, params, *map(value, op.inputs + op.variables + op.outputs), *map(described, op.blocks)
 
-    ops = [
-        (
-            op.name,
-            params(op),
-            *map(name, op.inputs + op.variables + op.outputs),
-            [_describe(b, numbers) for b in op.blocks],
-        )
-        for op in block.ops
-    ]
-    return ops, list(map(name, block.results))
+    def described(block: Block) -> Any:
+        return list(map(operation, block.ops)), list(map(value, block.results))
 
-
-def digest(function: Callable[..., Any], *arguments: Any) -> str:
-    """Of what a function computes, constants included. It stands for a function from outside the package."""
-    jaxpr, reader = jax.make_jaxpr(function)(*arguments), Reader({})
-    numbers: dict[Var, Any] = {variable(aval): i for i, aval in enumerate(jaxpr.in_avals)}
-    return toolchain.key_of(_describe(Block(reader.ops, reader.read(jaxpr, list(numbers))), numbers))
+    whole = Block(reader.ops, reader.read(jaxpr, list(numbers)))
+    return Outline(toolchain.key_of(described(whole)), len(names), RULES.keys() >= set(names))
 
 
 _loaded: dict[str, Program] = {}

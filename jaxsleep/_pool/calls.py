@@ -71,6 +71,10 @@ class Call:
     def program(self) -> Program:
         return pushed_forward(self.source, *map(_numbers, self.tangents)) if self.tangents else self.source
 
+    @property
+    def digest(self) -> tuple[Any, ...]:
+        return self.program.digest, self.operands, self.results
+
     def __call__(self, lanes: tuple[int, ...], arrays: Sequence[Array]) -> list[Array]:
         """Leaves out the operands that the program ignores."""
         if not self.results:
@@ -108,7 +112,7 @@ def _natively(*arrays: Array, call: Call, lanes: tuple[int, ...]) -> list[Array]
     own = Call(call.program, lanes_first(call.operands), lanes_first(call.results))
     job = Job(
         lambda *flat: _kernel.bind(*flat, call=own, lanes=flat[0].shape[:1]),
-        (own.source.digest, own.operands, own.results),
+        own.digest,
         "",
         [(WORLDS, *slot.columns) for slot in own.operands],
         Groups(_GROUP),

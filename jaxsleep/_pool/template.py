@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._native.call import Groups, Job, run
-from jaxsleep._native.programs import WORLDS, digest
+from jaxsleep._native.programs import WORLDS, outline
 from jaxsleep._pool.kernel import is_float
 
 Dimensions = tuple[int | str, ...]
@@ -70,4 +70,4 @@ def digest_of(function: Callable[..., Any], modes: Sequence[str], *arguments: An
 
     for mode in modes:
         function = functools.partial(derivative, function, mode)
-    return digest(function, *arguments)
+    return outline(jax.make_jaxpr(function)(*arguments)).digest

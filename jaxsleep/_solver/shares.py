@@ -63,7 +63,7 @@ def _share_of_each(worlds: State, pool: Pool, active: Active, bodies: Rows, movi
 
     def start(rows: Array, parent: Array) -> Array:
         label = island_rows(pool, worlds.bodies.island, rows)
-        return put(parent, rows, jnp.where(holds(dynamic, rows) & holds(dynamic, label), label, rows))
+        return put(parent, rows, jnp.where(holds(dynamic, rows) & holds(dynamic, label) & (label < rows), label, rows))
 
     bridges = functools.partial(joined, dynamic, functools.partial(pair_ends, pool, pairs.bodies))
     edges: Bonds = [(active.pairs.filter(is_bridge), bridges)]
