@@ -14,7 +14,7 @@ from pytest import approx
 
 import jaxsleep as js
 from jaxsleep._rollout import _blocked_scan
-from programs import python
+from programs import WITH_XLA, python
 from worlds import (
     ALL_SHAPES,
     BALL,
@@ -157,7 +157,7 @@ def test_the_program_for_accelerators_moves_like_that_for_the_cpu(tmp_path):
     assert awake(start) == {BALL}
     js.save(start, path := tmp_path / "towers.jaxsleep")
     program = "import sys, jaxsleep as js; js.save(js.advance(js.load(sys.argv[1]), 40), sys.argv[1])"
-    python("-c", program, path, JAXSLEEP_BACKEND="xla")
+    python("-c", program, path, **WITH_XLA)
     ours, theirs = js.advance(start, 40), js.load(path)
     assert awake(theirs) == awake(ours) != {BALL}
     assert np.asarray(theirs.bodies.position) == approx(np.asarray(ours.bodies.position), abs=1e-4)

@@ -17,7 +17,7 @@ from pytest import approx
 import jaxsleep as js
 from jaxsleep._native import programs, toolchain
 from jaxsleep._pool import primitives
-from programs import ROOT, python
+from programs import ROOT, WITH_XLA, python
 from showroom import CUBE, everything, warehouse
 from worlds import G, World, one_cube, same_bits, towers, world_at
 
@@ -201,7 +201,7 @@ def random_scenes():
 
 @pytest.mark.story
 def test_random_scenes_agree_between_the_back_ends():
-    theirs = json.loads(python(__file__, "random_scenes", JAXSLEEP_BACKEND="xla"))
+    theirs = json.loads(python(__file__, "random_scenes", **WITH_XLA))
     errors = abs(np.array(random_scenes()) - theirs).max((1, 2))
     assert np.median(errors) < 1e-5 and errors.max() < 1e-3
 
