@@ -29,7 +29,6 @@ def walk(state: js.State, _: jax.Array) -> js.State:
     return state.replace(user={"rise": move.velocity[:, 2], "on floor": move.on_floor, "push": push})
 
 
-print("Compiling takes about a minute ...", flush=True)
 end, frames = js.rollout(start, 120, every=2, before_step=walk)
 js.check(end)
 

@@ -33,7 +33,6 @@ def main() -> None:
         print(f"{what}: {own.awake.sum()} of {own.alive.sum()} particles awake, {mass:.3f} kg, pieces: {pieces}")
         return state
 
-    print("Compiling takes about a minute ...", flush=True)
     state = run("Draped", state, 8)
     state = run("Struck", js.wake_up(state, ball), 1)
 

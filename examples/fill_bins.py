@@ -40,7 +40,6 @@ def make_world(key: jax.Array) -> js.State:
     return scene.build().replace(user=drawn)
 
 
-print("Compiling takes about a minute ...", flush=True)
 batch = jax.jit(jax.vmap(make_world))(jax.random.split(jax.random.key(0), options.worlds))
 batch = js.advance(batch, 12 * 240, until=lambda world: ~world.bodies.awake.any())
 js.check(batch)

@@ -159,7 +159,7 @@ def main() -> None:
         except ValueError as error:
             parser.error(f"cannot use {path}: {error}. See --help for the layout.")
     fitted, held_out = tosses.pick(slice(0, None, 2)), tosses.pick(slice(1, None, 2))
-    print(f"Fitting to {len(fitted.length)} tosses. Compiling the gradient takes over a minute ...", flush=True)
+    print(f"Fitting to {len(fitted.length)} tosses. ...", flush=True)
     surface = fit(fitted)
     print(f"Fitted: {describe(surface)}")
     for name, values in (("before", START), ("after", surface)):

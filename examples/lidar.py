@@ -44,7 +44,6 @@ def scan(world: js.State) -> tuple[jax.Array, jax.Array, jax.Array]:
     return echo.hit, echo.body.index, echo.point
 
 
-print("Compiling takes about a minute ...", flush=True)
 batch = js.advance(jax.jit(jax.vmap(make_world))(jax.random.split(jax.random.key(0), worlds)), 300)
 js.check(batch)
 scan_all = jax.jit(jax.vmap(scan)).lower(batch).compile()

@@ -23,7 +23,6 @@ scene.add_body(js.Box((20, 0.5, 20)), (0, -0.5, 0), kind="static")
 stacks = [scene.add_body(CRATE, [(x, 0.55 + 1.02 * i, 0) for i in range(3)], mass=1) for x in (-3, 0, 3)]
 pillar = scene.add_body(js.Box((1, 2, 1)), (0, 2, -5), kind="static")
 scene.add_body(CRATE, (0, 4.55, -5), mass=1)
-print("Compiling the step, which takes about half a minute ...", flush=True)
 asleep = js.advance(scene.build(), 120)
 slots = np.arange(len(asleep.bodies.alive))
 

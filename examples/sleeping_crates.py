@@ -6,7 +6,6 @@ import jaxsleep as js
 
 CRATE = js.Box((0.5, 0.5, 0.5))
 
-# playground.py has as many slots, so with a compilation cache the two compile one step between them.
 scene = js.Scene(dt=1 / 60, gravity=(0, -9.81, 0), capacity=js.Capacity(spare_bodies=12))
 scene.add_body(js.Box((20, 0.5, 20)), (0, -0.5, 0), kind="static")
 stacks = [scene.add_body(CRATE, [(x, 0.55 + 1.02 * i, 0) for i in range(3)], mass=1) for x in (-3, 0, 3)]

@@ -19,13 +19,13 @@ scene.add_body(js.Box((0.05, 0.05, 0.05)), spots, friction=0.7)
 ball = scene.add_body(js.Sphere(0.08), (-0.25, -1.6, 0.08), density=3000, friction=0.3, angular_damping=1, name="ball")
 batch = js.replicate(scene.build(), worlds)
 
-print(f"Compiling the step for {worlds:,} worlds, which takes about half a minute ...", flush=True)
-jax.block_until_ready(js.advance(batch, 0))
+advance = jax.jit(jax.vmap(js.advance, (0, None)), static_argnums=1)
 
 
 def phase(name: str, batch: js.State, steps: int) -> js.State:
+    compiled = advance.lower(batch, steps).compile()
     start = time.perf_counter()
-    batch = jax.block_until_ready(js.advance(batch, steps))
+    batch = jax.block_until_ready(compiled(batch))
     milliseconds = 1e3 * (time.perf_counter() - start) / steps
     print(
         f"{name:28} {batch.bodies.awake[:, 1:].mean():7.1%} awake at the end {milliseconds:8.2f} ms per step",

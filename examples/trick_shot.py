@@ -39,7 +39,6 @@ descend = jax.jit(jax.grad(loss, has_aux=True))
 rate = optax.cosine_decay_schedule(0.1, ITERATIONS)
 optimiser = optax.chain(optax.clip_by_global_norm(1), optax.adam(rate, b1=0.7, b2=0.9))
 throw, memory = FIRST_THROW, optimiser.init(FIRST_THROW)
-print("Compiling the gradient takes over a minute ...", flush=True)
 for iteration in range(ITERATIONS + 1):
     gradient, shot = descend(throw)
     if iteration % 10 == 0:

@@ -74,7 +74,6 @@ def main() -> None:
     def drive(world: js.State, step: jax.Array) -> js.State:
         return js.set_control(world, arm, control(world.user, step))
 
-    print("Compiling takes about a minute ...", flush=True)
     start, batch = time.perf_counter(), jax.jit(jax.vmap(prepare))(jax.vmap(waypoints)(places[source, -1], goals))
     end, frames = js.rollout(batch, 10 * PHASE, before_step=drive, every=10)
     js.check(end)

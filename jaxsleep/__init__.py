@@ -1,4 +1,4 @@
-"""Rigid-body physics in pure JAX, in which resting things cost nothing."""
+"""Rigid-body physics in JAX, in which resting things cost nothing."""
 
 from jaxsleep import stages
 from jaxsleep._batch import replicate, where

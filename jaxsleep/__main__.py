@@ -83,8 +83,7 @@ def _save_replay(path: Path, start: State, frames: list[Frames]) -> None:
 
 def _demo(arguments: argparse.Namespace) -> None:
     path = _replay_path(arguments.html)
-    print("Compiling the step, which takes about half a minute ...", flush=True)
-    start = advance(_towers(), 0)
+    start = _towers()
     _tell(start, "Four towers of five boxes and a ball are set down.")
     states = _watch(start, 240)
     kicked = set_body(states[-1], "ball", velocity=(0, 4, 0))
@@ -120,7 +119,6 @@ def _run(arguments: argparse.Namespace) -> None:
     dt, state = float(start.dt), start
     steps = max(1, round(arguments.seconds / dt))
     every = max(1, round(_FRAME_SECONDS / dt), math.ceil(steps / _MOST_FRAMES))
-    print("Compiling the step, which takes about a minute ...", flush=True)
     frames, told = [default_frame(start)], 0
     for done in range(0, steps, every):
         state = advance(state, min(every, steps - done))

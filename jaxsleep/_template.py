@@ -37,7 +37,7 @@ def _row_names(state: State) -> dict[int, str]:
 
 
 def _groups(state: State, skips: bool) -> Groups:
-    """A group pays a fixed cost, so it grows as fewer bodies are awake. Trees fill the lanes of a chunk, if they can."""
+    """A group pays a fixed cost, so it grows as fewer bodies are awake. With trees it fills the lanes of a chunk."""
     worlds, slots = state.bodies.awake.shape
     load = slots + (state.soft.particles.soft.shape[1] if has_soft(state) else 0)
     most = min(
@@ -49,7 +49,7 @@ def _groups(state: State, skips: bool) -> Groups:
 
 
 def state_template(title: str, state: State, notes: Any, rows: Any, modes: Sequence[str] | None) -> Template:
-    """For a batch of `stepped_part`s. `rows` is like the notes, with a table of as many rows for each, or else itself."""
+    """For a batch of `stepped_part`s. For each note, `rows` has the state's table with as many rows, if any."""
     names, static = _row_names(state), state.static
 
     def shape(x: Array, like: Array) -> Dimensions:

@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# The program for accelerators. XLA's CPU compiler would repeat a kernel's work for each of its results, if it fused them.
-WITH_XLA = {"JAXSLEEP_BACKEND": "xla", "XLA_FLAGS": "--xla_disable_hlo_passes=fusion --xla_backend_optimization_level=0"}
+# The program for accelerators. With fusion, XLA's CPU compiler repeats a kernel's work for each of its results.
+WITH_XLA = {
+    "JAXSLEEP_BACKEND": "xla",
+    "XLA_FLAGS": "--xla_disable_hlo_passes=fusion --xla_backend_optimization_level=0",
+}
 
 
 def python(*arguments, cwd=ROOT, **variables):

@@ -53,7 +53,7 @@ def compare(function, shapes, *arrays, tolerance=0.0):
 
 
 def edge_values(dtype):
-    if dtype == bool:
+    if np.dtype(dtype).kind == "b":
         return np.array([False, True])
     if np.dtype(dtype).kind == "f":
         powers = [s * 2.0**k + d for s in (1, -1) for k in (7, 8, 15, 16, 31, 32, 63, 64) for d in (-1, 0)]

@@ -1,6 +1,6 @@
 """Derivatives of the step through convex shapes, meshes, compounds, hooks and a character.
 
-Their gradient takes minutes to compile, so they run with the stories. Most share that one compilation.
+Their gradient takes long to compile, so they run with the stories. Most share that one compilation.
 """
 
 import jax

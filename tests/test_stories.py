@@ -1,6 +1,6 @@
 """The manual's code, the examples, the notebooks and the installed command, each from start to end.
 
-They compile their own programs, which takes longer than all other tests together. Run them with `pytest -m story`.
+Run them with `pytest -m story`.
 """
 
 import os

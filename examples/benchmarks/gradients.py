@@ -80,14 +80,14 @@ def towers_gradient(batch: js.State, steps: int) -> tuple[Any, float]:
 
 def towers() -> Figures:
     batch, steps = build(workloads.towers(64, 1)), 240
-    gradient, first = towers_gradient(batch, steps)
+    gradient, _ = towers_gradient(batch, steps)
 
     def derivative(batch: js.State) -> js.State:
         jax.block_until_ready(gradient(batch.bodies.velocity, batch))
         return batch
 
     cases = {"forward": (stepper(steps), batch), "gradient": (derivative, batch)}
-    return {"first call, s": first} | interleaved(cases, steps)
+    return interleaved(cases, steps)
 
 
 def memory() -> Figures:

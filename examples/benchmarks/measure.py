@@ -1,4 +1,4 @@
-"""Measures jaxsleep on one scene, in a process of its own so that its first call and its memory are its own.
+"""Measures jaxsleep on one scene, in a process of its own so that its memory is its own.
 
 python measure.py towers    # prints one JSON line
 """
@@ -59,22 +59,20 @@ def interleaved(cases: dict[str, tuple[Runner, js.State]], steps: int) -> Figure
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def first_call(runner: Runner, state: js.State) -> tuple[Runner, Figures]:
-    start = time.perf_counter()
+def with_memory(runner: Runner, state: js.State) -> tuple[Runner, Figures]:
     compiled = runner.lower(state).compile()
-    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+    memory = compiled.memory_analysis()
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     return compiled, {
-        "first call, s": seconds,
         "state, MB": memory.argument_size_in_bytes / 1e6,
         "memory, MB": total / 1e6,
     }
 
 
 def towers() -> Figures:
-    """The first call, and what sleep and edits add to a step."""
+    """What sleep and edits add to a step."""
     steps, starts = 24, {"100%": build(workloads.towers(1024, 1)), "10%": build(workloads.towers(1024, 10))}
-    runner, figures = first_call(stepper(steps), starts["100%"])
+    runner, figures = with_memory(stepper(steps), starts["100%"])
     settled = {name: repeat(runner, copied(state), 15)[0] for name, state in starts.items()}
     cases = {name: (runner, state) for name, state in settled.items()}
     cases["sleep off"] = runner, settled["100%"].replace(sleep=js.Sleep(enabled=False))
@@ -106,7 +104,8 @@ def edit_cases(batch: js.State, steps: int) -> dict[str, tuple[Runner, js.State]
         due = state.user["world"] % 260 == 5 * t + 1
         return js.where(due, resting.replace(user=state.user), state)
 
-    return {"10%, forces": (stepper(steps, push), batch), "10%, resets": (stepper(steps, reset), batch)}
+    callbacks = {"callback": lambda state, _: state, "forces": push, "resets": reset}
+    return {f"10%, {name}": (stepper(steps, callback), batch) for name, callback in callbacks.items()}
 
 
 def falling(boxes: int) -> js.State:
@@ -121,7 +120,7 @@ def scaling() -> Figures:
     figures, cases, steps = {}, {}, 60
     for boxes in (1_000, 10_000):
         resting = build(workloads.warehouse(boxes, 1))
-        runner, first = first_call(stepper(steps), resting)
+        runner, first = with_memory(stepper(steps), resting)
         figures |= {f"{boxes} {name}": value for name, value in first.items()}
         cases[f"{boxes} resting"] = runner, repeat(runner, copied(resting), 3)[0]
         # Every round of falling covers the same quarter of a second, from 2.5 m/s on.
@@ -130,13 +129,15 @@ def scaling() -> Figures:
     return figures | interleaved(cases, steps)
 
 
-def on_cores(cores: int) -> Figures:
-    """Towers, all awake, with one device for each of so many cores. It must run before JAX has started."""
+def on_cores(cores: int, devices: int) -> Figures:
+    """Towers, all awake, on so many cores and devices. It must run before JAX has started."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", cores)
+    jax.config.update("jax_num_cpu_devices", devices)
     steps, batch = 24, build(workloads.towers(1024, 1))
-    runner = stepper(steps) if cores == 1 else js.distribute(lambda world: js.advance(world, steps))
+    runner = (
+        stepper(steps) if devices == 1 else jax.jit(js.distribute(lambda x: js.advance(x, steps)), donate_argnums=0)
+    )
     return interleaved({"100%": (runner, repeat(runner, batch, 10)[0])}, steps)
 
 
@@ -144,8 +145,9 @@ MEASUREMENTS = {
     "towers": towers,
     "mjx": towers_in_mjx,
     "scaling": scaling,
-    "one_core": lambda: on_cores(1),
-    "two_devices": lambda: on_cores(2),
+    "one_core": lambda: on_cores(1, 1),
+    "two_cores": lambda: on_cores(2, 1),
+    "two_devices": lambda: on_cores(2, 2),
 }
 
 if __name__ == "__main__":

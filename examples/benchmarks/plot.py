@@ -4,8 +4,8 @@ from matplotlib.figure import Figure
 
 TITLES = {"towers": "Towers: 1,024 worlds of 20 boxes", "warehouse": "Warehouse: one world of 10,000 boxes"}
 LINES = {
-    "jaxsleep": {"label": "jaxsleep, one device", "color": "tab:blue", "linestyle": "--", "marker": "o"},
-    "distribute": {"label": "jaxsleep, distribute", "color": "tab:blue", "marker": "o"},
+    "step": {"label": "jaxsleep, a loop of step", "color": "tab:blue", "linestyle": "--", "marker": "o"},
+    "advance": {"label": "jaxsleep, advance", "color": "tab:blue", "marker": "o"},
     "Rapier": {"label": "Rapier", "color": "tab:orange", "marker": "s"},
     "MuJoCo": {"label": "MuJoCo", "color": "tab:gray", "marker": "^"},
 }

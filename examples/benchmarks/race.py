@@ -6,7 +6,6 @@ python race.py towers
 import argparse
 import functools
 import json
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ import jax
 import jaxsleep as js
 import peers
 import workloads
-from measure import copied, repeat, stepper
+from measure import Runner, copied, repeat
 from scenes import build
 from workloads import Workload
 
@@ -35,15 +34,25 @@ Timed = Callable[[], float]  # runs a workload's `timed_steps`, and returns the 
 
 
 @functools.cache
-def distributed(steps: int) -> Callable[[js.State], js.State]:
-    return jax.jit(js.distribute(lambda world: js.advance(world, steps)), donate_argnums=0)
+def in_one_call(steps: int) -> Runner:
+    return jax.jit(mapped(lambda world: js.advance(world, steps)), donate_argnums=0)
+
+
+@functools.cache
+def step_by_step(steps: int) -> Runner:
+    """As in a rollout that does something between the steps."""
+    return jax.jit(mapped(lambda world: jax.lax.fori_loop(0, steps, lambda _, x: js.step(x), world)), donate_argnums=0)
+
+
+def mapped(function: Runner) -> Runner:
+    return lambda state: (jax.vmap(function) if state.steps.ndim else function)(state)
 
 
 def check_share(awake: float, share: str) -> None:
     assert abs(awake - float(share[:-1]) / 100) < 0.005, f"{awake:.1%} are awake instead of {share}"
 
 
-def in_jaxsleep(batch: list[Workload], runner: Callable[[js.State], js.State], share: str) -> Timed:
+def in_jaxsleep(batch: list[Workload], runner: Runner, share: str) -> Timed:
     scene, state = batch[0], build(batch)
     if not scene.settle:
         js.check(runner(copied(state)))
@@ -79,7 +88,7 @@ def in_peer(scene: Workload, engine: peers.Engine, share: str) -> list[Timed]:
 def race(batch: list[Workload], share: str) -> dict[str, float]:
     """The median of each engine's rounds, on its best number of threads. The first call of a round warms the caches."""
     scene = batch[0]
-    runners = {"jaxsleep": stepper} | ({"distribute": distributed} if len(batch) > 1 else {})
+    runners = {"advance": in_one_call, "step": step_by_step}
     cases = [(name, in_jaxsleep(batch, make(scene.timed_steps), share)) for name, make in runners.items()]
     for name, engine in (("Rapier", peers.rapier), ("MuJoCo", peers.mujoco_c)):
         cases += [(name, timed) for timed in in_peer(scene, engine(batch), share)]
@@ -99,7 +108,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scene", choices=SCENES)
     make, shares = SCENES[parser.parse_args().scene]
-    jax.config.update("jax_num_cpu_devices", min(os.cpu_count() or 1, 2))  # as many as the peers have threads
     print(json.dumps({k: ms for share, every in shares.items() for k, ms in race(make(every), share).items()}))
 
 

@@ -22,12 +22,12 @@ import numpy as np
 from mujoco.batch import Batch
 
 import jaxsleep as js
+from starts import HUMANOID
 
 sys.path.append(str(Path(__file__).parents[1]))
 import warehouse_robot as job  # noqa: E402
 
 WORLDS, HOLD, ROUNDS = 64, 10, 3
-HUMANOID = Path(__file__).parents[3] / "shared" / "data" / "models" / "humanoid.xml"
 Timed = Callable[[], float]
 
 

@@ -1,6 +1,6 @@
 """Times jaxsleep and its peers in one run, and prints each ratio beside its limit. Needs the `benchmark` extra.
 
-python examples/benchmarks/run.py                  # everything, in about an hour on two cores
+python examples/benchmarks/run.py                  # everything, in about 20 minutes on two cores
 python examples/benchmarks/run.py towers warehouse --plot cost.png
 """
 
@@ -8,22 +8,25 @@ import argparse
 import functools
 import itertools
 import json
-import math
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 from plot import plot_costs
+from starts import HUMANOID
 
 Row = tuple[str, float, float]  # what, the figure, its limit
+LOOPS = "advance", "step"  # see race.py
 
 
 @functools.cache
-def run(script: str, *arguments: object) -> dict[str, float]:
+def run(script: str, *arguments: object, **variables: str) -> dict[str, float]:
     command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     if result.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
     figures = json.loads(result.stdout.splitlines()[-1])
@@ -31,41 +34,61 @@ def run(script: str, *arguments: object) -> dict[str, float]:
     return figures
 
 
-def against_native(scene: str, share: str) -> float:
+def against_native(scene: str, limits: dict[str, float]) -> Iterator[Row]:
     ms = run("race.py", scene)
-    ours = min(ms[f"{share} jaxsleep"], ms.get(f"{share} distribute", math.inf))
-    return ours / min(ms[f"{share} Rapier"], ms[f"{share} MuJoCo"])
+    for (share, limit), how in itertools.product(limits.items(), LOOPS):
+        native = min(ms[f"{share} Rapier"], ms[f"{share} MuJoCo"])
+        yield f"{scene}, {share} awake, {how} / native", ms[f"{share} {how}"] / native, limit
 
 
-def by_share(scene: str, limits: dict[str, float]) -> Iterator[Row]:
-    for share, limit in limits.items():
-        yield f"{share} awake / native", against_native(scene, share), limit
+def against_all_awake(scene: str, limits: dict[str, float]) -> Iterator[Row]:
     ms = run("race.py", scene)
-    for share, limit in (("10%", 0.2), ("2%", 0.08), ("0%", 0.04)):
-        yield f"{share} awake / all awake", ms[f"{share} jaxsleep"] / ms["100% jaxsleep"], limit
+    for (share, limit), how in itertools.product(limits.items(), LOOPS):
+        yield f"{scene}, {share} awake / all awake, {how}", ms[f"{share} {how}"] / ms[f"100% {how}"], limit
 
 
 def towers() -> Iterator[Row]:
-    return by_share("towers", {"100%": 1, "10%": 1, "2%": 1.5})
+    yield from against_native("towers", {"100%": 0.4, "10%": 0.5, "2%": 1})
+    yield from against_all_awake("towers", {"10%": 0.2, "2%": 0.08, "0%": 0.02})
 
 
 def warehouse() -> Iterator[Row]:
-    return by_share("warehouse", {"100%": 2, "10%": 2})
+    yield from against_native("warehouse", {"100%": 0.6, "10%": 1})
+    yield from against_all_awake("warehouse", {"10%": 0.2, "2%": 0.08, "0%": 0.04})
 
 
 def small() -> Iterator[Row]:
     for scene in ("pyramid", "pile", "one_world"):
-        yield f"{scene} / native", against_native(scene, "100%"), 3
+        yield from against_native(scene, {"100%": 1.5})
+
+
+def starts() -> Iterator[Row]:
+    """Each list of first calls shares a cache, which is empty before the first."""
+    mjx = run("measure.py", "mjx")["first call, s"]
+    series = [
+        [("step boxes 64 20 24", "boxes", 0.8), ("step boxes 300 500 100", "other sizes", 0.2)],
+        [
+            ("gradient boxes 64 20 240", "gradient", 2),
+            ("other_gradient boxes 64 20 240", "another loss", 0.4),
+            ("gradient boxes 10 100 100", "gradient, other sizes", 0.4),
+        ],
+        *[[("step humanoid 64 0 24", "humanoid", 2)], [("gradient humanoid 64 0 240", "humanoid's gradient", 5)]]
+        * HUMANOID.exists(),
+    ]
+    for calls in series:
+        with tempfile.TemporaryDirectory() as cache:
+            for arguments, what, limit in calls:
+                seconds = run("starts.py", *arguments.split(), JAXSLEEP_CACHE_DIR=cache)["s"]
+                yield f"{what} / MJX's first call", seconds / mjx, limit
 
 
 def overheads() -> Iterator[Row]:
     ours, mjx = run("measure.py", "towers"), run("measure.py", "mjx")
-    yield "first call / MJX's", ours["first call, s"] / mjx["first call, s"], 1
     yield "all awake / MJX, per world", (ours["100%"] / 1024) / (mjx["100%"] / 64), 0.1
     yield "sleep on / sleep off", ours["100%"] / ours["sleep off"], 1.1
     yield "state, MB", ours["state, MB"], 100
     for edit in ("forces", "resets"):
-        yield f"10% awake with {edit} / without", ours[f"10%, {edit}"] / ours["10%"], 1.5
+        yield f"10% awake with {edit} / without", ours[f"10%, {edit}"] / ours["10%, callback"], 1.5
 
 
 def scaling() -> Iterator[Row]:
@@ -83,19 +106,22 @@ def gradient() -> Iterator[Row]:
     yield "sliding box, worst error", box["worst error"], 0.02
     yield "sliding box / MJX's jacfwd", box["ms"] / theirs["ms"], 0.25
     yield "towers in 64 worlds / forward run", ours["gradient"] / ours["forward"], 7
-    yield "its first call / MJX's sliding box", ours["first call, s"] / theirs["first call, s"], 3
     yield "memory, 10,000 steps / 100", memory["10000"] / memory["100"], 12
 
 
 def devices() -> Iterator[Row]:
-    one, two = (run("measure.py", name)["100%"] for name in ("one_core", "two_devices"))
-    yield "step on two devices / on one core", two / one, 1 / 1.6
+    for name in ("two_cores", "two_devices"):
+        yield (
+            f"{name.replace('_', ' ')} / one core",
+            run("measure.py", name)["100%"] / run("measure.py", "one_core")["100%"],
+            1 / 1.6,
+        )
 
 
 def terrain() -> Iterator[Row]:
     ms = run("terrain.py")
-    yield "step / Rapier's", ms["step"] / ms["Rapier step"], 8
-    yield "10,000 rays / Rapier's", ms["rays"] / ms["Rapier rays"], 3
+    yield "step / Rapier's", ms["step"] / ms["Rapier step"], 1.5
+    yield "10,000 rays / Rapier's", ms["rays"] / ms["Rapier rays"], 1.5
     for what, how in itertools.product(("step", "rays"), ("wider", "finer")):
         yield f"{what}, ten times the triangles, {how}", ms[f"{what}, {how}"] / ms[what], 2
 
@@ -110,11 +136,11 @@ def robots() -> Iterator[Row]:
 
 def cloth() -> Iterator[Row]:
     ms = run("drapes.py")
-    yield "awake / native", ms["awake"] / min(ms["Rapier"], ms["MuJoCo"]), 3
+    yield "awake / native", ms["awake"] / min(ms["Rapier"], ms["MuJoCo"]), 1.5
     yield "asleep / awake", ms["asleep"] / ms["awake"], 0.05
 
 
-SECTIONS = towers, warehouse, small, overheads, scaling, gradient, devices, terrain, robots, cloth
+SECTIONS = towers, warehouse, small, starts, overheads, scaling, gradient, devices, terrain, robots, cloth
 
 
 def main() -> None:
@@ -128,7 +154,7 @@ def main() -> None:
     print(*(f"{package} {version(package)}" for package in ("jax", "rapier3d", "mujoco-core")), sep=", ")
     rows = [(name, *row) for name in options.sections or sections for row in sections[name]()]
     for name, what, figure, limit in rows:
-        print(f"{name:10} {what:40} {figure:8.3f}   limit {limit:<5.3g} {'' if figure <= limit else 'MISSED'}")
+        print(f"{name:10} {what:44} {figure:8.3f}   limit {limit:<5.3g} {'' if figure <= limit else 'MISSED'}")
     if options.plot:
         plot_costs({scene: run("race.py", scene) for scene in ("towers", "warehouse")}, options.plot)
 

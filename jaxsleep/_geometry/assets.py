@@ -106,7 +106,7 @@ class Assets:
         return self._table(self._meshes, dtype)
 
     def shared(self, kinds: tuple[int, ...], dtype: Any) -> list[tuple[np.ndarray, tuple[Any, ...]]]:
-        """The tables that these kinds of shape need, each with a shape in which a name stands for its number of rows."""
+        """The tables that these kinds of shape need, each with its shape, in which the rows have a name."""
         tables = jax.tree.leaves(self.hulls(dtype)) if Geometry.HULL in kinds else []
         tables += jax.tree.leaves(self.meshes(dtype)) if has_meshes(kinds) else []
         return [(x, (f"asset_rows{i}", *x.shape[1:])) for i, x in enumerate(tables)]

@@ -50,7 +50,7 @@ def identity_of(name: str, dtype: np.dtype) -> Any:
 
 
 class Arithmetic:
-    """Emits operations on operands of one type. Each method that does not start with `_` is the primitive of its name."""
+    """Emits operations on operands of one type. Each public method is the primitive of its name."""
 
     def __init__(self, f: Function, dtype: np.dtype, width: int) -> None:
         self._f, self._dtype, self._width, self._type = f, dtype, width, type_of(dtype, width)

@@ -15,7 +15,7 @@ from jaxsleep._native.sizes import Dim, Shape, Size, is_static
 
 
 class Pointer(NamedTuple):
-    """A value of the present function, a constant, or the number of one of the function's arguments, plus so many bytes."""
+    """A value, a constant, or the number of one of the function's arguments, plus so many bytes."""
 
     base: str | Definition | int
     offset: int = 0

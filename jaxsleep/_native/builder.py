@@ -1,4 +1,4 @@
-"""Writes functions as LLVM's text. A function is named by the hash of its text, so that equal ones are compiled once."""
+"""Writes functions as LLVM's text. Each is named by the hash of its text, so that equal ones are compiled once."""
 
 import hashlib
 import struct

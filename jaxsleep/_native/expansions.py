@@ -26,8 +26,8 @@ def _comparable(key: Array) -> Array:
 def _sort(*arrays: Array, dimension: int, is_stable: bool, num_keys: int) -> list[Array]:
     """A bottom-up merge sort of all rows, which is stable. It sorts a permutation, and applies that at the end."""
     moved = [jnp.moveaxis(x, dimension, -1) for x in arrays]
-    keys, length, size = [_comparable(x.ravel()) for x in moved[:num_keys]], moved[0].shape[-1], moved[0].size
-    length, end = jnp.asarray(length, "int32"), jnp.asarray(size, "int32")
+    keys, size = [_comparable(x.ravel()) for x in moved[:num_keys]], moved[0].size
+    length, end = jnp.asarray(moved[0].shape[-1], "int32"), jnp.asarray(size, "int32")
 
     def entry(table: Array, i: Array) -> Array:
         return lax.dynamic_index_in_dim(table, i, keepdims=False, allow_negative_indices=False)

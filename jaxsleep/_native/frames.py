@@ -21,7 +21,7 @@ class Module(NamedTuple):
 
 
 class Frame(Function):
-    """`%arguments` is an array of pointers. The memory from `%stack` on is the function's own, and that of its callees."""
+    """`%arguments` is an array of pointers. The memory from `%stack` on belongs to the function and its callees."""
 
     def __init__(self, module: Module) -> None:
         super().__init__(("ptr %context", "ptr %arguments", "ptr %stack", "i64 %task"))

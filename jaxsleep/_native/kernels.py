@@ -84,7 +84,12 @@ def _kernel(scope: Scope, op: Op) -> list[Table | None]:
     call, lanes, inputs = op.params["call"], tuple(map(size_of, op.params["lanes"])), dict[int, Node]()
     for v, slot in zip(op.inputs, call.operands, strict=True):
         inputs.update(zip(slot.numbers, _columns(_operand(scope, v, slot.axis, lanes), slot.axis), strict=True))
-    nodes, results, targets, roots = _graph(call.program, inputs), _results(scope, op, lanes), [], []
+    nodes, results, targets, roots = (
+        _graph(call.program, inputs),
+        _results(scope, op, lanes),
+        list[Affine](),
+        list[Node](),
+    )
     for table, slot in zip(results, call.results, strict=True):
         if table is not None:
             targets += _columns(table, slot.axis)

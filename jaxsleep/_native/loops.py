@@ -77,7 +77,7 @@ def _axes(shape: Shape, sink: Sink, affine: list[Affine]) -> list[Axis]:
 
 
 class Nest(Function):
-    """Its parameters are the pointers and the sizes that it turns out to need. `arguments` has what to pass for them."""
+    """Its parameters are the pointers and sizes that it turns out to need. `arguments` has what to pass for them."""
 
     def __init__(self, shape: Shape, sink: Sink, lanes: int = LANES) -> None:
         super().__init__()

@@ -166,10 +166,11 @@ def _pad(scope: Scope, op: Op) -> list[Value]:
     starts, steps = list(map(sum, zip(low, before, strict=True))), [gap + 1 for gap in gaps]
     if is_small(shape):
         refs = np.full(shape, scope.small(fill).refs)
-        refs[(*(slice(at, at + n * k, k) for at, n, k in zip(starts, v.shape, steps, strict=True)), ...)] = scope.small(
+        refs[tuple(slice(at, at + n * k, k) for at, n, k in zip(starts, v.shape, steps, strict=True))] = scope.small(
             v
         ).refs
-        return [Small(refs[(*(slice(at, at + n) for at, n in zip(before, out.shape, strict=True)), ...)], out.dtype)]
+        kept = refs[tuple(slice(at, at + n) for at, n in zip(before, out.shape, strict=True))]
+        return [Small(np.asarray(kept), out.dtype)]
     target = scope.copy(scope.table(fill).broadcast(shape))
     scope.write(target.sliced(starts, v.shape, steps), to_write(scope, v))
     return [target.sliced(before, out.shape)]

@@ -137,7 +137,7 @@ class Registers:
 
     def load(self, address: Callable[[int], str], offsets: np.ndarray, dtype: np.dtype) -> Small:
         """Reads the entries at these offsets in bytes, and nothing before the first or after the last."""
-        wanted, refs, size = sorted(set(offsets.ravel().tolist())), {}, dtype.itemsize
+        wanted, refs, size = sorted(set(offsets.ravel().tolist())), dict[int, int](), dtype.itemsize
         while wanted:
             window = [x for x in wanted[:LANES] if x < wanted[0] + LANES * size]
             width, pointer = (window[-1] - window[0]) // size + 1, address(window[0])
@@ -152,7 +152,7 @@ class Registers:
                 first = self._source(_VECTOR, value)
             refs |= {x: first + (x - window[0]) // size for x in window}
             wanted = wanted[len(window) :]
-        return Small(np.array([refs[x] for x in offsets.ravel().tolist()], int).reshape(offsets.shape), dtype)
+        return Small(np.array([refs[x] for x in offsets.ravel().tolist()], np.int64).reshape(offsets.shape), dtype)
 
     def store(self, address: Callable[[int], str], offsets: np.ndarray, x: Small) -> None:
         order = np.argsort(offsets, axis=None)

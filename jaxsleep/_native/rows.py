@@ -13,20 +13,21 @@ from jaxsleep._native.arithmetic import elementwise
 from jaxsleep._native.builder import I32, I64, LANES, Definition, Function, in_memory, literal, type_of
 
 _TILE = 4
-# The table, its row stride and its last row; the row numbers and how many vectors of them; the block and its column stride.
+# The table, its row stride and its last row; the row numbers, and how many vectors of them there are; the block and
+# its column stride.
 _PARAMETERS = "ptr %table", "i64 %stride", "i64 %last", "ptr %index", "i64 %vectors", "ptr %block", "i64 %column"
 
 
 def _transposed(f: Function, kind: str, vectors: list[str]) -> list[str]:
     """Transposes the tile that four vectors have in each group of four lanes."""
 
-    def interleave(a: str, b: str, order: tuple[int, ...]) -> str:
-        return f.shuffle(kind, a, b, [group + i for group in range(0, LANES, _TILE) for i in order])
+    def interleave(two: list[str], order: tuple[int, ...]) -> str:
+        return f.shuffle(kind, two[0], two[1], [group + i for group in range(0, LANES, _TILE) for i in order])
 
     low, high = (0, LANES, 1, LANES + 1), (2, LANES + 2, 3, LANES + 3)
-    pairs = [interleave(*vectors[i : i + 2], order) for order in (low, high) for i in (0, 2)]
+    pairs = [interleave(vectors[i : i + 2], order) for order in (low, high) for i in (0, 2)]
     low, high = (0, 1, LANES, LANES + 1), (2, 3, LANES + 2, LANES + 3)
-    return [interleave(*pairs[i : i + 2], order) for i in (0, 2) for order in (low, high)]
+    return [interleave(pairs[i : i + 2], order) for i in (0, 2) for order in (low, high)]
 
 
 def _each_tile(f: Function, length: int, body: Callable[[str, int], None]) -> None:
@@ -75,8 +76,8 @@ def gather_rows(itemsize: int, length: int) -> Definition:
         place = _by_lane(f, _offsets(f, rows))
 
         def joined(pieces: list[str]) -> str:
-            halves = [f.shuffle(tile, *pieces[i : i + 2], range(2 * _TILE)) for i in (0, 2)]  # type: ignore[call-arg]
-            return f.shuffle(type_of(dtype, 2 * _TILE), *halves, range(LANES))  # type: ignore[call-arg]
+            halves = [f.shuffle(tile, pieces[i], pieces[i + 1], range(2 * _TILE)) for i in (0, 2)]
+            return f.shuffle(type_of(dtype, 2 * _TILE), halves[0], halves[1], range(LANES))
 
         def read(first: str, count: int) -> None:
             # The last tile of a longer row starts early, so that it is whole.

@@ -1,4 +1,4 @@
-"""Where the variables of one block are: in registers, in buffers, or still to be computed. Decides what is done in place."""
+"""Where the variables of a block are: in registers, in buffers, or still to be computed, and what is done in place."""
 
 import collections
 import math

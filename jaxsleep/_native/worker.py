@@ -29,7 +29,7 @@ def main() -> None:
         llvm.set_option("", option)
     triple, name, features = sys.argv[1:]
     machine = llvm.Target.from_triple(triple).create_target_machine(name, features, 1, "pic", "small", jit=True)
-    while sys.stdin.buffer.peek(1):
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         with llvm.create_context() as context, llvm.parse_assembly(pickle.load(sys.stdin.buffer), context) as module:
             module.triple, module.data_layout = triple, str(machine.target_data)
             module.verify()

@@ -102,9 +102,9 @@ def _with_xla(*arrays: Array, call: Call, lanes: tuple[int, ...]) -> list[Array]
 
 def _natively(*arrays: Array, call: Call, lanes: tuple[int, ...]) -> list[Array]:
     """For a call from outside any native program, such as an edit."""
-    if len(call.program.order) <= _SHORT or not (arrays and math.prod(lanes)):
-        return _with_xla(*arrays, call=call, lanes=lanes)
     count = math.prod(lanes)
+    if len(call.program.order) <= _SHORT or not arrays or not count:
+        return _with_xla(*arrays, call=call, lanes=lanes)
 
     def lanes_first(slots: Sequence[Slot]) -> tuple[Slot, ...]:
         return tuple(slot._replace(axis=0 if slot.columns else None) for slot in slots)

@@ -42,7 +42,7 @@ def _as_one_primitive(function: Callable[..., Any], *arguments: Any) -> Any:
     found: list[Any] = []
 
     def changed(*given: Array) -> list[Array]:
-        results, like = jax.tree.flatten(function(*structure.unflatten(given)))
+        results, like = jax.tree.flatten(function(*jax.tree.unflatten(structure, given)))
         places = {id(x): i for i, x in enumerate(given)}
         found.extend([like, [places.get(id(x)) for x in results]])
         return [x for x in results if id(x) not in places]

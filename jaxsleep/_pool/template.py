@@ -60,7 +60,7 @@ def digest_of(function: Callable[..., Any], modes: Sequence[str], *arguments: An
         moved = {i: x for i, x in enumerate(leaves) if is_float(x)}
 
         def of_floats(moved: dict[int, Array]) -> list[Array]:
-            results = inner(*structure.unflatten((dict(enumerate(leaves)) | moved).values()))
+            results = inner(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values()))
             return list(filter(is_float, jax.tree.leaves(results)))
 
         if mode == "forward":

@@ -156,7 +156,7 @@ class Asker:
 
         def restore(_: Sight, arrays: Sequence[Array]) -> tuple[Asker, Sight]:
             own = dataclasses.replace(self, assets=TracedAssets(tables=arrays[len(tables) :]))
-            return own, structure.unflatten(arrays[: len(tables)])
+            return own, jax.tree.unflatten(structure, arrays[: len(tables)])
 
         shapes = [("slots",) if x.ndim == 2 and x.dtype == bool else x.shape[1:] for x in jax.tree.leaves(rows[0])]
         return Template(
