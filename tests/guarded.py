@@ -6,6 +6,7 @@ It is a program of its own, because a stray access ends the process.
 import ctypes
 import mmap
 import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -96,6 +97,7 @@ def gradient(state):
 
 
 def main(rounds, *names):
+    warnings.filterwarnings("error", "jaxsleep has no native code")
     jax.ffi.ffi_call = guarded_call
     scenes = {"everything": lambda: js.replicate(everything(), 3), "warehouse": warehouse}
     for name in names:

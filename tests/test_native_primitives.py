@@ -148,6 +148,8 @@ def arranged(x, y):
         "size": zero + jnp.asarray(x.size, x.dtype),
         "dot": jnp.einsum("nij,nj->ni", x, y),
         "dot over rows": jnp.einsum("nij,nk->kij", x, y),
+        "empty dot": jnp.einsum("nij,nj->ni", x[..., :0], y[:, :0]),
+        "empty sum": x[:, :0].sum(1),
         "sort": jnp.stack(lax.sort([y[:, 0], y[:, 1], y[:, 2]], num_keys=2)),
         "sort rows": jnp.sort(x, 1),
         "prod": jnp.sign(x).prod((0, 2)),

@@ -12,6 +12,8 @@ from jaxsleep._pool.lists import Rows
 
 _Ends = Callable[[Array], Array]
 
+_MOST_ROUNDS = 64  # every two halve the sets; an edge to a node that is not listed, in a damaged state, never settles
+
 
 def components(parent: Array, nodes: Rows, edges: Sequence[tuple[Rows, _Ends]]) -> Array:
     """Points each listed node at the lowest node of its component.
@@ -34,11 +36,12 @@ def components(parent: Array, nodes: Rows, edges: Sequence[tuple[Rows, _Ends]]) 
         new = take(parent, old)
         return put(parent, rows, new), changed | (used(rows) & (new != old)).any()
 
-    def merge(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def merge(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         parent, hooked = carry[0], jnp.bool_(False)
         for listed, ends in edges:
             parent, hooked = listed.fold(functools.partial(hook, ends), (parent, hooked))
         flatten = lax.while_loop(lambda c: c[1], lambda c: nodes.fold(jump, (c[0], jnp.bool_(False))), (parent, hooked))
-        return flatten[0], hooked
+        return flatten[0], hooked, carry[2] + 1
 
-    return lax.while_loop(lambda c: c[1], merge, (parent, any_of(listed.count > 0 for listed, _ in edges)))[0]
+    start = parent, any_of(listed.count > 0 for listed, _ in edges), jnp.int32(0)
+    return lax.while_loop(lambda c: c[1] & (c[2] < _MOST_ROUNDS), merge, start)[0]

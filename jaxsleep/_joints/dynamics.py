@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._joints.algebra import combined, contract, picked
+from jaxsleep._joints.algebra import contract, picked
 from jaxsleep._joints.kinematics import Placed, Skeleton, shifted
 from jaxsleep._math import (
     Scalar,
@@ -48,18 +48,12 @@ def _wrench(inertia: Inertia, center: Vec, motion: Vec, acceleration: Vec) -> Ve
     return vec(*wrench[:3], *wrench[3:] + cross(twist[3:], inertia.times(twist)[3:]))
 
 
-def by_freedom(jacobian: Array) -> Array:
-    """As (tree, freedom, node × 6)."""
-    return jacobian.transpose(0, 3, 2, 1).reshape(len(jacobian), jacobian.shape[3], -1)
-
-
-def twists_of(transposed: Array, velocity: Array) -> Array:
-    """It takes the Jacobian `by_freedom`."""
-    return combined(velocity, transposed).reshape(len(transposed), -1, 6)
+def twists_of(jacobian: Array, velocity: Array) -> Array:
+    return contract("tckn,tn->tkc", jacobian, velocity)
 
 
 def forces_of(jacobian: Array, wrenches: Array) -> Array:
-    return jnp.sum(combined(wrenches.swapaxes(1, 2), jacobian), 1)
+    return contract("tckn,tkc->tn", jacobian, wrenches)
 
 
 class Dynamics(NamedTuple):

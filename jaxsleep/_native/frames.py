@@ -82,7 +82,7 @@ class Frame(Function):
         self.call(definition.name, "void", *arguments)
 
     def run_loop(self, shape: Shape, sink: Sink, lanes: int = LANES, shared: bool = False) -> None:
-        if 0 not in (size for axis, size in enumerate(shape) if axis not in sink.inner):
+        if 0 not in shape:
             nest = Nest(shape, sink, lanes)
             arguments = (
                 ("i64", self.size(x)) if isinstance(x, Size) else ("ptr", self.pointer(*x)) for x in nest.arguments

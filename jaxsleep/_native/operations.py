@@ -198,6 +198,8 @@ def _empty(scope: Scope, op: Op) -> list[Value]:
 
 
 def _reduced(scope: Scope, name: str, table: Table, axes: Sequence[int], out: Var) -> Table:
+    if 0 in table.shape:
+        return Table(out.shape, Constant(out.dtype, identity_of(name, out.dtype)))
     target, kept = scope.allocate(out.shape, out.dtype), itertools.count()
     view = target.rearranged(table.shape, [None if a in axes else next(kept) for a in range(len(table.shape))]).view
     scope.f.run_loop(table.shape, Reduce(name, view, table.node, axes))
@@ -207,9 +209,7 @@ def _reduced(scope: Scope, name: str, table: Table, axes: Sequence[int], out: Va
 @rule(*(f"reduce_{name}" for name in _REDUCTIONS))
 def _reduce(scope: Scope, op: Op) -> list[Value]:
     (v,), (out,), name = op.inputs, op.outputs, _REDUCTIONS[op.name.removeprefix("reduce_")]
-    if 0 in v.shape:
-        return [Table(out.shape, Constant(out.dtype, identity_of(name, out.dtype)))]
-    if is_small(v.shape):
+    if is_small(v.shape) and v.size:
         return [scope.registers.reduce(name, scope.small(v), op.params["axes"], out.shape)]
     return [_reduced(scope, name, scope.table(v), op.params["axes"], out)]
 

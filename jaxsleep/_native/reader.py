@@ -111,7 +111,7 @@ class Reader:
             return self._cond(inputs[0], inputs[1:], params["branches"])
         if name == "scan":
             return self._scan(inputs, outputs, params)
-        return self.apply(name, inputs, outputs, **params)
+        return self.apply("empty" if name == "empty2" else name, inputs, outputs, **params)
 
     def _block(self, jaxpr: Any, arguments: Sequence[Var]) -> Block:
         inner = Reader(self.constants)

@@ -13,7 +13,7 @@ from jaxsleep._constants import LINK_SLACK
 from jaxsleep._flags import Kind
 from jaxsleep._joints import laws
 from jaxsleep._joints.algebra import combined, contract, diagonal, inverted, picked, times, upright
-from jaxsleep._joints.dynamics import Dynamics, Inertia, by_freedom, forces_of, twists_of
+from jaxsleep._joints.dynamics import Dynamics, Inertia, forces_of, twists_of
 from jaxsleep._joints.kinematics import LAYOUT, Skeleton, as_motions, on_freedoms, with_derived
 from jaxsleep._joints.laws import Bounded, Sweep
 from jaxsleep._math import (
@@ -47,7 +47,6 @@ def scratch_shapes(trees: Trees) -> dict[str, tuple[int, ...]]:
     nodes, coordinates, freedoms = trees.above.shape[-1], trees.axes.shape[-1], trees.coupling.shape[-1]
     shapes = {
         "jacobian": (6, nodes, freedoms),
-        "transposed": (freedoms, nodes * 6),
         "inverse": (freedoms, freedoms),
         "rates": trees.coupling.shape[-2:],
     }
@@ -131,7 +130,7 @@ _SKELETON = {"tree": LAYOUT + " twists", "base": "snapshot center_of_mass kind",
         "lane": "shares struck",
     },
     writes={
-        "system": "jacobian transposed inverse rates force first velocity position compliance saturates carried "
+        "system": "jacobian inverse rates force first velocity position compliance saturates carried "
         "lacking inertia places law substep held",
         "solver": "twist travel response",
     },
@@ -183,7 +182,6 @@ def load_tree(
     carried = skeleton.twists(placed, carrying)
     system = {
         "jacobian": jacobian,
-        "transposed": by_freedom(jacobian),
         "inverse": inverse,
         "rates": rates,
         "force": forces_of(jacobian, applied),
@@ -200,12 +198,12 @@ def load_tree(
         "substep": substep,
         "held": stacked(vec(axis.warm[..., 0] * substep, axis.warm[..., 1] * substep, drive)),
     }
-    twists = twists_of(system["transposed"], first) + carried
+    twists = twists_of(jacobian, first) + carried
     response = _responses(jacobian, inverse, sides.mass, now.radius, lane.shares)
     return {"system": system, "solver": {"twist": twists, "travel": twists, "response": response}}
 
 
-_SYSTEM = "jacobian transposed inverse rates position carried law substep saturates"
+_SYSTEM = "jacobian inverse rates position carried law substep saturates"
 
 
 def _positions(system: Any) -> Array:
@@ -231,7 +229,7 @@ def _swept(
 
 
 def _twists(system: Any, velocity: Array) -> Array:
-    return twists_of(system.transposed, velocity) + system.carried
+    return twists_of(system.jacobian, velocity) + system.carried
 
 
 @kernel(
@@ -299,7 +297,7 @@ def settle_tree(sweep: Sweep, system: Any, solver: Any) -> Groups:
 def _reactions(skeleton: Skeleton, system: Any, mass: Array, blows: Array, dt: Array) -> Array:
     """Each joint gives the links beyond it what they needed and got from nowhere else."""
     change = Inertia(mass, columns(system.inertia)).times(
-        columns(twists_of(system.transposed, system.velocity - system.first))
+        columns(twists_of(system.jacobian, system.velocity - system.first))
     )
     wrench = columns(system.lacking) + (change - columns(system.received + blows)) * reciprocal(dt)
     center, anchor = columns(system.places[..., :3]), columns(system.places[..., 3:])
@@ -318,7 +316,7 @@ _MOTION = "position residual orientation velocity angular_velocity"
         "sides": "mass center_of_mass",
         "body": _MOTION,
         "solver": "blow impulse",
-        "system": "jacobian transposed rates law substep position first velocity travel held lacking received "
+        "system": "jacobian rates law substep position first velocity travel held lacking received "
         "inertia places wanted saturates drive force",
     },
     writes={"body": _MOTION, "axis": "position velocity warm", "joint": "reaction restless", "tree": "twists"},
