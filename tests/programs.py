@@ -15,6 +15,8 @@ WITH_XLA = {
 
 def python(*arguments, cwd=ROOT, **variables):
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
-    result = subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
+    result = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True, timeout=600
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout

@@ -291,10 +291,10 @@ def test_gradients_in_poses_and_sizes_agree_with_differences(names):
     other = next(i for i, shape in enumerate(SHAPES) if type(shape) is type(b))
     state, x = yard.build(), np.zeros(11, "float32")
     found = np.asarray(with_jacobian(x, state, other)[1])
-    near, wide = (differences(lambda x: np.asarray(with_jacobian(x, state, other)[0]), x, h) for h in (2e-3, 5e-3))
-    assert found[:3] == approx(near[:3], abs=0.01)
-    # A normal is good to a few milliradians, so over the shorter step its difference is mostly rounding.
-    assert found[3:] == approx(wide[3:], abs=0.5, rel=0.1)
+    each = [differences(lambda x: np.asarray(with_jacobian(x, state, other)[0]), x, h) for h in (2e-3, 3e-3, 4e-3)]
+    assert found[:3] == approx(each[0][:3], abs=0.01)
+    # A normal is good to a few milliradians, so any one of its differences may be off by rounding.
+    assert found[3:] == approx(np.median(each, 0)[3:], abs=0.5, rel=0.1)
 
 
 @pytest.mark.parametrize(

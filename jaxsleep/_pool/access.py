@@ -80,6 +80,13 @@ def add(table: Array, index: Index, rows: Any) -> Array:
     return combine("add", table, index, rows)
 
 
+def add_by_lane(table: Array, index: Index, rows: Any) -> Array:
+    """`add` with all sides of a lane before the next lane, so that a sum does not depend on where a chunk ends."""
+    if isinstance(index, Array) and index.ndim == 2:
+        index, rows = index.T, rows.swapaxes(0, 1)
+    return add(table, index, rows)
+
+
 def combine(operation: str, table: Array, index: Array, rows: Any) -> Array:
     """Scatters with "set", "add", "min" or "max"."""
     rows = jnp.broadcast_to(jnp.asarray(rows, table.dtype), index.shape + table.shape[1:])

@@ -14,7 +14,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxsleep._pool import lanes
-from jaxsleep._pool.access import Block, Index, add, lane_axis, or_zero, put, scratch, take
+from jaxsleep._pool.access import Block, Index, add, add_by_lane, lane_axis, or_zero, put, scratch, take
 from jaxsleep._pool.kernel import Groups, Kernel, Names, floats, merged
 from jaxsleep._pool.lists import count_chunks, count_up
 
@@ -40,6 +40,7 @@ class Pass(struct.PyTreeNode):
     openings: tuple[Kernel, ...] = struct.field(pytree_node=False, default=())
     single: bool = struct.field(pytree_node=False, default=False)  # see `Rows`
     grain: int = struct.field(pytree_node=False, default=0)  # see `count_up`
+    clashes: bool = struct.field(pytree_node=False, default=False)  # several lanes may add to one row
 
     @property
     def reads(self) -> Names:
@@ -81,9 +82,9 @@ def _unless_nowhere(rows: Groups, visit: Visit) -> Groups:
     return {key: {name: or_zero(x, visit.rows[key]) for name, x in group.items()} for key, group in rows.items()}
 
 
-def _scatter(tables: Groups, visit: Visit, rows: Groups, adds: Names) -> Groups:
+def _scatter(tables: Groups, visit: Visit, rows: Groups, adds: Names, adder: Any = add) -> Groups:
     def write(key: str, name: str) -> Array:
-        return (add if (key, name) in adds else put)(tables[key][name], visit.rows[key], rows[key][name])
+        return (adder if (key, name) in adds else put)(tables[key][name], visit.rows[key], rows[key][name])
 
     return merged(tables, {key: {name: write(key, name) for name in group} for key, group in rows.items()})
 
@@ -145,7 +146,7 @@ def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, lis
         rows = _gather(_pick(merged(tables, changing), step.reads), visit)
         tape = jax.tree.map(lambda t, x: put(t, entry, x), tape, _pick(rows, _names(tape)))
         results = _apply(step, visit, rows)
-        return _scatter(changing, visit, results, step.kernel.adds), tape
+        return _scatter(changing, visit, results, step.kernel.adds, add_by_lane if step.clashes else add), tape
 
     def run_round(round: Array, carry: tuple[Groups, list[Groups]]) -> tuple[Groups, list[Groups]]:
         changing, tapes = carry[0], []
