@@ -1,5 +1,7 @@
 """The benchmark's workloads as jaxsleep states."""
 
+import pickle
+
 import jax
 import numpy as np
 
@@ -25,5 +27,10 @@ def build_world(workload: Workload, **settings: object) -> js.State:
 
 def build(batch: list[Workload], **settings: object) -> js.State:
     """One world as it is, and several as a batch."""
-    worlds = [build_world(workload, **settings) for workload in batch]
-    return worlds[0] if len(worlds) == 1 else jax.tree.map(lambda *x: jax.numpy.asarray(np.stack(x)), *worlds)
+    if len(batch) == 1:
+        return build_world(batch[0], **settings)
+    keys = [pickle.dumps(workload) for workload in batch]
+    distinct = {
+        key: jax.device_get(build_world(x, **settings)) for key, x in dict(zip(keys, batch, strict=True)).items()
+    }
+    return jax.tree.map(lambda *x: jax.numpy.asarray(np.stack(x)), *map(distinct.get, keys))
