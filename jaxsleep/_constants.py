@@ -1,6 +1,7 @@
 """Every tuned number, with its unit and reason. A *width* is the smallest extent of the smaller body of a pair."""
 
 FAR = 1e9  # m; beyond any scene, and finite so that arithmetic on it stays finite
+KEPT_PROGRAMS = 16  # that call a user's functions; a loop that passes a new lambda each time must not fill the memory
 
 # Collision
 POINTS = 4  # per manifold

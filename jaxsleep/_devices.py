@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxsleep._constants import KEPT_PROGRAMS
 from jaxsleep._state import State, batch_shape
 
 T = TypeVar("T")
@@ -69,11 +70,11 @@ def _placed(tree: T, sharding: NamedSharding) -> T:
     return jax.jit(_same, out_shardings=sharding)(tree)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _sharded(function: Callable[..., Any], mesh: Mesh, arguments: Any) -> Any:
+@functools.lru_cache(KEPT_PROGRAMS)
+def _sharded(function: Callable[..., Any], mesh: Mesh) -> Callable[[Any], Any]:
     each = jax.vmap(lambda arguments: function(*arguments["args"], **arguments["kwargs"]))
     spec = PartitionSpec(_AXIS)
-    return jax.shard_map(each, mesh=mesh, in_specs=(spec,), out_specs=spec, check_vma=False)(arguments)
+    return jax.jit(jax.shard_map(each, mesh=mesh, in_specs=(spec,), out_specs=spec, check_vma=False))
 
 
 def distribute(function: Callable[..., T], mesh: Mesh | None = None) -> Callable[..., T]:
@@ -96,7 +97,7 @@ def distribute(function: Callable[..., T], mesh: Mesh | None = None) -> Callable
         if spare := -worlds % len(devices):
             arguments = _resized(arguments, worlds + spare)
         # Placed first, so that a fresh batch and the result of an earlier call share a compilation.
-        results = _sharded(static, line, _placed(arguments, NamedSharding(line, PartitionSpec(_AXIS))))
+        results = _sharded(static, line)(_placed(arguments, NamedSharding(line, PartitionSpec(_AXIS))))
         return _resized(results, worlds) if spare else results
 
     return distributed

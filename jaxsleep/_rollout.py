@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxsleep._batch import each_world
 from jaxsleep._config import whole_number
+from jaxsleep._constants import KEPT_PROGRAMS
 from jaxsleep._frames import default_frame
 from jaxsleep._pool.overwrite import overwrite_worlds
 from jaxsleep._progress import report_progress
@@ -21,7 +22,6 @@ from jaxsleep._step import step, take_steps
 # even a batch of a thousand can afford it.
 _KEPT_STEPS = 16
 _KEPT_BYTES = 2**21
-_KEPT_PROGRAMS = 16  # with callbacks; a loop that passes a new lambda each time must not fill the memory
 
 
 _Body = Callable[[Any, Any], tuple[Any, Any]]
@@ -134,7 +134,7 @@ def _run_world(program: _Program, state: State, inputs: Any) -> tuple[State, Any
     return state if program.until is None else with_ledger(state, paused=False), frames
 
 
-@functools.lru_cache(_KEPT_PROGRAMS)
+@functools.lru_cache(KEPT_PROGRAMS)
 def _compiled(program: _Program) -> Callable[[State, Any], tuple[State, Any]]:
     """Each has a `jit` of its own, whose executables go with it. A shared one would keep those of every lambda."""
     return jax.jit(functools.partial(each_world, functools.partial(_run_world, program)))

@@ -7,6 +7,8 @@ import pytest
 
 # Compiling dominates, so results are kept between runs, and shared with the programs that tests start.
 os.environ.setdefault("JAXSLEEP_CACHE_DIR", str(Path(__file__).parents[1] / ".cache"))
+# The tests compile many small programs around the native calls, and run each briefly.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 

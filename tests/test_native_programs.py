@@ -66,6 +66,7 @@ def test_hooks_are_known_by_what_they_compute():
     assert [compilations(lambda: slide(friction)) for friction in (0.25, 0.25, 0.5)] == [1, 0, 1]  # noqa: B023
 
 
+@pytest.mark.story
 def test_hook_with_an_unknown_primitive_gets_xla_and_one_warning():
     def filter_pair(pair, _):
         return jax.lax.top_k(pair.position_b, 1)[0][0] > 100
@@ -144,16 +145,24 @@ def test_islands_that_threads_share_move_as_in_a_run_that_shares_nothing():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
-def test_new_lambda_in_every_call_leaks_no_mappings(monkeypatch):
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda batch: js.advance(batch, 2, before_step=lambda state, _: state.replace(gravity=-state.gravity)),
+        lambda batch: js.distribute(lambda state: 2 * state.gravity)(batch),
+    ],
+)
+def test_new_lambda_in_every_call_leaks_no_mappings(call):
     def mappings_after(calls):
         for _ in range(calls):
-            js.advance(state, 2, before_step=lambda state, _: state.replace(gravity=-state.gravity))
+            call(batch)
         return len(Path("/proc/self/maps").read_text().splitlines())
 
-    state = one_cube()
+    batch = js.replicate(one_cube(), 1)
     assert -mappings_after(20) + mappings_after(16) < 16
 
 
+@pytest.mark.story
 def test_compiling_is_announced_once_on_a_terminal_and_a_later_process_traces_nothing(tmp_path):
     def announcements(bodies, forbidden):
         program = f"""import jaxsleep as js

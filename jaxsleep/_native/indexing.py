@@ -225,6 +225,8 @@ def _scratch(scope: Scope, op: Op) -> list[Value]:
     """Fills only so many rows, and the last."""
     (count,), (out,), f = op.inputs, op.outputs, scope.f
     table = scope.allocate(out.shape, out.dtype, row_major=is_static(out.shape))
+    if 0 in out.shape:
+        return [table]
     assert op.params["fill"] == 0 or table.dtype == I32
     row = math.prod(out.shape[1:]) * out.dtype.itemsize
     rows = f.integer(
