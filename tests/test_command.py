@@ -29,7 +29,7 @@ def test_demo_tells_its_story_with_no_extra_and_saves_a_replay_with_one(tmp_path
     asleep = counts.index(0)
     assert (counts[0], counts[asleep + 1], max(counts[asleep:]), counts[-1]) == (21, 1, 6, 1)
     assert "15 boxes slept through" in bare
-    assert saving.strip().splitlines()[:-1] == bare.splitlines()[:-1]
+    assert saving.lstrip("\n").splitlines()[:-1] == bare.splitlines()[:-1]
     assert "6 of 21 awake" in (tmp_path / "towers.html").read_text("utf-8")
 
 
