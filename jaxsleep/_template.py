@@ -19,7 +19,7 @@ from jaxsleep._state import State, has_parts, has_soft, has_trees
 
 _AWAKE = 512  # bodies in a group of worlds; the solver's tables for so many stay in the second cache
 _LEAST, _MOST = 128, 8192  # bodies in a group, awake or not
-_GROUPS = 12  # that a batch is cut into at least, if it is large enough, so that no thread waits long for the last
+_GROUPS = 6  # that a batch is cut into at least, if it is large enough, so that threads share even a quiet one
 
 
 def _row_names(state: State) -> dict[int, str]:
