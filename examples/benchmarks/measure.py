@@ -104,8 +104,7 @@ def edit_cases(batch: js.State, steps: int) -> dict[str, tuple[Runner, js.State]
         due = state.user["world"] % 260 == 5 * t + 1
         return js.where(due, resting.replace(user=state.user), state)
 
-    callbacks = {"callback": lambda state, _: state, "forces": push, "resets": reset}
-    return {f"10%, {name}": (stepper(steps, callback), batch) for name, callback in callbacks.items()}
+    return {"10%, forces": (stepper(steps, push), batch), "10%, resets": (stepper(steps, reset), batch)}
 
 
 def falling(boxes: int) -> js.State:

@@ -88,7 +88,7 @@ def overheads() -> Iterator[Row]:
     yield "sleep on / sleep off", ours["100%"] / ours["sleep off"], 1.1
     yield "state, MB", ours["state, MB"], 100
     for edit in ("forces", "resets"):
-        yield f"10% awake with {edit} / without", ours[f"10%, {edit}"] / ours["10%, callback"], 1.5
+        yield f"10% awake with {edit} / without", ours[f"10%, {edit}"] / ours["10%"], 1.5
 
 
 def scaling() -> Iterator[Row]:
