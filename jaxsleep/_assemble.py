@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxsleep._collision.filters import filter_words
-from jaxsleep._collision.tree import Levels
+from jaxsleep._collision.tree import REBUILD_MOVES, Levels
 from jaxsleep._constants import PAIRS_PER_BODY, TRIANGLES
 from jaxsleep._edits.arguments import Values, namespace
 from jaxsleep._geometry.hierarchy import EMPTY
@@ -81,7 +81,7 @@ def assemble(rows: Values, colliders: Values, pairs: int, **world: Any) -> State
             pairs_lost=zero,
             awake_bodies=zero,
             islands=zero,
-            tree_moves=zero + count,
+            tree_moves=zero + REBUILD_MOVES * count,
             **ledger,
         ),
         faults=Faults(*(zero + np.full(len(Status), x, "int32") for x in (0, -1))),
