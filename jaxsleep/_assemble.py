@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsleep._collision.filters import filter_words
 from jaxsleep._collision.tree import REBUILD_MOVES, Levels
-from jaxsleep._constants import PAIRS_PER_BODY, TRIANGLES
+from jaxsleep._constants import BACKLOG, PAIRS_PER_BODY, TRIANGLES
 from jaxsleep._edits.arguments import Values, namespace
 from jaxsleep._geometry.hierarchy import EMPTY
 from jaxsleep._geometry.kinds import has_meshes
@@ -50,6 +50,10 @@ def blank_pairs(count: int, dtype: Any, static: Static, parts: bool) -> Pairs:
     )
 
 
+def blank_backlog(colliders: int, pairs: int) -> np.ndarray:
+    return np.zeros((max(1, min(colliders * (colliders - 1) // 2, BACKLOG * pairs)), 2), "int32")
+
+
 def blank_tree(colliders: int, dtype: Any, rig: Rig | None) -> Tree:
     arrays: Values = {name: np.arange(colliders, dtype="int32") for name in ("order", "place")}
     arrays |= {
@@ -65,19 +69,25 @@ def bodies_of(rows: Values) -> Bodies:
     return Bodies(**rows, seen=seen)
 
 
-def assemble(rows: Values, colliders: Values, pairs: int, **world: Any) -> State:
-    """`world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`, and may give `rig`, `sites` and `soft`."""
+def assemble(rows: Values, colliders: Values, pairs: int, chosen: bool, **world: Any) -> State:
+    """`world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`, and may give `rig`, `sites` and `soft`.
+
+    `chosen` says whether the number of pairs is the user's.
+    """
     count, dtype = len(colliders["kind"]), rows["mass"].dtype
     zero: Any = np.int32(0)
     ledger: Values = {"seen": None, "time_residual": np.zeros((), dtype), "paused": np.False_, "eventful": np.False_}
+    ledger["chosen"] = np.bool_(chosen)
     state = State(
         bodies=bodies_of(rows),
         colliders=Colliders(**colliders),
         tree=blank_tree(count, dtype, world.get("rig")),
         pairs=blank_pairs(pairs, dtype, world["static"], "body" in colliders),
+        backlog=blank_backlog(count, pairs),  # type: ignore[arg-type]
         ledger=Ledger(
             pairs=zero,
             pair_reach=zero,
+            backlog=zero,
             pairs_lost=zero,
             awake_bodies=zero,
             islands=zero,

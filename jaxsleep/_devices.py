@@ -10,6 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxsleep._constants import KEPT_PROGRAMS
+from jaxsleep._overflow import refuse_lost_contacts
 from jaxsleep._state import State, batch_shape
 
 T = TypeVar("T")
@@ -98,6 +99,6 @@ def distribute(function: Callable[..., T], mesh: Mesh | None = None) -> Callable
             arguments = _resized(arguments, worlds + spare)
         # Placed first, so that a fresh batch and the result of an earlier call share a compilation.
         results = _sharded(static, line)(_placed(arguments, NamedSharding(line, PartitionSpec(_AXIS))))
-        return _resized(results, worlds) if spare else results
+        return refuse_lost_contacts(_resized(results, worlds) if spare else results)
 
     return distributed

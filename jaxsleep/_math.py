@@ -310,10 +310,15 @@ def rotation_matrix(q: Vec) -> Vec:
 
 
 def turned(q: Vec, angle: Vec) -> Vec:
-    """`q` after a rotation by the world-frame vector `angle`, to 0.01% up to one radian."""
-    # A series for tan(a / 2) / a needs no trigonometry, and is smooth at zero.
+    """`q` after a rotation by the world-frame vector `angle`, of any length."""
+    # A series for the tangent of an eighth of the angle needs no trigonometry, and is smooth at zero.
+    size = norm(angle)
+    angle = angle * (1 - ratio(2 * math.pi * lax.floor(size / (2 * math.pi) + 0.5), size))
     square = dot(angle, angle)
-    return unit(compose(vec(1.0, *angle * (0.5 + square * (1 / 24 + square * (1 / 240 + square * 17 / 40320)))), q))
+    cosine, sine = 1.0, 1 / 8 + square * (1 / 1536 + square * (1 / 245760 + square * 17 / (315 * 8**7)))
+    for _ in range(2):
+        cosine, sine = cosine * cosine - sine * sine * square, 2 * cosine * sine
+    return unit(compose(vec(cosine, *angle * sine), q))
 
 
 def exponential(angle: Vec) -> Vec:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsleep._assemble import blank_pairs, blank_tree, bodies_of, default_pairs
+from jaxsleep._assemble import blank_backlog, blank_pairs, blank_tree, bodies_of, default_pairs
 from jaxsleep._batch import each_world
 from jaxsleep._collision.tree import FAN, Levels
 from jaxsleep._config import Capacity
@@ -86,7 +86,10 @@ def _grow(state: State, slots: int, colliders: int, pairs: int, particles: int) 
     more = blank_pairs(pairs - old_pairs, dtype, state.static, parts)
     table = state.pairs.replace(colliders=jnp.asarray(moved)[state.pairs.colliders]) if parts else state.pairs
     table = append(table, dataclasses.replace(more, free=more.free + old_pairs))
-    state = dataclasses.replace(state, bodies=bodies, colliders=columns, tree=tree, pairs=table)
+    backlog = (
+        jnp.asarray(blank_backlog(colliders, pairs)).at[: len(state.backlog)].set(jnp.asarray(moved)[state.backlog])
+    )
+    state = dataclasses.replace(state, bodies=bodies, colliders=columns, tree=tree, pairs=table, backlog=backlog)
 
     if state.rig is not None:
         links = jax.tree.map(
@@ -114,7 +117,8 @@ def _grow(state: State, slots: int, colliders: int, pairs: int, particles: int) 
     state = with_bodies(
         state, pending=bodies.pending | (lost & bodies.alive).astype("uint8") * (Pending.VISIT | Pending.REFRESH)
     )
-    state = with_ledger(state, pairs=jnp.where(lost, 0, state.ledger.pairs), pairs_lost=0)
+    counts = {name: jnp.where(lost, 0, x) for name, x in state.ledger.pick("pairs", "backlog").items()}
+    state = with_ledger(state, **counts, pairs_lost=0)
     return state.replace(status=state.status & ~int(Status.CONTACT_OVERFLOW | Status.BODY_OVERFLOW))
 
 
@@ -156,7 +160,8 @@ def resize(state: State, capacity: Capacity) -> State:
     particles = state.particles.alive.shape[-1]
     if state.soft is not None and capacity.spare_particles is not None:
         particles = max(particles, _most_in_use(state.soft.particles.soft >= 0) + capacity.spare_particles)
-    return _resize(state, slots, colliders, capacity.contacts or max(pairs, default), particles)
+    state = _resize(state, slots, colliders, capacity.contacts or max(pairs, default), particles)
+    return state if capacity.contacts is None else with_ledger(state, chosen=True)
 
 
 def _most_in_use(mask: jax.Array) -> int:

@@ -13,6 +13,7 @@ from jaxsleep._batch import each_world
 from jaxsleep._config import whole_number
 from jaxsleep._constants import KEPT_PROGRAMS
 from jaxsleep._frames import default_frame
+from jaxsleep._overflow import refuse_lost_contacts
 from jaxsleep._pool.overwrite import overwrite_worlds
 from jaxsleep._progress import report_progress
 from jaxsleep._state import State, batch_shape, check_state, on_stepped_part, with_ledger
@@ -200,8 +201,8 @@ def advance(
     """
     program, inputs = _checked(state, _Program(steps, before_step, until, progress=progress), inputs)
     if before_step is None and until is None and not progress:
-        return on_stepped_part(lambda state: _just_step(state, program.steps), state)
-    return _compiled(program)(state, inputs)[0]
+        return refuse_lost_contacts(on_stepped_part(lambda state: _just_step(state, program.steps), state))
+    return refuse_lost_contacts(_compiled(program)(state, inputs)[0])
 
 
 def rollout(
@@ -222,4 +223,4 @@ def rollout(
     """
     observe = default_frame if observe is None else observe
     program, inputs = _checked(state, _Program(steps, before_step, until, observe, every, progress), inputs)
-    return _compiled(program)(state, inputs)
+    return refuse_lost_contacts(_compiled(program)(state, inputs))

@@ -390,6 +390,7 @@ class Scene:
             rounded(rows, dtype),
             rounded(colliders, dtype),
             self._capacity.contacts or default_pairs(len(colliders["kind"]), sum(int(is_mesh(x).sum()) for x in kinds)),
+            self._capacity.contacts is not None,
             **rounded(self._world, dtype),
             sleep=Sleep(**numbers),
             shapes=rounded(self._shape_table(parts), dtype),

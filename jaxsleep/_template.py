@@ -25,7 +25,7 @@ _GROUPS = 6  # that a batch is cut into at least, if it is large enough, so that
 def _row_names(state: State) -> dict[int, str]:
     """The name of the number of rows, for each table by its `id`."""
     colliders = "colliders" if has_parts(state) else "slots"
-    tables: dict[str, Any] = {"slots": [state.bodies], "pairs": [state.pairs]}
+    tables: dict[str, Any] = {"slots": [state.bodies], "pairs": [state.pairs], "entries": [state.backlog]}
     tables.setdefault(colliders, []).extend([state.colliders, state.tree])
     tables[f"{FAN}*branches"] = state.tree.nodes
     if (rig := state.rig) is not None:

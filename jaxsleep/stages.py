@@ -15,6 +15,7 @@ from jaxsleep import _step
 from jaxsleep._active import Active
 from jaxsleep._collision.snapshots import take_snapshots
 from jaxsleep._flags import Pending, has
+from jaxsleep._overflow import refuse_lost_contacts
 from jaxsleep._pool.pool import Mode, Pool
 from jaxsleep._pool.pooled import pooled
 from jaxsleep._pool.template import Template
@@ -53,7 +54,7 @@ def _template(state: State, notes: None, modes: Any) -> Template:
 
 def _run(stage: _Stage, state: State) -> State:
     check_state(state)
-    return on_stepped_part(_compiled(stage), state)
+    return refuse_lost_contacts(on_stepped_part(_compiled(stage), state))
 
 
 def _paid(worlds: State, active: Active, bit: int, unless: int = 0) -> State:

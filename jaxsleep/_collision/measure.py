@@ -30,8 +30,18 @@ from jaxsleep._math import (
     rotate,
     rotation_matrix,
     select,
+    total,
 )
 from jaxsleep._records import Manifold, Snapshot
+
+
+def impact_speed(acceleration: Scalar, world: Any) -> Scalar:
+    """The least speed of an impact. A resting point could close more slowly."""
+    return IMPACT_STEPS * world.dt * maximum(norm(world.gravity), abs(acceleration)) + IMPACT_LEAST
+
+
+def time_to_close(gap: Scalar, speed: Scalar, acceleration: Scalar) -> Scalar:
+    return ratio(2 * gap, root(speed * speed - 2 * acceleration * gap) - speed)
 
 
 class Measure(NamedTuple):
@@ -49,19 +59,17 @@ class Measure(NamedTuple):
 
     def closing_fast(self, world: Any) -> Vec:
         """Whether each point closes faster than a resting one could."""
-        threshold = IMPACT_STEPS * world.dt * maximum(norm(world.gravity), abs(self.acceleration)) + IMPACT_LEAST
-        return Vec(speed < -threshold for speed in self.speeds)
+        return Vec(speed < -impact_speed(self.acceleration, world) for speed in self.speeds)
 
     def hits(self, world: Any) -> Vec:
         return Vec(fast & (gap < 0) for fast, gap in zip(self.closing_fast(world), self.gaps_at(world.dt), strict=True))
 
     def impact_time(self, world: Any) -> Scalar:
-        """When the first point hits, or dt."""
+        """When the first point hits, or dt. For one that has sunk in since the last step, it is negative."""
 
         def when(hit: Scalar, gap: Scalar, speed: Scalar) -> Scalar:
-            gap = select(hit, gap, 0.0)
-            time = ratio(2 * gap, root(speed * speed - 2 * self.acceleration * gap) - speed)
-            return select(hit, clip(time, 0.0, world.dt), world.dt)
+            time = time_to_close(select(hit, gap, 0.0), speed, self.acceleration)
+            return select(hit, clip(time, -world.dt, world.dt), world.dt)
 
         return least(map(when, self.hits(world), self.gaps, self.speeds))
 
@@ -94,6 +102,11 @@ def swing(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot) -> Ve
     base = dot(bend, measured.between) + 2 * dot(turning, b.velocity - a.velocity) + dot(own, normal) * manifold.radius
     along = own + bend + cross(turning, b.spin) * 2
     return Vec(base + dot(along, lever) for lever in measured.levers)
+
+
+def turning_rate(a: Snapshot, b: Snapshot) -> Scalar:
+    """How fast turning outdates a manifold, in rad/s. It does not move the surface of a centred sphere."""
+    return total(select(2 * side.radius > side.width, norm(side.spin), 0.0) for side in (a, b))
 
 
 def near_margin(width: Scalar, gravity: Vec, dt: Scalar) -> Scalar:

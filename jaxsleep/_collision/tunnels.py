@@ -1,94 +1,218 @@
-"""Stops a body whose centre the solver has carried through a surface.
+"""Motion clamping: takes back the travel with which the solver has carried a body through another.
 
 Manifolds foresee the impacts of free flight. They cannot foresee where a body goes that bounces or is struck within the
-step, so this looks back along the way of each body that went far. The body keeps its speed, and hits in the next step.
+step, so its shape is swept along that way afterwards. If it sinks deep into something, both islands go back to that
+place. They keep their velocities, and the impact is foreseen in the next step.
+
+A sweep does not turn the shapes, and a light body can be squeezed by a heavy one. So as a last resort, the centre of a
+body never crosses the surface of a static or kinematic one.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import Active, listed_parts, owners, pair_ends, rigid_pairs
+from jaxsleep._active import Active, holds, island_rows, listed_parts, owners, pair_ends, rigid_pairs
 from jaxsleep._collision.filters import may_pair, senses
-from jaxsleep._collision.placing import parts_at
+from jaxsleep._collision.placing import Mounted, duo_of, parts_at
 from jaxsleep._collision.tree import search
 from jaxsleep._constants import SWIFT
-from jaxsleep._geometry.nearest import first_entry
+from jaxsleep._flags import Contact, has
+from jaxsleep._geometry.hierarchy import Beam
+from jaxsleep._geometry.nearest import first_entry, nearest_piece
 from jaxsleep._geometry.rays import Ray
-from jaxsleep._geometry.support import Kinds
-from jaxsleep._math import Pose, Scalar, Vec, dot, maximum, norm, ratio, stacked, unstacked
+from jaxsleep._geometry.separation import sweep
+from jaxsleep._geometry.support import Duo, Solid, half_box
+from jaxsleep._math import (
+    Pose,
+    Scalar,
+    Vec,
+    dot,
+    maximum,
+    minimum,
+    norm,
+    ratio,
+    root,
+    rotate,
+    rotation_matrix,
+    select,
+    stacked,
+    unit,
+    unrotate,
+    unstacked,
+)
 from jaxsleep._pool.access import combine, only, put, take, used
+from jaxsleep._pool.lanes import fused
+from jaxsleep._pool.lists import Rows, when
 from jaxsleep._pool.pool import Pool
 from jaxsleep._records import Material, Snapshot
-from jaxsleep._state import State, has_parts, has_trees, kit_of, with_bodies
+from jaxsleep._state import State, has_trees, kit_of, with_bodies
 
 
-def _ray(_: Kinds, ends: tuple[Vec, Vec], frames: tuple[Pose, Pose], part: Pose | None) -> Ray:
-    start, end = (frame.then(part).inside(point) for frame, point in zip(frames, ends, strict=True))
+class _Way(NamedTuple):
+    """Of a collider over the step."""
+
+    before: Mounted
+    pose: Pose  # of its body afterwards
+    dt: Scalar
+
+    @classmethod
+    def of(cls, worlds: State, pool: Pool, parts: Array) -> "_Way":
+        rows = owners(pool, worlds.colliders, parts)
+        snapshot, center, *pose = map(
+            unstacked, worlds.bodies.rows(rows, "snapshot", "center_of_mass", "position", "orientation").values()
+        )
+        before = Mounted(parts_at(worlds.colliders, parts), Snapshot.unpack(snapshot), center)
+        return cls(before, Pose(*pose), take(worlds.dt, rows // pool.slots))
+
+    @property
+    def frames(self) -> tuple[Pose, Pose]:
+        """Of the shape, before and after."""
+        start, part = self.before.body, self.before.part.pose
+        return Pose(start.position, start.orientation).then(part), self.pose.then(part)
+
+    @property
+    def after(self) -> Mounted:
+        orientation = unit(self.pose.orientation)
+        offset = rotate(orientation, self.before.center_of_mass)
+        body = self.before.body.replace(position=self.pose.position, offset=offset, orientation=orientation)
+        return self.before._replace(body=body)
+
+    @property
+    def travel(self) -> Vec:
+        """Of the centre of mass."""
+        return self.before.body.to(self.after.body)
+
+    @property
+    def leeway(self) -> Scalar:
+        return SWIFT * self.before.body.width
+
+    @property
+    def is_deflected(self) -> Scalar:
+        start = self.before.body
+        change = self.travel - (start.velocity + start.acceleration * (0.5 * self.dt)) * self.dt
+        return dot(change, change) > self.leeway**2
+
+
+def _went_far(way: _Way) -> Scalar:
+    start, end = (frame.position for frame in way.frames)
+    return way.is_deflected | (dot(end - start, end - start) > way.leeway**2)
+
+
+def _swept_box(way: _Way) -> Vec:
+    start, end = (frame.position for frame in way.frames)
+    half = select(way.is_deflected, half_box(way.before.part.solid, rotation_matrix(way.after.orientation)), 0.0)
+    return Vec([*(Vec(map(minimum, start, end)) - half), *(-Vec(map(maximum, start, end)) - half)])
+
+
+def _centre_ray(own: _Way, other: _Way) -> Ray:
+    start, end = (frame.inside(mine.position) for frame, mine in zip(other.frames, own.frames, strict=True))
     return Ray(start, end - start)
 
 
-def _hooked(worlds: State, pool: Pool, active: Active) -> Array:
-    """The bodies that a hook lets pass through something."""
+def _approach(own: _Way, other: _Way) -> tuple[Duo, Vec, Scalar, Scalar]:
+    """The shapes at their first places with their last orientations, their motion, and how deep they may sink."""
+    duo, motion = duo_of(other.after, own.after), unrotate(other.after.orientation, own.travel - other.travel)
+    return duo._replace(center=duo.center - motion), motion, minimum(own.leeway, other.leeway), own.is_deflected
 
-    def mark(rows: Array, hooked: Array) -> Array:
-        muted = Material.unpack(unstacked(take(worlds.pairs.material, rows))).muted > 0
-        return put(hooked, only(muted[None], pair_ends(pool, worlds.pairs.bodies, rows)), True)
 
-    return rigid_pairs(worlds, pool, active.pairs).fold(mark, jnp.zeros(pool.size, bool)) & worlds.bodies.mobile
+def _entry_share(worlds: State, own: _Way, other: _Way, live: Array) -> Array:
+    ray = fused(_centre_ray, own, other)
+    time = first_entry(kit_of(worlds), other.before.part.solid, ray, live, jnp.ones_like(own.dt), jnp.inf).score
+    return maximum(time - ratio(own.leeway, norm(ray.direction)), 0.0)
+
+
+def _sweep_share(worlds: State, own: _Way, other: _Way, live: Array) -> Array:
+    kit, (duo, motion, depth, deflected) = kit_of(worlds), fused(_approach, own, other)
+
+    def ask(piece: Solid, question: Any, live: Array, bound: Array) -> tuple[Array, None]:
+        duo, motion, depth = question
+        path = sweep(kit, duo._replace(first=piece), live, motion, bound, -depth)
+        return jnp.where((path.time - 1) * dot(path.at.normal, motion) > depth / 2, path.time, jnp.inf), None
+
+    def beam() -> Beam:
+        return Beam.of(duo.center, half_box(duo.second, duo.rotation), motion)
+
+    return nearest_piece(kit, duo.first, live & deflected, beam, jnp.ones_like(depth), (duo, motion, depth), ask).score
+
+
+def _held_back(start: Snapshot, position: Vec, velocity: Vec, share: Scalar) -> tuple[Vec, Vec]:
+    """A body that is lifted by that pays for it with its speed."""
+    back = (start.position - position) * (1 - share)
+    return position + back, velocity * root(
+        1 + minimum(ratio(2 * dot(start.acceleration, back), dot(velocity, velocity)), 0.0)
+    )
+
+
+def _marked(worlds: State, pool: Pool, pairs: Rows, test: Any) -> Array:
+    """The bodies of the pairs that pass a test."""
+
+    def mark(rows: Array, marked: Array) -> Array:
+        return put(marked, pair_ends(pool, worlds.pairs.bodies, rows), True)
+
+    return pairs.filter(test, grain=pool.grain(256)).fold(mark, jnp.zeros(pool.size, bool))
+
+
+def _watched(worlds: State, pool: Pool, active: Active) -> Array:
+    """A link or a piece cannot be moved by itself, and a hook may let a body pass through something."""
+
+    def is_muted(rows: Array) -> Array:
+        return Material.unpack(unstacked(take(worlds.pairs.material, rows))).muted > 0
+
+    watched = worlds.bodies.mobile
+    if worlds.static.hooks.names:
+        watched &= ~_marked(worlds, pool, rigid_pairs(worlds, pool, active.pairs), is_muted)
+    if has_trees(worlds):
+        watched &= worlds.rig.links.tree < 0
+    return watched if worlds.soft is None else watched & (worlds.soft.pieces.soft < 0)
 
 
 def stop_tunnelling(worlds: State, pool: Pool, active: Active) -> State:
     if pool.mode.derivative:
         return worlds
-    bodies, colliders, kit = worlds.bodies, worlds.colliders, kit_of(worlds)
-    watched = bodies.mobile & ~_hooked(worlds, pool, active) if worlds.static.hooks.names else bodies.mobile
-    if has_trees(worlds):  # a link cannot be moved by itself
-        watched &= worlds.rig.links.tree < 0
-    if worlds.soft is not None:
-        watched &= worlds.soft.pieces.soft < 0
+    bodies, colliders, watched = worlds.bodies, worlds.colliders, _watched(worlds, pool, active)
+    squeezed = _marked(worlds, pool, active.pairs, lambda rows: has(take(worlds.pairs.flags, rows), Contact.RESTLESS))
 
-    def way(parts: Array) -> tuple[tuple[Pose, Pose], Scalar]:
-        """The poses of the colliders' bodies before and after the step, and how far they may go unseen."""
-        rows = owners(pool, colliders, parts)
-        before = Snapshot.unpack(unstacked(take(bodies.snapshot, rows)))
-        after = Pose(*map(unstacked, bodies.rows(rows, "position", "orientation").values()))
-        return (Pose(before.position, before.orientation), after), SWIFT * before.width
+    def is_suspect(parts: Array) -> Array:
+        rows, present = owners(pool, colliders, parts), True if colliders.used is None else take(colliders.used, parts)
+        return present & take(watched, rows) & (take(squeezed, rows) | fused(_went_far, _Way.of(worlds, pool, parts)))
 
-    def centres(parts: Array) -> tuple[Vec, Vec, Any]:
-        (before, after), leeway = way(parts)
-        pose = parts_at(colliders, parts).pose
-        return before.then(pose).position, after.then(pose).position, leeway
-
-    def went_far(parts: Array) -> Array:
-        start, end, leeway = centres(parts)
-        present = True if colliders.used is None else take(colliders.used, parts)
-        return present & take(watched, owners(pool, colliders, parts)) & (dot(end - start, end - start) > leeway**2)
-
-    def cross(own: Array, other: Array, shares: Array) -> Array:
+    def cross(own: Array, other: Array, shares: tuple[Array, Array]) -> tuple[Array, Array]:
+        """The shares of their travel that bodies keep, and that islands keep."""
         ends = jnp.stack([own, other])
         both, rows = take(worlds.tree.paired_filter, ends), owners(pool, colliders, ends)
-        blocks = may_pair(both) & ~senses(both) & (~take(bodies.mobile, rows[1]) | take(bodies.ccd, rows).any(0))
-        (start, end, leeway), part = centres(own), parts_at(colliders, other)
-        ray = kit.run(_ray, (start, end), way(other)[0], part.pose)
-        live = used(own) & blocks & (rows[0] != rows[1])
+        live = used(own) & may_pair(both) & ~senses(both) & (rows[0] != rows[1])
         if worlds.soft is not None:
             live &= take(worlds.soft.pieces.soft, rows[1]) < 0
-        time = first_entry(kit, part.solid, ray, live, jnp.ones_like(leeway), jnp.inf).score
-        return combine("min", shares, rows[0], maximum(time - ratio(leeway, norm(ray.direction)), 0.0))
+        ways = _Way.of(worlds, pool, own), _Way.of(worlds, pool, other)
+        entry = _entry_share(worlds, *ways, live & (~take(bodies.mobile, rows[1]) | take(bodies.ccd, rows).any(0)))
+        swept, labels = _sweep_share(worlds, *ways, live), island_rows(pool, bodies.island, rows)
+        of_bodies = combine("min", shares[0], rows[0], jnp.minimum(entry, swept))
+        return of_bodies, combine("min", shares[1], labels, jnp.stack([swept, swept]))
 
-    def look(parts: Array, shares: Array) -> Array:
-        start, end = map(stacked, centres(parts)[:2])
-        boxes = jnp.concatenate([jnp.minimum(start, end), -jnp.maximum(start, end)], 1)
-        return search(pool, worlds.tree, parts, boxes, cross, shares)
+    def look(parts: Array, shares: tuple[Array, Array]) -> tuple[Array, Array]:
+        return search(pool, worlds.tree, parts, stacked(fused(_swept_box, _Way.of(worlds, pool, parts))), cross, shares)
 
-    def hold_back(parts: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        (positions, shares), rows = carry, owners(pool, colliders, parts)
-        share, start = take(shares, rows), take(bodies.snapshot, rows)[:, :3]
-        positions = put(positions, only(share < 1, rows), start + (take(positions, rows) - start) * share[:, None])
-        return positions, put(shares, rows, 1) if has_parts(worlds) else shares  # once, however many parts it has
+    def clamp(motion: tuple[Array, Array]) -> tuple[Array, Array]:
+        of_bodies, of_islands = suspects.fold(look, (jnp.ones_like(bodies.mass), jnp.ones_like(bodies.mass)))
+        needed = ((of_bodies < 1) | (of_islands < 1)).any()
 
-    swift = listed_parts(worlds, pool, active).filter(went_far, grain=pool.grain(32))
-    shares = swift.fold(look, jnp.ones_like(bodies.mass))
-    return with_bodies(worlds, position=swift.fold(hold_back, (bodies.position, shares))[0])
+        def release(rows: Array, of_islands: Array) -> Array:
+            return put(of_islands, only(~take(watched, rows), island_rows(pool, bodies.island, rows)), 1)
+
+        def hold_back(rows: Array, motion: tuple[Array, Array]) -> tuple[Array, Array]:
+            share = jnp.minimum(take(of_bodies, rows), take(of_islands, island_rows(pool, bodies.island, rows)))
+            start, *old = (unstacked(take(x, rows)) for x in (bodies.snapshot, *motion))
+            held, new = (
+                only(holds(watched, rows) & (share < 1), rows),
+                fused(_held_back, Snapshot.unpack(start), *old, share),
+            )
+            return put(motion[0], held, stacked(new[0])), put(motion[1], held, stacked(new[1]))
+
+        of_islands = active.bodies.fold(release, of_islands, needed)
+        return active.bodies.fold(hold_back, motion, needed)
+
+    suspects = listed_parts(worlds, pool, active).filter(is_suspect, grain=pool.grain(32))
+    position, velocity = when(suspects.count > 0, clamp, (bodies.position, bodies.velocity))
+    return with_bodies(worlds, position=position, velocity=velocity)

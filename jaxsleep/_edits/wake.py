@@ -14,21 +14,20 @@ from jaxsleep._collision.tree import search
 from jaxsleep._config import Hooks
 from jaxsleep._constants import FAR, TOUCH_MOST
 from jaxsleep._geometry.assets import Assets
-from jaxsleep._geometry.kinds import Geometry, is_round, reach, width
+from jaxsleep._geometry.kinds import Geometry, reach, width
+from jaxsleep._geometry.support import Duo, Solid, least_gap
 from jaxsleep._math import (
     Pose,
     Vec,
     columns,
-    dot,
+    compose,
+    conjugate,
     maximum,
     minimum,
-    most,
     rotation_matrix,
     select,
-    sign,
     stacked,
     unit,
-    vec,
 )
 from jaxsleep._pool.access import only, put, take, used
 from jaxsleep._pool.kernel import Groups
@@ -65,21 +64,13 @@ def _box(body: Any) -> Groups:
 
 
 def _may_touch(sides: Any) -> Groups:
-    """False if one of a few likely axes separates two shapes. A near miss at an edge, or within the box around a
-    cylinder or the like, counts as touching.
-    """
-    rotations = [rotation_matrix(unit(q)) for q in sides.orientation]
-    between = sides.position[1] - sides.position[0]
-    gaps = []
-    for own, other, outward in ((0, 1, between), (1, 0, -between)):
-        kind, size, local = sides.kind[own], sides.size[own], rotations[own].T @ outward
-        half = select(is_round(kind), vec(0 * size[0], 0 * size[0], size[1]), size)
-        beyond = Vec(x - minimum(maximum(x, -h), h) for x, h in zip(local, half, strict=True))
-        faces = (Vec(sign(x) if i == k else 0 * x for k in range(3)) for i, x in enumerate(local))
-        for axis in (select(kind == Geometry.PLANE, size, unit(beyond)), *faces):
-            back = -(rotations[other].T @ (rotations[own] @ axis))
-            gaps.append(dot(axis, local) - reach(kind, size, axis) - reach(sides.kind[other], sides.size[other], back))
-    return {"lane": {"touching": most(gaps) <= touch_margin(minimum(*map(width, sides.kind, sides.size)))}}
+    """A near miss within the box around a cylinder or the like counts as touching."""
+    solids = [Solid(kind, size, kind) for kind, size in zip(sides.kind, sides.size, strict=True)]
+    both = [(solid, Pose(x, unit(q))) for solid, x, q in zip(solids, sides.position, sides.orientation, strict=True)]
+    (first, a), (second, b) = select(sides.kind[1] == Geometry.PLANE, both[::-1], both)
+    margin, rotation = touch_margin(minimum(*map(width, sides.kind, sides.size))), compose(conjugate(a[1]), b[1])
+    duo = Duo(first, second, rotation_matrix(rotation), a.inside(b.position), margin)
+    return {"lane": {"touching": least_gap(duo, 0 * duo.center) <= margin}}
 
 
 def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Array:

@@ -13,7 +13,23 @@ from jax import Array
 from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.hulls import BLOCK
 from jaxsleep._geometry.kinds import Geometry, has_meshes, is_round, reach
-from jaxsleep._math import Scalar, Vec, best, dot, norm, select, sign, unit, unstacked, vec
+from jaxsleep._math import (
+    Scalar,
+    Vec,
+    best,
+    clip,
+    cross,
+    dot,
+    minimum,
+    most,
+    norm,
+    select,
+    sign,
+    total,
+    unit,
+    unstacked,
+    vec,
+)
 from jaxsleep._pool.access import take
 from jaxsleep._pool.lanes import fused
 from jaxsleep._pool.lists import count_up
@@ -50,6 +66,24 @@ class Duo(NamedTuple):
 def half_box(solid: Solid, rotation: Vec) -> Vec:
     """The half extents of an upright box around a turned shape."""
     return Vec(reach(solid.kind, solid.size, row) for row in rotation)
+
+
+def least_gap(duo: Duo, motion: Vec) -> Scalar:
+    """A lower bound on the gap while the second shape moves, by the separating axes of the boxes around both."""
+    one, first, second = 1 + 0 * duo.tolerance, duo.first, duo.second
+    own, other = Vec(Vec(one * float(i == k) for k in range(3)) for i in range(3)), duo.rotation.T
+
+    def beyond(solid: Solid, point: Vec) -> Vec:
+        half = select(is_round(solid.kind), own[2] * solid.size[1], solid.size)
+        return Vec(x - clip(x, -h, h) for x, h in zip(point, half, strict=True))
+
+    def gap(axis: Vec) -> Scalar:
+        normal = select(first.kind == Geometry.PLANE, first.size, axis * sign(dot(axis, duo.center)))
+        extents = (reach(solid.kind, solid.size, x) for solid, x in zip(duo[:2], duo.outwards(normal), strict=True))
+        return dot(normal, duo.center) + minimum(dot(normal, motion), 0.0) - total(extents)
+
+    corners = beyond(first, duo.center), duo.rotation @ beyond(second, other @ duo.center)
+    return most(map(gap, (*own, *other, *map(unit, (*corners, *(cross(a, b) for a in own for b in other))))))
 
 
 def by_kind(kinds: Kinds, kind: Scalar, otherwise: T, cases: dict[Any, Callable[[], Any]]) -> T:

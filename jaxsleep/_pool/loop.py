@@ -31,7 +31,7 @@ class Pass(struct.PyTreeNode):
     """One loop over chunks. No two lanes of a chunk may overwrite the same row."""
 
     kernel: Kernel = struct.field(pytree_node=False)
-    # From (context, chunk, round). It must take all traced values from the context, not from its closure.
+    # From (context, chunk, how often the pass has run). It must take all traced values from the context.
     locate: Callable[[Any, Array, Array], Visit] = struct.field(pytree_node=False)
     context: Any
     chunks: Array
@@ -52,10 +52,29 @@ class Pass(struct.PyTreeNode):
 
 
 class Rounds(struct.PyTreeNode):
-    """Passes that take turns, several times."""
+    """Work that takes turns, several times."""
 
     count: int = struct.field(pytree_node=False)
-    passes: tuple[Pass, ...]
+    work: tuple["Pass | Rounds", ...]
+    # With these, `count` is only a limit. They say whether there is a first round, and from the context and the changed
+    # tables whether there is another. Such rounds cannot be inside others.
+    needed: Any = None
+    goes_on: Callable[[Any, Groups], Array] | None = struct.field(pytree_node=False, default=None)
+    context: Any = None
+    later: int = struct.field(pytree_node=False, default=0)  # inside others, the count from their second round on
+
+    def turns(self, outer: Any) -> Any:
+        """How often its work runs in so many rounds of others."""
+        return self.count + (outer - 1) * (self.later or self.count)
+
+    def within(self, outer: Array) -> tuple[Array, Any]:
+        """How often its work has run before this round of others, and how often it runs in it."""
+        before = jnp.where(outer > 0, self.turns(outer), 0)
+        return before, jnp.where(outer > 0, self.later, self.count) if self.later else self.count
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [step for item in self.work for step in (item.passes if isinstance(item, Rounds) else [item])]
 
 
 def _pick(groups: Groups, names: Iterable[tuple[str, str]]) -> Groups:
@@ -117,8 +136,8 @@ def _pull_back(step: Pass, visit: Visit, rows: Groups, cotangents: Groups) -> Gr
     return merged(merged(pulled, more), jax.tree.map(lax.add, _pick(pulled, both), _pick(more, both)))
 
 
-def _repeat(rounds: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
-    return body(jnp.int32(0), carry) if rounds == 1 else count_up(rounds, body, carry)
+def _repeat(rounds: Any, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    return body(jnp.int32(0), carry) if isinstance(rounds, int) and rounds == 1 else count_up(rounds, body, carry)
 
 
 def _changed_by(phases: Sequence[Rounds]) -> Names:
@@ -129,37 +148,52 @@ def _touched_by(phases: Sequence[Rounds]) -> Names:
     return tuple(name for phase in phases for step in phase.passes for name in step.reads + step.changes)
 
 
-def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, list[Groups]]:
-    """The tables afterwards, and for each pass a tape of what it read from the `taped` ones."""
+def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, tuple[list[Any], Any]]:
+    """The tables afterwards; and a tape of what each pass read from the `taped` ones, with the number of rounds."""
 
-    def blank_tape(step: Pass) -> Groups:
+    def blank_tape(item: Pass | Rounds, turns: int) -> Any:
+        if isinstance(item, Rounds):
+            return [blank_tape(inner, item.turns(turns)) for inner in item.work]
+
         def read(context: Any, tables: Groups) -> Groups:
-            return _gather(tables, step.locate(context, jnp.int32(0), jnp.int32(0)))
+            return _gather(tables, item.locate(context, jnp.int32(0), jnp.int32(0)))
 
-        wanted = _pick(_pick(tables, taped), step.reads)
-        rows = jax.eval_shape(read, step.context, wanted) if wanted else {}
-        return jax.tree.map(lambda x: scratch((phase.count * step.limit, *x.shape), x.dtype), rows)
+        wanted = _pick(_pick(tables, taped), item.reads)
+        rows = jax.eval_shape(read, item.context, wanted) if wanted else {}
+        return jax.tree.map(lambda x: scratch((turns * item.limit, *x.shape), x.dtype), rows)
 
-    def run_chunk(step: Pass, round: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
+    def run_chunk(step: Pass, turn: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
         changing, tape = carry
-        visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
+        visit, entry = step.locate(step.context, k, turn), Block(turn * step.limit + k)
         rows = _gather(_pick(merged(tables, changing), step.reads), visit)
         tape = jax.tree.map(lambda t, x: put(t, entry, x), tape, _pick(rows, _names(tape)))
         results = _apply(step, visit, rows)
         return _scatter(changing, visit, results, step.kernel.adds, add_by_lane if step.clashes else add), tape
 
-    def run_round(round: Array, carry: tuple[Groups, list[Groups]]) -> tuple[Groups, list[Groups]]:
-        changing, tapes = carry[0], []
-        for step, tape in zip(phase.passes, carry[1], strict=True):
-            with jax.named_scope(step.kernel.function.__name__):
-                run = functools.partial(run_chunk, step, round)
-                changing, tape = count_chunks(step.single, step.chunks, run, (changing, tape), step.grain)
+    def run_round(rounds: Rounds, first: Any, i: Array, carry: tuple[Groups, list[Any]]) -> tuple[Groups, list[Any]]:
+        changing, tapes, turn = carry[0], [], first + i
+        for item, tape in zip(rounds.work, carry[1], strict=True):
+            if isinstance(item, Rounds):
+                before, count = item.within(turn)
+                changing, tape = _repeat(count, functools.partial(run_round, item, before), (changing, tape))
+            else:
+                with jax.named_scope(item.kernel.function.__name__):
+                    run = functools.partial(run_chunk, item, turn)
+                    changing, tape = count_chunks(item.single, item.chunks, run, (changing, tape), item.grain)
             tapes.append(tape)
         return changing, tapes
 
-    start = _pick(tables, _changed_by([phase])), [blank_tape(step) for step in phase.passes]
-    changing, tapes = _repeat(phase.count, run_round, start)
-    return merged(tables, changing), tapes
+    def run_another(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        assert phase.goes_on is not None
+        done, carry = state[1] + 1, run_round(phase, 0, *state[1:])
+        return (done < phase.count) & phase.goes_on(phase.context, carry[0]), done, carry
+
+    start, done = (_pick(tables, _changed_by([phase])), blank_tape(phase, 1)), None
+    if phase.goes_on is None:
+        changing, tapes = _repeat(phase.count, functools.partial(run_round, phase, 0), start)
+    else:
+        _, done, (changing, tapes) = lax.while_loop(lambda x: x[0], run_another, (phase.needed, jnp.int32(0), start))
+    return merged(tables, changing), (tapes, done)
 
 
 def _forward(phases: Sequence[Rounds], tables: Groups, record: bool = False) -> Any:
@@ -171,10 +205,10 @@ def _forward(phases: Sequence[Rounds], tables: Groups, record: bool = False) -> 
     return (changed, (phases, tables, tapes)) if record else changed
 
 
-def _undo_phase(phase: Rounds, final: Groups, tapes: list[Groups], cotangents: Groups) -> Groups:
-    def undo_chunk(step: Pass, tape: Groups, round: Array, i: Array, cotangents: Groups) -> Groups:
+def _undo_phase(phase: Rounds, final: Groups, tapes: list[Any], done: Any, cotangents: Groups) -> Groups:
+    def undo_chunk(step: Pass, tape: Groups, turn: Array, i: Array, cotangents: Groups) -> Groups:
         k, writes = step.chunks - 1 - i, step.kernel.writes
-        visit, entry = step.locate(step.context, k, round), Block(round * step.limit + k)
+        visit, entry = step.locate(step.context, k, turn), Block(turn * step.limit + k)
         rows = _gather(_without(_pick(final, step.reads), _names(tape)), visit)
         rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
         # A write to nowhere has no cotangent, but reading it back gives that of the last row.
@@ -185,20 +219,27 @@ def _undo_phase(phase: Rounds, final: Groups, tapes: list[Groups], cotangents: G
         results = merged(jax.tree.map(jnp.zeros_like, cleared), pulled)
         return _scatter(cotangents, visit, results, _names(_without(pulled, writes)))
 
-    def undo_round(i: Array, cotangents: Groups) -> Groups:
-        for step, tape in reversed(list(zip(phase.passes, tapes, strict=True))):
-            undo = functools.partial(undo_chunk, step, tape, phase.count - 1 - i)
-            cotangents = count_chunks(step.single, step.chunks, undo, cotangents)
+    def undo_round(rounds: Rounds, tapes: list[Any], last: Any, i: Array, cotangents: Groups) -> Groups:
+        turn = last - i
+        for item, tape in reversed(list(zip(rounds.work, tapes, strict=True))):
+            if isinstance(item, Rounds):
+                before, count = item.within(turn)
+                cotangents = _repeat(count, functools.partial(undo_round, item, tape, before + count - 1), cotangents)
+            else:
+                undo = functools.partial(undo_chunk, item, tape, turn)
+                cotangents = count_chunks(item.single, item.chunks, undo, cotangents)
         return cotangents
 
-    return merged(cotangents, _repeat(phase.count, undo_round, _pick(cotangents, _touched_by([phase]))))
+    count = phase.count if done is None else done
+    undo = functools.partial(undo_round, phase, tapes, count - 1)
+    return merged(cotangents, _repeat(count, undo, _pick(cotangents, _touched_by([phase]))))
 
 
 def _backward(saved: Any, cotangents: Groups) -> tuple[None, Groups]:
     phases, final, tapes = saved
     cotangents = merged(jax.tree.map(jnp.zeros_like, floats(final)), floats(cotangents))
     for phase, tape in reversed(list(zip(phases, tapes, strict=True))):
-        cotangents = _undo_phase(phase, final, tape, cotangents)
+        cotangents = _undo_phase(phase, final, *tape, cotangents)
     return None, merged(jax.tree.map(lambda _: None, final), cotangents)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from jax import lax
 
+from jaxsleep._constants import WOBBLE_MOST
 from jaxsleep._flags import Health, Kind
 from jaxsleep._math import (
     TINY,
@@ -11,19 +12,23 @@ from jaxsleep._math import (
     Vec,
     add_exactly,
     clip,
+    compose,
     cross,
     dot,
     finite,
     inverse,
     nonzero,
     ratio,
+    reciprocal,
     root,
     rotate,
     rotation_matrix,
     select,
     symmetric,
+    total,
     turned,
     unit,
+    unrotate,
     vec,
 )
 from jaxsleep._pool.kernel import Groups, kernel
@@ -31,27 +36,34 @@ from jaxsleep._records import Snapshot
 from jaxsleep._solver.response import Response
 
 
-def _gyroscopic(inertia: Vec, spin: Vec, dt: Scalar) -> tuple[Vec, Vec]:
-    """What free rotation adds to the mean spin over `dt`, and the spin after it, in the body frame at its start.
+def _free_rotation(inertia: Vec, spin: Vec, dt: Scalar) -> tuple[Vec, Vec]:
+    """How a body turns by itself over `dt`, and its spin after that, in the body frame at the start.
 
-    One Newton step of the implicit midpoint rule, which keeps the angular momentum; then the energy is restored, so
-    that not even a thin rod that turns by a radian per step can gain any.
+    It is one Newton step of the implicit midpoint rule. The turn is then corrected so that the angular momentum keeps
+    its direction, however large the angle. Otherwise a fast top would not precess.
     """
-    momentum = inertia @ spin
-    jacobian = Vec(column + cross(spin, column) * (dt / 2) for column in inertia).T
-    x, y, z = momentum * (dt / 2)
+    momentum, fast = inertia @ spin, dot(spin, spin) * (dt * dt / WOBBLE_MOST**2)
+    time = 0.5 * dt * reciprocal(1 + fast * fast)
+    jacobian = Vec(column + cross(spin, column) * time for column in inertia).T
+    x, y, z = momentum * time
     jacobian = jacobian - vec(vec(0.0, -z, y), vec(z, 0.0, -x), vec(-y, x, 0.0))
-    half = inverse(jacobian) @ cross(momentum, spin) * (dt / 2)
-    after = spin + half * 2
-    energy = dot(after, inertia @ after)
-    slack = TINY**0.5 * (inertia[0][0] + inertia[1][1] + inertia[2][2])
-    after = after * root(1 + ratio(dot(spin, momentum) - energy, energy + slack, 0.0))
-    return half, rotate(turned(vec(1.0, 0.0, 0.0, 0.0), (spin + half) * dt), after)
+    half = inverse(jacobian) @ cross(momentum, spin) * time
+    turn, after = turned(vec(1.0, 0.0, 0.0, 0.0), (spin + half) * dt), spin + half * 2
+    strayed, slack = rotate(turn, inertia @ after), TINY**0.5 * total(inertia[i][i] for i in range(3)) ** 2
+    aligned = dot(momentum, momentum) + dot(strayed, momentum) + slack
+    turn = unit(compose(vec(1.0, *cross(strayed, momentum) * reciprocal(aligned, 0.0)), turn))
+    return turn, rotate(turn, after)
+
+
+def _energy_ratio(inertia: Vec, before: Vec, after: Vec) -> Scalar:
+    """The factor that gives one spin the energy of another, so that not even a thin rod can gain any by turning."""
+    energy, slack = dot(after, inertia @ after), TINY**0.5 * total(inertia[i][i] for i in range(3))
+    return root(1 + ratio(dot(before, inertia @ before) - energy, energy + slack, 0.0))
 
 
 @kernel(
     reads={"body": "snapshot kind torque push linear_damping angular_damping", "world": "dt"},
-    writes={"solver": "twist free travel gain keep"},
+    writes={"solver": "twist free gain keep inverse_inertia"},
 )
 def load_body(substeps: int, body: Any, world: Any) -> Groups:
     """Starts a body's rows: its twist, and what each substep adds to it and keeps of it."""
@@ -60,28 +72,16 @@ def load_body(substeps: int, body: Any, world: Any) -> Groups:
     spin_up = symmetric(now.inverse_inertia) @ (body.torque + body.push[3:]) * substep
     linear, angular = (lax.exp(select(dynamic, -c * substep, 0.0)) for c in (body.linear_damping, body.angular_damping))
     twist = vec(*now.velocity, *now.spin)
-    rows = {"twist": twist, "free": twist, "travel": twist}
+    rows = {"twist": twist, "free": twist, "inverse_inertia": now.inverse_inertia}
     return {
         "solver": rows | {"gain": vec(*now.acceleration * substep, *spin_up), "keep": Vec([linear] * 3 + [angular] * 3)}
     }
 
 
-@kernel(reads={"body": "snapshot"}, writes={"solver": "response"})
-def load_response(body: Any) -> Groups:
+@kernel(reads={"body": "snapshot", "solver": "inverse_inertia"}, writes={"solver": "response"})
+def load_response(body: Any, solver: Any) -> Groups:
     now = Snapshot.unpack(body.snapshot)
-    return {"solver": {"response": Response.of_free_body(now.inverse_mass, now.inverse_inertia).pack()}}
-
-
-@kernel(
-    reads={"solver": "twist travel", "moment": "impact_time", "world": "dt", "lane": "struck"},
-    writes={"solver": "travel"},
-    adds={"solver": "free"},
-)
-def rewind_impacts(substeps: int, solver: Any, moment: Any, world: Any, lane: Any) -> Groups:
-    """Impacts were applied at the start of the step. Take back the travel that they cause before their moment."""
-    jump = solver.twist - solver.travel  # `travel` still holds the twist from before them
-    early = select(lane.struck, moment.impact_time, 0.0) * substeps / world.dt
-    return {"solver": {"free": jump, "travel": -jump * early}}
+    return {"solver": {"response": Response.of_free_body(now.inverse_mass, solver.inverse_inertia).pack()}}
 
 
 @kernel(reads={"solver": "twist free gain keep"}, writes={"solver": "twist free"}, elementwise=True)
@@ -107,24 +107,23 @@ _MOTION = "position residual orientation velocity angular_velocity health"
 
 
 @kernel(
-    reads={"body": _MOTION + " center_of_mass inertia kind", "solver": "twist travel", "world": "dt"},
+    reads={"body": _MOTION + " center_of_mass inertia kind", "solver": "twist travel turn", "world": "dt"},
     writes={"body": _MOTION + " push"},
 )
 def store_body(substeps: int, body: Any, solver: Any, world: Any) -> Groups:
-    travel = solver.travel * (world.dt / substeps)
-    start = unit(body.orientation)
-    # Contacts saw a fixed inertia. Its turning acts now, for as long as the body has had its final spin.
+    travel, inertia = solver.travel * (world.dt / substeps), symmetric(body.inertia)
+    start, turn = turned(body.orientation, solver.turn), travel[3:] - solver.turn
+    # Contacts saw the inertia at that orientation. It turns now, for as long as the body has had its final spin.
     rotation, spin = rotation_matrix(start), solver.twist[3:]
-    time = select(
-        body.kind == Kind.DYNAMIC, clip(ratio(dot(travel[3:], spin), dot(spin, spin), 1e-8), 0.0, world.dt), 0.0
-    )
-    extra, final = _gyroscopic(symmetric(body.inertia), rotation.T @ spin, time)
-    spin = spin + rotation @ (final - rotation.T @ spin)
-    orientation = turned(start, travel[3:] + rotation @ extra * time)
-    swing = rotation @ body.center_of_mass - rotate(orientation, body.center_of_mass)
+    time = select(body.kind == Kind.DYNAMIC, clip(ratio(dot(turn, spin), dot(spin, spin), 1e-8), 0.0, world.dt), 0.0)
+    own = rotation.T @ spin
+    free, final = _free_rotation(inertia, own, time)
+    orientation, spin = turned(compose(start, free), turn - spin * time), spin + rotation @ (final - own)
+    spin = spin * _energy_ratio(inertia, own, unrotate(orientation, spin))
+    swing = rotate(unit(body.orientation), body.center_of_mass) - rotate(orientation, body.center_of_mass)
     position, residual = add_exactly(body.position, body.residual, travel[:3] + swing)
     new = {"position": position, "residual": residual, "orientation": orientation}
-    new |= {"velocity": solver.twist[:3], "angular_velocity": select(time > 0, spin, solver.twist[3:])}
-    usable = finite((new, travel)) & nonzero(orientation)
+    new |= {"velocity": solver.twist[:3], "angular_velocity": select(body.kind == Kind.DYNAMIC, spin, solver.twist[3:])}
+    usable = finite((new, travel)) & nonzero(body.orientation)
     new = select(usable, new, {name: getattr(body, name) for name in new})
     return {"body": new | {"health": select(usable, body.health, Health.BROKEN), "push": Vec([0 * world.dt] * 6)}}

@@ -9,8 +9,8 @@ of a substep, so the sweeps need no time step.
 from typing import Any
 
 from jaxsleep._collision.materials import MIXES
-from jaxsleep._collision.measure import Measure, measure, swing
-from jaxsleep._constants import FAR, LEAK, NORMAL_ROUNDS, POINTS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
+from jaxsleep._collision.measure import Measure, measure, swing, touch_margin
+from jaxsleep._constants import ARC_MOST, FAR, LEAK, NORMAL_ROUNDS, POINTS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
 from jaxsleep._flags import Contact, has
 from jaxsleep._math import (
     Record,
@@ -23,6 +23,7 @@ from jaxsleep._math import (
     field,
     least,
     maximum,
+    minimum,
     most,
     norm,
     ratio,
@@ -65,9 +66,6 @@ class Sliding(Record):
     coupling: Vec = field(3, 3)
     drift: Vec = field(3)
     friction: Scalar
-    exempt: Vec = field(
-        POINTS
-    )  # FAR for a point that flies towards an impact in a later step, which must keep its speed
 
 
 class Impulses(Record):
@@ -90,12 +88,11 @@ def _roll(manifold: Manifold, measured: Measure, spin: Vec, warm: Load) -> Vec:
     reads={
         "pair": "manifold flags impact_time warm material",
         "sides": "snapshot",
-        "moment": "impact_time",
         "world": "gravity dt",
-        "solver": "response",
+        "solver": "inverse_inertia response",
         "lane": "first_share second_share struck",
     },
-    writes={"rows": "link pressing sliding targets impulses"},
+    writes={"rows": "link pressing sliding clearance exempt impulses"},
     adds={"solver": "free impulse"},
 )
 def load_contact(
@@ -105,15 +102,17 @@ def load_contact(
     rolls: bool,
     pair: Any,
     sides: Any,
-    moment: Any,
     world: Any,
     lane: Any,
-    solver: Any = None,
+    solver: Any,
 ) -> Groups:
+    """`clearance` is the gaps that the substeps see. `exempt` is FAR for a point that flies towards an impact in a
+    later step, and so must keep its speed.
+    """
     a, b = map(Snapshot.unpack, sides.snapshot)
     rate, substep = substeps * reciprocal(world.dt), world.dt / substeps
     manifold = Manifold.unpack(pair.manifold)
-    measured = measure(manifold, a, b, select(has(pair.flags, Contact.HIT), pair.impact_time, 0.0))
+    measured = measure(manifold, a, b, select(has(pair.flags, Contact.HIT), maximum(pair.impact_time, 0.0), 0.0))
     axes = basis(measured.normal)
     # The tangential rows act at the height of the deepest point.
     first = measured.levers[0]
@@ -122,8 +121,11 @@ def load_contact(
         for gap, r in zip(measured.gaps, measured.levers, strict=True)
     )
     origin, warm = first + axes[0] * least(heights), Load.unpack(pair.warm * substep)
+    # An impact changes the spins, and the arcs with them.
+    turn = (dot(a.spin, a.spin) + dot(b.spin, b.spin)) * (world.dt * world.dt / ARC_MOST**2)
+    arcs = select(lane.struck, 0 * turn, reciprocal(1 + turn * turn))
     if rolls:
-        ahead = _roll(manifold, measured, b.spin, warm) * select(lane.struck, 0 * substep, 0.5 * world.dt)
+        ahead = _roll(manifold, measured, b.spin, warm) * (0.5 * world.dt * arcs)
         origin = origin + ahead
     link = form.of(axes, vec(measured.between + origin, origin), a, b, solver)
     drift = link.relative(Vec(select(side.inverse_mass == 0, vec(*side.velocity, *side.spin), 0.0) for side in (a, b)))
@@ -131,33 +133,28 @@ def load_contact(
         drift = vec(drift[0][0] - dot(axes[0], cross(b.spin - a.spin, ahead)), *drift[0][1:]), drift[1]
     compliance = link.compliance(vec(lane.first_share, lane.second_share))
     x, y = (Vec(dot(axis, lever - first) for lever in measured.levers) for axis in axes[1:])
-    swings = swing(manifold, measured, a, b) * select(lane.struck, 0 * substep, substep)  # an impact changes the spins
-    pressing = Pressing(x, y, measured.gaps * rate, swings, compliance[0], drift[0])
-    hits = measured.hits(world)
+    # Where a line meets the plane in a pair without an impact, the true path passes by.
+    hits, margin = measured.hits(world), touch_margin(minimum(a.width, b.width))
+    gaps = Vec(
+        select(hit & ~has(pair.flags, Contact.HIT) & (gap > margin), FAR, gap * rate)
+        for hit, gap in zip(hits, measured.gaps, strict=True)
+    )
+    pressing = Pressing(x, y, gaps, swing(manifold, measured, a, b) * (substep * arcs), compliance[0], drift[0])
     exempt = Vec(
         select(fast & ~hit, FAR + 0 * rate, 0.0) for fast, hit in zip(measured.closing_fast(world), hits, strict=True)
     )
-    slip, friction, restitution = drift[1], MIXES[mix](a.friction, b.friction), maximum(a.restitution, b.restitution)
+    slip, friction = drift[1], MIXES[mix](a.friction, b.friction)
     if hasattr(pair, "material"):
         own = Material.unpack(pair.material)
-        slip, friction, restitution = slip - vec(*axes[1:] @ own.velocity, 0.0), own.friction, own.restitution
-    sliding = Sliding(compliance[2], compliance[1], slip, friction, exempt)
+        slip, friction = slip - vec(*axes[1:] @ own.velocity, 0.0), own.friction
+    sliding = Sliding(compliance[2], compliance[1], slip, friction)
 
     _, center_x, center_y = pressing.center(warm.normal)
     along, across = axes[1:] @ warm.friction
     impulses = Impulses(warm.normal, vec(along, across, warm.twist + center_x * across - center_y * along))
     warm_start = link.respond("impulse", pressing.resultant(impulses.normal), impulses.sliding)
-
-    # The least speeds that the points may have after an impact at this moment, carried back to the start of the step.
-    time = select(lane.struck, moment.impact_time, 0.0)
-    gained, hurry = measured.acceleration * time, reciprocal(maximum(world.dt - time, substep))
-    arrive = Vec(-maximum(gap, 0.0) * hurry for gap in measured.gaps_at(time))
-    bounce = (measured.speeds + gained) * -restitution
-    targets = Vec(
-        select(hit, select((restitution > 0) | (late > -1e-3 * abs(speed)), up, late) - gained, late)
-        for hit, up, late, speed in zip(hits, bounce, arrive, measured.speeds, strict=True)
-    )
-    rows = {"link": link.pack(), "pressing": pressing.pack(), "sliding": sliding.pack(), "targets": targets}
+    rows = {"link": link.pack(), "pressing": pressing.pack(), "sliding": sliding.pack()}
+    rows |= {"clearance": gaps, "exempt": exempt}
     return {"rows": rows | {"impulses": impulses.pack()}, "solver": {"free": -warm_start.pop("twist")} | warm_start}
 
 
@@ -190,12 +187,12 @@ def _rub(pressing: Pressing, rows: Sliding, twist: Vec, old: Vec, normal: Vec) -
     return vec(along, across, torque * arm + x * across - y * along)
 
 
-def _gaps(link: Link, rows: Pressing, solver: Any, lane: Any) -> Vec:
-    straight = rows.gaps + rows.at_points(link.relative(solver.travel)[0] + rows.drift * lane.elapsed)
+def _gaps(link: Link, rows: Pressing, clearance: Vec, solver: Any, lane: Any) -> Vec:
+    straight = clearance + rows.at_points(link.relative(solver.travel)[0] + rows.drift * lane.elapsed)
     return straight + rows.swings * (0.5 * lane.elapsed * lane.elapsed)
 
 
-def _sweep_with_friction(
+def sweep_with_friction(
     form: type[Link], tally: str, rows: Any, solver: Any, old: Impulses, biases: Vec
 ) -> tuple[Impulses, dict[str, Vec]]:
     link, pressing, sliding = form.unpack(rows.link), Pressing.unpack(rows.pressing), Sliding.unpack(rows.sliding)
@@ -207,25 +204,14 @@ def _sweep_with_friction(
 
 
 @kernel(
-    reads={"rows": "link pressing sliding targets total", "solver": "twist"},
-    writes={"rows": "total"},
-    adds={"solver": "twist blow"},
-)
-def strike(form: type[Link], rows: Any, solver: Any) -> Groups:
-    """One sweep of an impact. Its impulses count towards the step's total, but do not warm start anything."""
-    impulses, change = _sweep_with_friction(form, "blow", rows, solver, Impulses.unpack(rows.total), -rows.targets)
-    return {"rows": {"total": impulses.pack()}, "solver": change}
-
-
-@kernel(
-    reads={"rows": "link pressing impulses", "solver": "twist travel", "lane": "elapsed"},
+    reads={"rows": "link pressing clearance impulses", "solver": "twist travel", "lane": "elapsed"},
     writes={"rows": "impulses"},
     adds={"solver": "twist impulse"},
 )
 def push(form: type[Link], rows: Any, solver: Any, lane: Any) -> Groups:
     """The biased sweep: overlaps act as springs, and gaps may close. Friction here would topple stacks."""
     link, pressing, old = form.unpack(rows.link), Pressing.unpack(rows.pressing), Impulses.unpack(rows.impulses)
-    gaps = _gaps(link, pressing, solver, lane)
+    gaps = _gaps(link, pressing, rows.clearance, solver, lane)
     biases = Vec(select(gap > 0, gap, maximum(PUSH_RATE * gap, -PUSH_SPEED)) for gap in gaps)
     biases = biases + pressing.swings * (lane.elapsed + 0.5)
     # It leaks across a gap too. Otherwise it would close gaps exactly, and rounding would decide whether it leaks.
@@ -235,16 +221,16 @@ def push(form: type[Link], rows: Any, solver: Any, lane: Any) -> Groups:
 
 
 @kernel(
-    reads={"rows": "link pressing sliding impulses", "solver": "twist travel", "lane": "elapsed"},
+    reads={"rows": "link pressing sliding clearance exempt impulses", "solver": "twist travel", "lane": "elapsed"},
     writes={"rows": "impulses"},
     adds={"rows": "total", "solver": "twist impulse"},
 )
 def relax(form: type[Link], rows: Any, solver: Any, lane: Any) -> Groups:
     """The sweep without springs, which takes their energy out again, and with friction."""
     pressing = Pressing.unpack(rows.pressing)
-    biases = Vec(maximum(gap, 0.0) for gap in _gaps(form.unpack(rows.link), pressing, solver, lane))
-    biases = biases + pressing.swings * (lane.elapsed - 0.5) + Sliding.unpack(rows.sliding).exempt
-    impulses, change = _sweep_with_friction(form, "impulse", rows, solver, Impulses.unpack(rows.impulses), biases)
+    biases = Vec(maximum(gap, 0.0) for gap in _gaps(form.unpack(rows.link), pressing, rows.clearance, solver, lane))
+    biases = biases + pressing.swings * (lane.elapsed - 0.5) + rows.exempt
+    impulses, change = sweep_with_friction(form, "impulse", rows, solver, Impulses.unpack(rows.impulses), biases)
     return {"rows": {"impulses": impulses.pack(), "total": impulses.pack()}, "solver": change}
 
 

@@ -42,7 +42,7 @@ class FreeLink(_Frame):
 
     @classmethod
     def of(cls, axes: Vec, levers: Vec, a: Snapshot, b: Snapshot, solver: Any) -> Self:
-        return cls(axes, levers, vec(a.inverse_mass, b.inverse_mass), vec(a.inverse_inertia, b.inverse_inertia))
+        return cls(axes, levers, vec(a.inverse_mass, b.inverse_mass), solver.inverse_inertia)
 
     def respond(self, tally: str, pressing: Vec, sliding: Vec | None = None) -> dict[str, Vec]:
         """The change of both twists."""

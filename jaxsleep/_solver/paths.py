@@ -21,6 +21,7 @@ from jaxsleep._pool.kernel import Groups, kernel
 from jaxsleep._pool.lanes import fused
 from jaxsleep._records import Snapshot
 from jaxsleep._rig import AXES, DERIVED, TURN, JointKind, Law, Paths
+from jaxsleep._solver.impacts import Wave
 from jaxsleep._solver.response import ENTRIES
 
 _PLACES = np.array([[ENTRIES.index((min(i, j), max(i, j))) for j in range(6)] for i in range(6)], "int32")
@@ -256,13 +257,13 @@ def _swept(
 
 
 @kernel(
-    reads={"path": _SYSTEM + " speed blows total", "solver": "twist", "lane": "struck"},
+    reads={"path": _SYSTEM + " speed blows total", "solver": "twist", "island": "wave"},
     writes={"path": "speed blows total"},
     adds={"solver": "nudge blow"},
     whole=True,
 )
-def strike_path(dense: bool, path: Any, solver: Any, lane: Any) -> Groups:
-    law, struck = Law.unpack(columns(path.law)), lane.struck[..., None]
+def strike_path(dense: bool, path: Any, solver: Any, island: Any) -> Groups:
+    law, struck = Law.unpack(columns(path.law)), Wave.unpack(columns(island.wave)).weight[..., None] > 0
     speed = _speeds(path.jacobian, solver.twist) + path.drift
     lacking = select(struck & (law.lower == law.upper)[..., :DERIVED], -speed, 0.0)
     change, _, blows, speed = _swept(
@@ -272,7 +273,7 @@ def strike_path(dense: bool, path: Any, solver: Any, lane: Any) -> Groups:
     return {
         "path": {
             "speed": select(struck, speed, path.speed),
-            "blows": select(struck[..., None], blows, 0.0),
+            "blows": select(struck[..., None], blows, path.blows),
             "total": path.total + change,
         },
         "solver": {"nudge": _on_sides(path.answers, change), "blow": _on_sides(path.jacobian, change)},

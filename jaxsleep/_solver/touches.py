@@ -59,7 +59,7 @@ def _wrench(grip: Grip, impulse: Vec) -> Vec:
         "particle": "position residual",
         "mote": "inverse_mass",
         "body": "snapshot",
-        "solver": "response",
+        "solver": "inverse_inertia response",
         "soft": "radius",
         "surfaces": "friction",
         "world": "dt",
@@ -79,7 +79,7 @@ def load_touch(
     surfaces: Any,
     world: Any,
     lane: Any,
-    solver: Any = None,
+    solver: Any,
 ) -> Groups:
     spot, other, tied = Spot.unpack(touch.spot), Snapshot.unpack(body.snapshot), has(touch.flags, Touch.TIED)
     weights = vec(*spot.weights, *select(lane.rigid, 0 * spot.anchor, -spot.anchor))[: len(particle.position)]
@@ -96,8 +96,8 @@ def load_touch(
     )
     drift = select(lane.rigid & ~lane.moves, other.velocity + cross(other.spin, lever), 0.0)
 
-    free = Response.of_free_body(other.inverse_mass, other.inverse_inertia)
-    response = select(lane.moves, free if solver is None else Response.unpack(solver.response), 0.0)
+    free, jointed = Response.of_free_body(other.inverse_mass, solver.inverse_inertia), hasattr(solver, "response")
+    response = select(lane.moves, Response.unpack(solver.response) if jointed else free, 0.0)
 
     def yields(direction: Vec) -> Scalar:
         row = vec(*direction, *cross(lever, direction))
@@ -120,7 +120,7 @@ def load_touch(
             "impulse": impulse,
         },
         "mote": {"impulse": Vec(impulse * w for w in weights), "ballast": weights * ballast},
-        "solver": {"free": -response.to(wrench)} | ({} if solver is None else {"impulse": wrench}),
+        "solver": {"free": -response.to(wrench)} | ({"impulse": wrench} if jointed else {}),
     }
 
 

@@ -37,6 +37,7 @@ from jaxsleep._pool.kernel import Groups, kernel
 from jaxsleep._pool.lanes import fused
 from jaxsleep._records import Snapshot
 from jaxsleep._rig import AXES, TURN, JointKind, Law, Trees
+from jaxsleep._solver.impacts import Wave
 from jaxsleep._solver.response import ENTRIES
 
 _ROUNDS = 2  # over the bounded axes in each sweep; they cost little beside the links
@@ -50,7 +51,7 @@ def scratch_shapes(trees: Trees) -> dict[str, tuple[int, ...]]:
         "inverse": (freedoms, freedoms),
         "rates": trees.coupling.shape[-2:],
     }
-    shapes |= dict.fromkeys(("force", "first", "start", "drive", "velocity", "travel"), (freedoms,))
+    shapes |= dict.fromkeys(("force", "first", "before", "start", "drive", "velocity", "travel"), (freedoms,))
     shapes |= dict.fromkeys(("position", "compliance", "saturates", "wanted"), (coordinates,))
     shapes |= dict.fromkeys(("carried", "lacking", "received", "inertia", "places"), (nodes, 6))
     return (
@@ -130,9 +131,9 @@ _SKELETON = {"tree": LAYOUT + " twists", "base": "snapshot center_of_mass kind",
         "lane": "shares struck",
     },
     writes={
-        "system": "jacobian inverse rates force first velocity position compliance saturates carried "
+        "system": "jacobian inverse rates force first before velocity position compliance saturates carried "
         "lacking inertia places law substep held",
-        "solver": "twist travel response",
+        "solver": "twist response",
     },
     whole=True,
 )
@@ -186,6 +187,7 @@ def load_tree(
         "rates": rates,
         "force": forces_of(jacobian, applied),
         "first": first,
+        "before": first,
         "velocity": first,
         "position": position,
         "compliance": laws.shared_compliance(compliance, busy),
@@ -200,7 +202,7 @@ def load_tree(
     }
     twists = twists_of(jacobian, first) + carried
     response = _responses(jacobian, inverse, sides.mass, now.radius, lane.shares)
-    return {"system": system, "solver": {"twist": twists, "travel": twists, "response": response}}
+    return {"system": system, "solver": {"twist": twists, "response": response}}
 
 
 _SYSTEM = "jacobian inverse rates position carried law substep saturates"
@@ -233,31 +235,33 @@ def _twists(system: Any, velocity: Array) -> Array:
 
 
 @kernel(
-    reads={"system": _SYSTEM + " compliance first velocity blows", "solver": "blow twist", "lane": "struck"},
+    reads={"system": _SYSTEM + " compliance first velocity blows", "solver": "blow twist", "island": "wave"},
     writes={"system": "velocity blows", "solver": "twist"},
     whole=True,
 )
-def strike_tree(system: Any, solver: Any, lane: Any) -> Groups:
+def strike_tree(system: Any, solver: Any, island: Any) -> Groups:
     velocity = _velocity(system, system.first, 0.0, solver.blow, system.blows)
     velocity, blows = _swept(Sweep.STRIKE, system, system.position, system.position, velocity, system.blows)
-    struck = lane.struck[:, None]
+    struck = Wave.unpack(columns(island.wave)).weight[:, None] > 0
     return {
         "system": {
             "velocity": select(struck, velocity, system.velocity),
-            "blows": select(struck[..., None], blows, 0.0),
+            "blows": select(struck[..., None], blows, system.blows),
         },
         "solver": {"twist": select(struck[..., None], _twists(system, velocity), solver.twist)},
     }
 
 
-@kernel(reads={"system": "first velocity substep", "moment": "impact_time"}, writes={"system": "travel"}, whole=True)
-def rewind_tree(system: Any, moment: Any) -> Groups:
-    """See `rewind_impacts`."""
-    return {
-        "system": {
-            "travel": (system.first - system.velocity) * (moment.impact_time[:, None] * reciprocal(system.substep))
-        }
-    }
+@kernel(
+    reads={"system": "before velocity", "island": "wave"},
+    writes={"system": "before"},
+    adds={"system": "travel"},
+    whole=True,
+)
+def rewind_tree(system: Any, island: Any) -> Groups:
+    """See `impacts.rewind`."""
+    time = Wave.unpack(columns(island.wave)).time[:, None]
+    return {"system": {"before": system.velocity, "travel": (system.before - system.velocity) * time}}
 
 
 @kernel(

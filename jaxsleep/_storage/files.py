@@ -249,6 +249,7 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
         blank_rows(header["slots"], dtype, parts),
         blank_colliders(header["colliders"], dtype, parts),
         header["pairs"],
+        False,
         gravity=np.zeros(3, dtype),
         dt=zero,
         sleep=Sleep(enabled=np.True_, linear=zero, angular=zero, time=zero),
