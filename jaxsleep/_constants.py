@@ -23,9 +23,12 @@ SWIFT = 0.2  # widths of travel in a step, beyond which a body's centre might pa
 # Solver
 SUBSTEPS = 4
 # A contact is a damped spring, integrated implicitly. These two give it 0.22 times the substep rate, at a damping ratio
-# of 17: stiff enough that a tower of 25 cubes does not buckle, and slow enough that a pile does not jitter.
+# of 17: stiff enough that a tower of 20 cubes does not buckle, and slow enough that a pile does not jitter.
 PUSH_RATE = 0.038  # of an overlap, pushed out per substep
 LEAK = 0.02  # of an impulse, forgotten per substep
+SLENDER = 0.15  # of n³ g h² / width, from which a contact under n bodies gets further sweeps; 11 cubes of 10 cm
+FIRM_SWEEPS = 16  # in each substep; they make such a contact about nine times as stiff
+FIRM_RATE = PUSH_RATE / 2  # any faster, and a tower sways by itself
 PUSH_SPEED = 2.0  # m/s; the fastest that overlapping bodies are pushed apart
 IMPACT_STEPS = 3.0  # an approach is an impact if it beats the speed that gravity adds in this many steps
 IMPACT_LEAST = 1e-4  # m/s; the same without gravity

@@ -10,7 +10,18 @@ from typing import Any
 
 from jaxsleep._collision.materials import MIXES
 from jaxsleep._collision.measure import Measure, measure, swing, touch_margin
-from jaxsleep._constants import ARC_MOST, FAR, LEAK, NORMAL_ROUNDS, POINTS, PUSH_RATE, PUSH_SPEED, WARM_GROWTH
+from jaxsleep._constants import (
+    ARC_MOST,
+    FAR,
+    FIRM_RATE,
+    LEAK,
+    NORMAL_ROUNDS,
+    POINTS,
+    PUSH_RATE,
+    PUSH_SPEED,
+    SLENDER,
+    WARM_GROWTH,
+)
 from jaxsleep._flags import Contact, has
 from jaxsleep._math import (
     Record,
@@ -73,6 +84,14 @@ class Impulses(Record):
     sliding: Vec = field(3)  # about the origin
 
 
+def _firmness(impulse: Scalar, a: Snapshot, b: Snapshot, substep: Scalar, world: Any) -> Scalar:
+    """From 0 to 1 as a contact's load nears that at which a tower of n bodies buckles: n³ g h² / width is 2.9 there."""
+    fall = norm(world.gravity) * substep
+    storeys = minimum(ratio(impulse * maximum(a.inverse_mass, b.inverse_mass), fall), 1e6)
+    slenderness = ratio(storeys * storeys * storeys * fall * substep, minimum(a.width, b.width))
+    return clip(slenderness / SLENDER - 1, 0.0, 1.0)
+
+
 def _roll(manifold: Manifold, measured: Measure, spin: Vec, warm: Load) -> Vec:
     """How fast the centre of pressure moves along the plane as a round shape turns, against its centre of mass.
 
@@ -90,9 +109,9 @@ def _roll(manifold: Manifold, measured: Measure, spin: Vec, warm: Load) -> Vec:
         "sides": "snapshot",
         "world": "gravity dt",
         "solver": "inverse_inertia response",
-        "lane": "first_share second_share struck",
+        "lane": "first_share second_share struck jointed",
     },
-    writes={"rows": "link pressing sliding clearance exempt impulses"},
+    writes={"rows": "link pressing sliding clearance exempt impulses", "pair": "firmness"},
     adds={"solver": "free impulse"},
 )
 def load_contact(
@@ -155,7 +174,12 @@ def load_contact(
     warm_start = link.respond("impulse", pressing.resultant(impulses.normal), impulses.sliding)
     rows = {"link": link.pack(), "pressing": pressing.pack(), "sliding": sliding.pack()}
     rows |= {"clearance": gaps, "exempt": exempt}
-    return {"rows": rows | {"impulses": impulses.pack()}, "solver": {"free": -warm_start.pop("twist")} | warm_start}
+    firmness = select(lane.jointed, 0 * rate, _firmness(total(warm.normal), a, b, substep, world))
+    return {
+        "rows": rows | {"impulses": impulses.pack()},
+        "pair": {"firmness": firmness},
+        "solver": {"free": -warm_start.pop("twist")} | warm_start,
+    }
 
 
 def _press(rows: Pressing, twist: Vec, old: Vec, biases: Vec, leak: float = 0) -> Vec:
@@ -203,21 +227,31 @@ def sweep_with_friction(
     return Impulses(normal, friction), link.respond(tally, pressed, friction - old.sliding)
 
 
-@kernel(
-    reads={"rows": "link pressing clearance impulses", "solver": "twist travel", "lane": "elapsed"},
-    writes={"rows": "impulses"},
-    adds={"solver": "twist impulse"},
-)
-def push(form: type[Link], rows: Any, solver: Any, lane: Any) -> Groups:
-    """The biased sweep: overlaps act as springs, and gaps may close. Friction here would topple stacks."""
+def _spring(form: type[Link], rate: float, leak: float, share: Scalar, rows: Any, solver: Any, lane: Any) -> Groups:
     link, pressing, old = form.unpack(rows.link), Pressing.unpack(rows.pressing), Impulses.unpack(rows.impulses)
     gaps = _gaps(link, pressing, rows.clearance, solver, lane)
-    biases = Vec(select(gap > 0, gap, maximum(PUSH_RATE * gap, -PUSH_SPEED)) for gap in gaps)
+    biases = Vec(select(gap > 0, gap, maximum(rate * gap, -PUSH_SPEED)) for gap in gaps)
     biases = biases + pressing.swings * (lane.elapsed + 0.5)
     # It leaks across a gap too. Otherwise it would close gaps exactly, and rounding would decide whether it leaks.
-    normal = _press(pressing, link.relative(solver.twist)[0] + pressing.drift, old.normal, biases, LEAK)
+    normal = _press(pressing, link.relative(solver.twist)[0] + pressing.drift, old.normal, biases, leak)
+    normal = normal if share is None else old.normal + (normal - old.normal) * share
     change = link.respond("impulse", pressing.resultant(normal - old.normal))
     return {"rows": {"impulses": old.replace(normal=normal).pack()}, "solver": change}
+
+
+_SPRING = {"rows": "link pressing clearance impulses", "solver": "twist travel", "lane": "elapsed"}
+
+
+@kernel(reads=_SPRING, writes={"rows": "impulses"}, adds={"solver": "twist impulse"})
+def push(form: type[Link], rows: Any, solver: Any, lane: Any) -> Groups:
+    """The biased sweep: overlaps act as springs, and gaps may close. Friction here would topple stacks."""
+    return _spring(form, PUSH_RATE, LEAK, None, rows, solver, lane)
+
+
+@kernel(reads=_SPRING | {"pair": "firmness"}, writes={"rows": "impulses"}, adds={"solver": "twist impulse"})
+def stiffen(form: type[Link], rows: Any, solver: Any, pair: Any, lane: Any) -> Groups:
+    """A further biased sweep, for contacts under a large load. Each adds as much stiffness, and none leaks."""
+    return _spring(form, FIRM_RATE, 0, pair.firmness, rows, solver, lane)
 
 
 @kernel(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._active import holds, island_rows, pair_ends, swapped, world_of
-from jaxsleep._constants import COLOURS
+from jaxsleep._constants import COLOURS, FIRM_SWEEPS
 from jaxsleep._pool.access import Block, Span, only, put, scratch, take, used
 from jaxsleep._pool.kernel import Kernel
 from jaxsleep._pool.lists import count_up
@@ -87,16 +87,18 @@ class Passes(NamedTuple):
         pool, pairs, dtype, capacity = self.pool, self.schedule.pairs, self.worlds.dt.dtype, pair_capacity(self.worlds)
 
         def locate(context: Any, k: Array, _: Array) -> Visit:
-            schedule, seats, islands, columns = context
+            schedule, seats, islands, columns, jointed = context
             rows = schedule.pairs.chunk(k)
             ends, shared = _ends(pool, columns, rows), take(columns["colour"], rows) == COLOURS - 1
             shares = jnp.where(shared[None], take(schedule.shares, ends), 1).astype(dtype)
             struck = (k < schedule.impact_chunks) & used(take(islands, Block(k)))
             index = {"pair": rows, "sides": ends, "world": world_of(rows, capacity)}
             lane = {"first_share": shares[0], "second_share": shares[1], "struck": struck}
+            lane["jointed"] = _is_jointed(jointed, ends).any(0)
             return Visit(index | {"rows": Block(k), "solver": take(seats, Block(k))}, lane)
 
-        context = self.schedule, self.seats, self.islands, self.worlds.pairs.pick("bodies", "flipped", "colour")
+        columns = self.worlds.pairs.pick("bodies", "flipped", "colour")
+        context = self.schedule, self.seats, self.islands, columns, self.jointed
         return Pass(kernel, locate, context, pairs.chunks, pairs.limit)
 
     def each_impact(self, kernel: Kernel) -> Pass:
@@ -110,6 +112,17 @@ class Passes(NamedTuple):
 
         context = self.schedule.pairs, self.seats, self.islands, self.worlds.pairs.bodies, self.jointed
         return Pass(kernel, locate, context, self.schedule.impact_chunks, self.schedule.pairs.limit)
+
+    def each_firm(self, kernel: Kernel) -> Pass:
+        pairs, (first, last), width = self.schedule.pairs, self.schedule.firm_chunks, self.pool.width
+        dtype = self.worlds.dt.dtype
+
+        def locate(context: Any, k: Array, turn: Array) -> Visit:
+            pairs, seats, k = *context[:2], context[2] + k
+            lane = {"elapsed": jnp.full(width, (turn // FIRM_SWEEPS).astype(dtype))}
+            return Visit({"rows": Block(k), "pair": pairs.chunk(k), "solver": take(seats, Block(k))}, lane)
+
+        return Pass(kernel, locate, (pairs, self.seats, first), last - first, pairs.limit)
 
     def sweep(self, kernel: Kernel, moved: int = 0) -> Pass:
         width, dtype, pairs = self.pool.width, self.worlds.dt.dtype, self.schedule.pairs
