@@ -27,8 +27,9 @@ SUBSTEPS = 4
 PUSH_RATE = 0.038  # of an overlap, pushed out per substep
 LEAK = 0.02  # of an impulse, forgotten per substep
 SLENDER = 0.15  # of n³ g h² / width, from which a contact under n bodies gets further sweeps; 11 cubes of 10 cm
-FIRM_SWEEPS = 16  # in each substep; they make such a contact about nine times as stiff
-FIRM_RATE = PUSH_RATE / 2  # any faster, and a tower sways by itself
+FIRM_SWEEPS = 24  # in each substep; they make such a contact about eight times as stiff
+FIRM_CHANGE = 0.05  # of the way to the firmness that its load asks for, which a contact goes in each step
+FIRM_RATE = 0.3 * PUSH_RATE  # any faster, and the sway of a tower would not die down
 PUSH_SPEED = 2.0  # m/s; the fastest that overlapping bodies are pushed apart
 IMPACT_STEPS = 3.0  # an approach is an impact if it beats the speed that gravity adds in this many steps
 IMPACT_LEAST = 1e-4  # m/s; the same without gravity
@@ -50,6 +51,11 @@ COLOURS = 16  # the last one takes all the rest, and shares each body's mass amo
 DEEP_OVERLAP = 0.04  # widths; bodies that overlap more are still being pushed apart
 STEADY_RATE = 0.2  # 1/s; a quiet body's velocity may change by this share of the linear threshold per second
 STEADY_WINDOW = (0.05, 0.5)  # s; the sleep time is clamped to this range for that test
+DRIFT_RATE = 2e-4  # of `linear` times `time`, that a body may drift in the second half of that time; 5 µm by default
+HELD_DRIFT = (1, 3, 6, 12)  # times as much, for one that friction holds at no point, and at one, two and more
+EARTH_GRAVITY = 9.81  # m/s²; under less, a body may drift less in proportion
+WEAKEST_GRAVITY = 0.02  # of that, at which the proportion ends
+GRIP = 0.98  # of the limit of friction; a contact with less does not slip
 SUPPORT_SLOPE = 0.1  # a contact whose normal opposes gravity by this cosine supports a body
 
 # Joints

@@ -20,6 +20,7 @@ from jaxsleep._collision.tree import search
 from jaxsleep._constants import SWIFT
 from jaxsleep._flags import Contact, has
 from jaxsleep._geometry.hierarchy import Beam
+from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._geometry.nearest import first_entry, nearest_piece
 from jaxsleep._geometry.rays import Ray
 from jaxsleep._geometry.separation import sweep
@@ -119,6 +120,7 @@ def _approach(own: _Way, other: _Way) -> tuple[Duo, Vec, Scalar, Scalar]:
 
 def _entry_share(worlds: State, own: _Way, other: _Way, live: Array) -> Array:
     ray = fused(_centre_ray, own, other)
+    live &= (other.before.part.solid.kind != Geometry.HEIGHT_FIELD) | (ray.direction[2] < 0)  # what is below it rises
     time = first_entry(kit_of(worlds), other.before.part.solid, ray, live, jnp.ones_like(own.dt), jnp.inf).score
     return maximum(time - ratio(own.leeway, norm(ray.direction)), 0.0)
 

@@ -85,7 +85,7 @@ def park(state: State, rows: Array) -> State:
     stops = islands_of(bodies, rows) & ~sleepless
     new = {
         name: jnp.where(stops[:, None], 0, getattr(bodies, name))
-        for name in ("velocity", "angular_velocity", "push", "quiet_velocity")
+        for name in ("velocity", "angular_velocity", "push", "quiet_velocity", "quiet_travel")
     }
     seen = fingerprint(bodies.pick(*WRITABLE) | new)
     moved = (seen[:, :7] != bodies.seen[:, :7]).any(1)  # by a `replace` that no step has noticed yet

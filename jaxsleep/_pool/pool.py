@@ -59,12 +59,12 @@ class Pool:
         """See `loop.for_each`."""
         return loop.for_each(work, tables, taped=self.mode.taped)
 
-    def lanes(self, function: Any, **groups: dict[str, Array]) -> dict[str, Array]:
+    def lanes(self, function: Any, *options: Any, **groups: dict[str, Array]) -> dict[str, Array]:
         """Runs a kernel that returns `{"lane": {...}}` on gathered rows, without derivatives.
 
         A group called `sides` has two rows per lane.
         """
-        return lanes.apply(Kernel(function), {"sides": 1}, lax.stop_gradient(groups))["lane"]
+        return lanes.apply(Kernel(function).given(*options), {"sides": 1}, lax.stop_gradient(groups))["lane"]
 
     def spread(self, per_world: Array) -> Array:
         """A value of each world, for each of its bodies."""

@@ -13,6 +13,7 @@ from jaxsleep._collision.measure import Measure, measure, swing, touch_margin
 from jaxsleep._constants import (
     ARC_MOST,
     FAR,
+    FIRM_CHANGE,
     FIRM_RATE,
     LEAK,
     NORMAL_ROUNDS,
@@ -84,12 +85,13 @@ class Impulses(Record):
     sliding: Vec = field(3)  # about the origin
 
 
-def _firmness(impulse: Scalar, a: Snapshot, b: Snapshot, substep: Scalar, world: Any) -> Scalar:
+def _firmness(old: Scalar, impulse: Scalar, a: Snapshot, b: Snapshot, substep: Scalar, world: Any) -> Scalar:
     """From 0 to 1 as a contact's load nears that at which a tower of n bodies buckles: n³ g h² / width is 2.9 there."""
     fall = norm(world.gravity) * substep
     storeys = minimum(ratio(impulse * maximum(a.inverse_mass, b.inverse_mass), fall), 1e6)
     slenderness = ratio(storeys * storeys * storeys * fall * substep, minimum(a.width, b.width))
-    return clip(slenderness / SLENDER - 1, 0.0, 1.0)
+    # It follows slowly, or a firmer spring would raise the load, and that the firmness.
+    return select(impulse > 0, clip(old + FIRM_CHANGE * (minimum(slenderness / SLENDER, 4.0) - 1 - old), 0.0, 1.0), 0.0)
 
 
 def _roll(manifold: Manifold, measured: Measure, spin: Vec, warm: Load) -> Vec:
@@ -105,7 +107,7 @@ def _roll(manifold: Manifold, measured: Measure, spin: Vec, warm: Load) -> Vec:
 
 @kernel(
     reads={
-        "pair": "manifold flags impact_time warm material",
+        "pair": "manifold flags impact_time warm material firmness",
         "sides": "snapshot",
         "world": "gravity dt",
         "solver": "inverse_inertia response",
@@ -174,7 +176,7 @@ def load_contact(
     warm_start = link.respond("impulse", pressing.resultant(impulses.normal), impulses.sliding)
     rows = {"link": link.pack(), "pressing": pressing.pack(), "sliding": sliding.pack()}
     rows |= {"clearance": gaps, "exempt": exempt}
-    firmness = select(lane.jointed, 0 * rate, _firmness(total(warm.normal), a, b, substep, world))
+    firmness = select(lane.jointed, 0 * rate, _firmness(pair.firmness, total(warm.normal), a, b, substep, world))
     return {
         "rows": rows | {"impulses": impulses.pack()},
         "pair": {"firmness": firmness},

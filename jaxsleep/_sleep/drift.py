@@ -1,0 +1,73 @@
+"""Tells slow motion from rest: a body at rest stays within a tiny distance of one pose.
+
+Contacts are springs, on which a stack sways and a heap trembles. So that distance depends on how friction holds it.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsleep._active import has_piece, holds, pair_ends, swapped
+from jaxsleep._collision.materials import MIXES
+from jaxsleep._constants import DRIFT_RATE, EARTH_GRAVITY, GRIP, HELD_DRIFT, STEADY_WINDOW, WEAKEST_GRAVITY
+from jaxsleep._flags import Contact, has
+from jaxsleep._math import Scalar, Vec, clip, compose, conjugate, dot, norm, rotate, select, sign, total, vec
+from jaxsleep._pool.access import combine, only, take
+from jaxsleep._pool.kernel import Groups
+from jaxsleep._pool.lists import Rows
+from jaxsleep._pool.pool import Pool
+from jaxsleep._records import Load, Manifold, Material, Snapshot
+from jaxsleep._state import State
+
+_WEDGED = 3  # points that hold a body without slipping
+_SEATED = 2**16  # what so many count for if they are those of one face below it
+
+
+def step_travel(body: Any, start: Snapshot) -> Vec:
+    """Of the centre of mass, and the turn times the radius; both in metres."""
+    offset = body.residual + rotate(body.orientation, body.center_of_mass)
+    turn = compose(body.orientation, conjugate(start.orientation))
+    return vec(
+        *(body.position - start.position) + (offset - start.offset), *turn[1:] * (2 * sign(turn[0]) * start.radius)
+    )
+
+
+def drift_of(travel: Vec, start: Snapshot, sleep: Any, world: Any) -> Scalar:
+    """A travel in multiples of what a body may have that friction does not hold. Weak gravity moves things slowly."""
+    weight = clip(norm(world.gravity) / EARTH_GRAVITY, WEAKEST_GRAVITY, 1.0)
+    rounding = 8 * jnp.finfo(world.dt.dtype).eps * start.radius
+    return (norm(travel[:3]) + norm(travel[3:])) / (
+        DRIFT_RATE * sleep.linear * clip(sleep.time, *STEADY_WINDOW) * weight + rounding
+    )
+
+
+def _support(mix: str, pair: Any, sides: Any) -> Groups:
+    (a, b), load = map(Snapshot.unpack, sides.snapshot), Load.unpack(pair.warm)
+    friction = (
+        Material.unpack(pair.material).friction if hasattr(pair, "material") else MIXES[mix](a.friction, b.friction)
+    )
+    force, normal = total(load.normal), rotate(a.orientation, Manifold.unpack(pair.manifold).normal)
+    points = total((x > 0).astype("int32") for x in load.normal)
+    points = select(norm(load.friction) < GRIP * friction * force, points, 0)
+    carried = dot(normal, a.acceleration) > 0, dot(normal, b.acceleration) < 0
+    return {"lane": {"points": Vec(select(x & (points >= _WEDGED), _SEATED, points) for x in carried)}}
+
+
+def allowed_drift(worlds: State, pool: Pool, pairs: Rows, mask: Array) -> Array:
+    """For the bodies in a mask, in the units of `drift_of`. One that sits on a face moves only as its support does."""
+    table = worlds.pairs
+
+    def count(rows: Array, points: Array) -> Array:
+        ends = swapped(pair_ends(pool, table.bodies, rows), take(table.flipped, rows))
+        pair, sides = table.rows(rows, "warm", "manifold", "material"), worlds.bodies.rows(ends, "snapshot")
+        own = pool.lanes(_support, worlds.static.friction_mix, pair=pair, sides=sides)["points"].T
+        if worlds.soft is not None:
+            own = jnp.where(has_piece(worlds, pool, rows)[None], _WEDGED, own)
+        return combine("add", points, only(has(take(table.flags, rows), Contact.TOUCHING)[None], ends), own)
+
+    near = pairs.filter(lambda rows: holds(mask, pair_ends(pool, table.bodies, rows)).any(0))
+    points = near.fold(count, jnp.zeros(pool.size, "int32"))
+    if worlds.soft is not None:
+        points += worlds.soft.pieces.pinned.astype("int32") * _WEDGED
+    return jnp.where(points >= _SEATED, jnp.inf, take(jnp.asarray(HELD_DRIFT, worlds.dt.dtype), points))
