@@ -38,6 +38,7 @@ def blank_pairs(count: int, dtype: Any, static: Static, parts: bool) -> Pairs:
         manifold=zeros(Manifold.size()),
         anchor=zeros(Anchor.size()),
         impact_time=zeros(),
+        torque=zeros(3),
         firmness=zeros(),
         warm=zeros(Load.size()),
         load=zeros(Load.size()),

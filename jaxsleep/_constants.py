@@ -13,12 +13,15 @@ TOUCH_MARGIN = 0.004  # widths; a pair that ends the step this close touches, an
 TOUCH_MOST = 1e-3  # m
 RECYCLE_MOTION = 0.02  # widths of relative motion after which a manifold is computed anew
 FEATURE_MARGIN = 0.005  # widths by which one separating axis must beat another, so that rounding cannot flip them
-PAIRS_PER_BODY = 14  # default capacity; in a solid block of cubes each has 26 neighbours, so 13 pairs, and a floor
+PAIRS_PER_BODY = 20  # default capacity; a solid block of cubes needs 14, and small dice that splash on a floor 18
 BACKLOG = 10  # pairs that can wait for each row of the pair table
 TRIANGLES = 6  # of a mesh that one shape can touch at once; a box in a corner needs three
 ADVANCES = 16  # times that a manifold may be made in one step, each nearer to the moment of an impact
 TURN_MOST = 0.5  # rad; a manifold foresees no more of a turn than this
 SWIFT = 0.2  # widths of travel in a step, beyond which a body's centre might pass a surface
+SEAM_ALIKE = 0.99999  # cosine; contacts of one shape with obstacles whose normals are this alike lie in one plane
+SEAM_TILT = 2e-4  # rad by which rounding and sagging may tilt that plane
+SEAM_PLANES = 4  # that are tried for each shape; a corner has three
 
 # Solver
 SUBSTEPS = 4

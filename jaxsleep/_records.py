@@ -54,6 +54,7 @@ class Material(Record):
     restitution: Scalar
     velocity: Vec = field(3)  # m/s, at which friction drags the incident body over the other
     muted: Scalar  # 1 or 0
+    resistance: Vec = field(2)  # m, the rolling and the torsional friction
 
 
 class Load(Record):

@@ -1,6 +1,8 @@
 """The mutable builder."""
 
+import bisect
 import copy
+import functools
 import math
 import os
 from typing import Any
@@ -46,7 +48,7 @@ from jaxsleep._rigging.plan import UPRIGHT, Naming, Plan
 from jaxsleep._state import State, Static
 from jaxsleep._status import InvalidHandle
 from jaxsleep._table import Table
-from jaxsleep._tabulate import collider_table, group_tables, most_parts, rounded
+from jaxsleep._tabulate import collider_table, group_tables, most_parts, rounded, shape_table
 from jaxsleep._weaving.adding import piece_keywords, read_soft_body
 from jaxsleep._weaving.plan import SoftPlan
 
@@ -105,6 +107,7 @@ class Scene:
         self._capacity, self._friction_mix, self._hooks = capacity, friction_mix, read_hooks(hooks)
         self._substeps = whole_number("solver_substeps", solver_substeps, 1)
         self._groups: list[Values] = []
+        self._firsts: list[int] = []  # the first slot of each group
         self._shapes: list[Values] = []
         self._names: dict[str, int] = {}
         self._assets: dict[Asset, int] = {}
@@ -130,9 +133,12 @@ class Scene:
         header = "slots", "name", "shape", "kind", "position, m"
         return Table(repr(self), header, rows, and_more(len(self._groups), "groups")).html()
 
-    def add_ground(self, *, friction: Any = 0.5, restitution: Any = 0) -> Body:
+    def add_ground(
+        self, *, friction: Any = 0.5, rolling_friction: Any = 0, torsional_friction: Any = 0, restitution: Any = 0
+    ) -> Body:
         """Adds a static `Plane()` through the origin, named "ground"."""
-        return self.add_body(Plane(), kind="static", friction=friction, restitution=restitution, name="ground")
+        resistances = {"rolling_friction": rolling_friction, "torsional_friction": torsional_friction}
+        return self.add_body(Plane(), friction=friction, **resistances, restitution=restitution, name="ground")
 
     def add_shape(self, shape: Any) -> int:
         """Registers a shape, and returns an integer that any `shape` argument accepts, also traced or in arrays.
@@ -142,9 +148,9 @@ class Scene:
         """
         if not (isinstance(shape, Shape) or is_compound(shape)):
             raise TypeError(f"shape must be a shape such as Box or Sphere, or a list of Colliders, got {shape!r}")
-        reader, assets = Reader(_EXACT, (), lambda _: f"shape {len(self._shapes)}"), dict(self._assets)
-        self._shapes.append(read_shape(reader, shape, lambda asset: assets.setdefault(asset, len(assets)))["parts"])
-        self._assets = assets
+        reader, assets = Reader(_EXACT, (), lambda _: f"shape {len(self._shapes)}"), dict[Asset, int]()
+        self._shapes.append(read_shape(reader, shape, functools.partial(self._number, assets))["parts"])
+        self._assets |= assets
         return len(self._shapes) - 1
 
     def add_body(
@@ -160,8 +166,8 @@ class Scene:
         describe = names.describe
         lead, keywords = shape_of_group(Reader(_EXACT, None, describe), shape, position, keywords)
         reader, count = Reader(_EXACT, lead, describe), int(np.prod(lead))
-        assets = dict(self._assets)  # a call that raises leaves the scene as it was
-        given = read_body(reader, keywords, ("name", "color"), lambda asset: assets.setdefault(asset, len(assets)))
+        assets: dict[Asset, int] = {}  # a call that raises leaves the scene as it was
+        given = read_body(reader, keywords, ("name", "color"), functools.partial(self._number, assets))
         if drawn := "shape_index" in given:
             given["parts"] = self._registered(reader, given.pop("shape_index"))
         given = with_defaults(given, count, _EXACT) | ({} if color is None else {"color": _read_color(reader, color)})
@@ -169,7 +175,9 @@ class Scene:
         names.claim(count)
         self._groups.append(given)
         self._drawn += [given["parts"]["kind"].shape] * drawn
-        self._count, self._assets = self._count + count, assets
+        self._firsts.append(first)
+        self._assets |= assets
+        self._count += count
         return Body.first(np.arange(first, first + count).reshape(lead))
 
     def add_character(
@@ -274,14 +282,14 @@ class Scene:
             keywords: Of those of `add_body`: `color`, `friction`, `linear_damping`, `gravity_scale`, `force`,
                 `collision_layer`, `collision_mask`, `can_sleep`, `awake` and `user_data`.
         """
-        first, names = self._count, Naming("body", dict(self._names), self._count, name)
+        first, names = self._count, Naming("body", self._names, self._count, name)
         reader, substep = Reader(_EXACT, (), lambda _: f"soft {names.describe(0)}"), self._world["dt"] / self._substeps
         given = {"mass": mass, "tear_strain": tear_strain, "internal_damping": internal_damping}
         added = read_soft_body(reader, first, substep, soft, pinned, velocity, self_collision=self_collision, **given)
         size, keywords = piece_keywords(reader, added, keywords)
-        names.claim(1)
+        names.check(1)
         self.add_body(Box(size), **keywords)
-        Naming("body", self._names, first, name).claim(1)
+        names.claim(1)
         self._soft.add(added, len(self._groups) - 1, tear_strain is not None)
         return SoftBody.first(first)
 
@@ -312,8 +320,12 @@ class Scene:
         draft.models.append(convert(file, draft.add_body, draft._plan, position, orientation, prefix))
         vars(self).update(vars(draft))
 
+    def _number(self, new: dict[Asset, int], asset: Asset) -> int:
+        """One that the scene lacks is entered in `new`."""
+        return self._assets[asset] if asset in self._assets else new.setdefault(asset, len(self._assets) + len(new))
+
     def _slots(self, body: Any, pieces: bool = False) -> np.ndarray:
-        index = as_handle(Body, self._names.items(), -1 if body is None else body).index
+        index = as_handle(Body, self._names, -1 if body is None else body).index
         check_concrete("choosing the bodies of a joint or a site", index)
         if (index := np.asarray(index)).ndim > 1:
             raise ValueError(f"bodies must be given singly or as one list, got shape {index.shape}")
@@ -329,9 +341,10 @@ class Scene:
 
     def _poses(self, slots: np.ndarray) -> Pose:
         """As they were added."""
-        starts, rows = np.cumsum([0, *(len(group["kind"]) for group in self._groups)]), [UPRIGHT]
-        for slot, number in zip(slots, np.searchsorted(starts, slots.clip(0), "right") - 1, strict=True):
-            group, row = self._groups[number], max(slot, 0) - starts[number]
+        rows = [UPRIGHT]
+        for slot in slots:
+            number = bisect.bisect(self._firsts, max(slot, 0)) - 1
+            group, row = self._groups[number], max(slot, 0) - self._firsts[number]
             pose = (
                 group["position"][row],
                 unit_rows(group["orientation"][row]) if "orientation" in group else UPRIGHT[3:],
@@ -340,16 +353,14 @@ class Scene:
         table = columns(namespace(rows).stack(rows)[1:])
         return Pose(table[:3], table[3:])
 
-    def _shape_table(self, parts: bool) -> Values:
-        shapes = [{"kind": np.zeros((0, 1), "int8"), "size": np.zeros((0, 1, 3), _EXACT)}, *self._shapes]
-        return joined([completed(shape, most_parts(shapes)) if parts else shape for shape in shapes], 0)
-
     def _registered(self, reader: Reader, index: Any) -> Values:
         if not self._shapes:
             raise ValueError(f"shape of {reader.describe(0)} is an integer, but add_shape has registered no shapes")
         known = (index >= 0) & (index < len(self._shapes))
         reader.require("shape", index, known, f"one of the {len(self._shapes)} integers from add_shape")
-        table = self._shape_table(not all(map(is_simple, self._shapes)))
+        wanted, index = (range(len(self._shapes)), index) if is_traced(index) else np.unique(index, return_inverse=True)
+        shapes = [self._shapes[i] for i in wanted]
+        table = shape_table(shapes, not all(map(is_simple, shapes)))
         parts = {name: namespace(index, x).asarray(x)[index] for name, x in table.items()}
         # A traced index that is out of range gives a size that the first step reports.
         return parts | {"size": namespace(parts).where(known[:, None, None], parts["size"], np.nan)}
@@ -358,7 +369,8 @@ class Scene:
         """Those asked for, and enough that spare bodies and those with a registered shape can take any such shape."""
         movable = [g["parts"] for g in self._groups if is_traced(g["kind"]) or (g["kind"] != Kind.STATIC).any()]
         for_spares = self._capacity.spare_bodies * (most_parts(self._shapes + movable) - 1)
-        for_drawn = sum(count * (most_parts(self._shapes) - parts) for count, parts in self._drawn)
+        most = most_parts(self._shapes)
+        for_drawn = sum(count * (most - parts) for count, parts in self._drawn)
         return self._capacity.spare_colliders + for_spares + for_drawn
 
     def build(self) -> State:
@@ -393,7 +405,7 @@ class Scene:
             self._capacity.contacts is not None,
             **rounded(self._world, dtype),
             sleep=Sleep(**numbers),
-            shapes=rounded(self._shape_table(parts), dtype),
+            shapes=rounded(shape_table(self._shapes, parts), dtype),
             static=Static(
                 names, geometries, self._substeps, self._friction_mix, assets, self._hooks, *further, softness
             ),

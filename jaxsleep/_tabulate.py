@@ -29,6 +29,12 @@ def most_parts(shapes: list[Values]) -> int:
     return max((shape["kind"].shape[1] for shape in shapes), default=1)
 
 
+def shape_table(shapes: list[Values], parts: bool) -> Values:
+    """Registered shapes as (shape, part) columns."""
+    most, shapes = most_parts(shapes), [{"kind": np.zeros((0, 1), "int8"), "size": np.zeros((0, 1, 3))}, *shapes]
+    return joined([completed(shape, most) if parts else shape for shape in shapes], 0)
+
+
 def group_tables(given: Values, assets: Assets, parts: bool) -> tuple[Values, Values]:
     """The rows of a group of bodies, and the (body, part) columns of their colliders."""
     xp, blank = namespace(given), blank_body(len(given["kind"]), given["position"].dtype, parts)

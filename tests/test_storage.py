@@ -47,6 +47,35 @@ def test_batch_and_user_data_come_back(tmp_path):
     assert same_bits(*(state.replace(user=(state.user["memory"], state.user["näme"])) for state in (loaded, batch)))
 
 
+@pytest.mark.parametrize("dtype", [">f4", ">f8", ">i2", ">u8", ">c8", ">c16", "c8", "c16", "longdouble", "clongdouble"])
+def test_user_arrays_of_any_byte_order_and_width_keep_their_values(dtype, tmp_path):
+    values = (np.array([1, 2, 300]) + (0.5j if np.dtype(dtype).kind == "c" else 0)).astype(dtype)
+    js.save(one_cube().replace(user=(values, 1 + 2j)), tmp_path / "state")
+    loaded, number = js.load(tmp_path / "state").user
+    assert loaded.tolist() == values.tolist() and loaded.dtype.name == values.dtype.name and number == 1 + 2j
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda state: state.replace(user=np.ones(2, "timedelta64[s]")), "only arrays of numbers"),
+        (lambda state: state.replace(user=np.ma.masked_equal([1, 2], 2)), "lose its mask"),
+        (lambda state: jax.tree.map(lambda x: x.astype("int16") if x.dtype == "int32" else x, state), "not load again"),
+    ],
+)
+def test_save_refuses_what_would_not_load_and_keeps_the_old_file(change, cause, tmp_path):
+    js.save(one_cube(), tmp_path / "state")
+    with pytest.raises((TypeError, ValueError), match=cause):
+        js.save(change(one_cube()), tmp_path / "state")
+    assert os.listdir(tmp_path) == ["state"] and same_bits(js.load(tmp_path / "state"), one_cube())
+
+
+def test_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    js.save(one_cube(), "~/state")
+    assert os.listdir(tmp_path) == ["state"] and same_bits(js.load("~/state"), one_cube())
+
+
 class Memory(NamedTuple):
     reward: float
 

@@ -14,10 +14,11 @@ from jaxsleep._collision.filters import senses
 from jaxsleep._collision.measure import near_margin
 from jaxsleep._collision.placing import Ends, Mounted, duo_of
 from jaxsleep._collision.table import PairTable, rows_wanted
+from jaxsleep._constants import FAR
 from jaxsleep._flags import Contact, Past, has
-from jaxsleep._geometry.kinds import rank
+from jaxsleep._geometry.kinds import Geometry, is_round, rank
 from jaxsleep._geometry.support import least_gap
-from jaxsleep._math import Scalar, Vec, minimum, norm, select, total, unrotate, unstacked
+from jaxsleep._math import Scalar, Vec, dot, minimum, norm, select, unrotate, unstacked, vec
 from jaxsleep._pool.access import combine, put, take, used
 from jaxsleep._pool.lanes import fused
 from jaxsleep._pool.lists import Rows
@@ -25,11 +26,19 @@ from jaxsleep._pool.pool import Pool
 from jaxsleep._state import State, pair_capacity
 
 
+def _turning(side: Mounted, dt: Scalar) -> Scalar:
+    """The furthest that turning can move a surface. A rod's spin about its own axis hardly does."""
+    solid, (x, y, z) = side.part.solid, unrotate(side.orientation, side.body.spin) * dt
+    half = select(is_round(solid.kind), vec(0 * x, 0 * x, solid.size[1]), solid.size)
+    arcs = dot(half, map(norm, (vec(y, z), vec(z, x), vec(x, y)))) + norm(vec(x, y, z)) * norm(side.origin)
+    return select(solid.kind == Geometry.PLANE, FAR * norm(vec(x, y, z)), minimum(arcs, 2 * side.body.radius))
+
+
 def _comes_near(first: Mounted, second: Mounted, gravity: Vec, dt: Scalar) -> Scalar:
     a, b = first.body, second.body
     motion = unrotate(first.orientation, b.velocity - a.velocity + (b.acceleration - a.acceleration) * dt) * dt
-    turning = total(select(2 * x.radius > x.width, minimum(norm(x.spin) * dt, 1.0) * x.radius, 0.0) for x in (a, b))
-    return least_gap(duo_of(first, second), motion) < near_margin(minimum(a.width, b.width), gravity, dt) + turning
+    margin = near_margin(minimum(a.width, b.width), gravity, dt) + _turning(first, dt) + _turning(second, dt)
+    return least_gap(duo_of(first, second), motion) < margin
 
 
 def _may_meet(worlds: State, pool: Pool, parts: Array) -> Array:

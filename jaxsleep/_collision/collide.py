@@ -11,6 +11,7 @@ from jaxsleep._collision.broad import update_pairs
 from jaxsleep._collision.materials import mix_materials
 from jaxsleep._collision.narrow import generate_again, generate_manifolds
 from jaxsleep._collision.recycle import recycle_manifolds
+from jaxsleep._collision.seams import remove_ghosts
 from jaxsleep._collision.snapshots import take_snapshots
 from jaxsleep._collision.touching.search import find_touches
 from jaxsleep._collision.triangles import choose_triangles
@@ -72,7 +73,8 @@ def collide(worlds: State, pool: Pool, active: Active) -> tuple[State, Active, F
     if worlds.pairs.triangle is not None:
         worlds, stale = choose_triangles(worlds, pool, pairs, stale)
     flags, (worlds, moments) = worlds.pairs.flags, generate_manifolds(worlds, pool, stale)
-    return mix_materials(worlds, pool, pairs), active, Found.of(worlds, flags, moments)
+    worlds = remove_ghosts(mix_materials(worlds, pool, pairs), pool, pairs, stale)
+    return worlds, active, Found.of(worlds, flags, moments)
 
 
 def collide_again(worlds: State, pool: Pool, active: Active) -> State:

@@ -46,10 +46,14 @@ RULES = {
     "center_of_mass": VECTOR,
     "inertia": Rule((6,), "finite and positive definite", _positive_definite),
     "friction": NOT_NEGATIVE,
+    "rolling_friction": NOT_NEGATIVE,
+    "torsional_friction": NOT_NEGATIVE,
     "restitution": Rule((), "between 0 and 1", lambda x: (x >= 0) & (x <= 1)),
 }
-SURFACE = ("friction", "restitution", "sensor", "collision_layer", "collision_mask")  # the keywords that colliders hold
-KEYWORDS = (*RULES, "shape", "kind", "can_sleep", "awake", "user_data", "ccd", *SURFACE[2:])
+MATERIAL = ("friction", "rolling_friction", "torsional_friction", "restitution")
+FILTER = ("sensor", "collision_layer", "collision_mask")
+SURFACE = (*MATERIAL, *FILTER)  # the keywords that colliders hold
+KEYWORDS = (*RULES, "shape", "kind", "can_sleep", "awake", "user_data", "ccd", *FILTER)
 
 
 def is_traced(tree: Any) -> bool:

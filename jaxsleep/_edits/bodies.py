@@ -11,7 +11,7 @@ from jax import Array
 from jaxsleep._batch import per_world
 from jaxsleep._devices import spans_hosts
 from jaxsleep._edits.arguments import VECTOR, Reader, Values, is_known, is_traced
-from jaxsleep._edits.handles import Body, look_up, select_bodies
+from jaxsleep._edits.handles import Body, look_up, require_distinct, select_bodies
 from jaxsleep._edits.pieces import PIECE_KEYWORDS, is_piece, kick_particles, rigid_only
 from jaxsleep._edits.rows import per_row
 from jaxsleep._edits.shapes import is_simple, read_body
@@ -46,6 +46,8 @@ class BodyView(struct.PyTreeNode):
     center_of_mass: Array
     inertia: Array  # (3, 3), kg m², in the body frame
     friction: Array  # this and the other values of a collider are those of part 0
+    rolling_friction: Array
+    torsional_friction: Array
     restitution: Array
     ccd: Array
     sensor: Array
@@ -169,11 +171,12 @@ def set_body(state: State, body: Any, *, wake: Any = True, **keywords: Any) -> S
     Keywords, in SI units and the world frame:
         shape, position, orientation (w, x, y, z), velocity, angular_velocity, force, torque, kind ("dynamic", "static"
         or "kinematic"), gravity_scale, linear_damping and angular_damping (1/s), mass or density, center_of_mass and
-        inertia (both in the body frame), friction, restitution, ccd, sensor, collision_layer, collision_mask,
-        can_sleep, awake, user_data.
+        inertia (both in the body frame), friction, rolling_friction and torsional_friction (both in m), restitution,
+        ccd, sensor, collision_layer, collision_mask, can_sleep, awake, user_data.
     """
     check_state(state)
     handle, _, reader = select_bodies(state, body)
+    require_distinct(handle.index, reader)
     given = read_keywords(state, reader, keywords)
     require_solid_body(state, handle, reader, given)
     _require_free(state, handle, reader, given)

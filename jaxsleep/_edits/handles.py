@@ -111,13 +111,13 @@ def name_of(state: State, slot: int) -> str:
     return label("body", state.static.names, slot)
 
 
-def as_handle(kind: type[H], names: Names, given: Any, slots: int | None = None) -> H:
+def as_handle(kind: type[H], names: Names | dict[str, int], given: Any, slots: int | None = None) -> H:
     """With `slots`, it may be a mask over so many."""
     noun, masks = kind.noun(), slots is not None
     if isinstance(given, kind):
         return kind(given.index, given.generation)
     if isinstance(given, str):
-        if given not in (known := dict(names)):
+        if given not in (known := names if isinstance(names, dict) else dict(names)):
             raise ValueError(f"{noun} {given!r} is not a name in this scene.{suggestion(given, known)}")
         return kind.first(known[given])
     if isinstance(given, Handle):
@@ -127,6 +127,7 @@ def as_handle(kind: type[H], names: Names, given: Any, slots: int | None = None)
     if isinstance(given, list | tuple) and (
         not given or any(isinstance(item, Handle | str | list | tuple) for item in given)
     ):
+        names = names if isinstance(names, dict) else dict(names)
         parts = [as_handle(kind, names, item) for item in given] + [kind.first([])]
         xp = namespace(parts)
         return jax.tree.map(lambda *leaves: xp.concatenate([xp.ravel(x) for x in leaves]), *parts)
@@ -173,6 +174,14 @@ def select_bodies(state: State, body: Any, *, masks: bool = True, strict: bool =
     return Selection(
         Body(index.astype("int32"), generation.astype("int32")), shape, Reader(state.dt.dtype, shape, describe, skipped)
     )
+
+
+def require_distinct(index: Any, reader: Reader) -> None:
+    """Two rows of an edit would race for one body, joint or vertex."""
+    if not is_traced(index):
+        rows = np.flatnonzero(~np.broadcast_to(reader.skipped, index.shape))
+        for row in np.setdiff1d(rows, rows[np.unique(index[rows], return_index=True)[1]]):
+            raise ValueError(f"{reader.describe(row)} is named twice in this edit. Name it once, or make two edits.")
 
 
 def look_up(state: State, handle: Body) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from jaxsleep._constants import FAR
 from jaxsleep._edits.arguments import Reader, Values, is_known
 from jaxsleep._edits.chains import measure_joints, move_joints
 from jaxsleep._edits.cuts import cut, in_model_trees, stirred
-from jaxsleep._edits.handles import Joint, label, select_rows
+from jaxsleep._edits.handles import Joint, label, require_distinct, select_rows
 from jaxsleep._edits.laws import MAIN, MOVING, by_axis, read_joint, require_fit, with_writes, wrong_values
 from jaxsleep._edits.rows import differs, per_row
 from jaxsleep._edits.trees import merged, place_links, rows_at
@@ -198,6 +198,7 @@ def set_joint(state: State, joint: Any, *, wake: Any = True, **keywords: Any) ->
         limits, rest, stiffness, damping, friction, armature; motor, or motor_stiffness, motor_damping and max_force.
     """
     index, reader = _select(state, joint)
+    require_distinct(index, reader)
     given, kinds = read_joint(reader, keywords), state.rig.joints.kind
     if is_known((index, kinds)):
         require_fit(reader, given, np.asarray(kinds).reshape(-1, kinds.shape[-1])[0, index])

@@ -21,6 +21,8 @@ from jaxsleep._status import Status
 # The keywords of `set_body` that a piece takes. All others follow from its particles.
 PIECE_KEYWORDS = (
     "friction",
+    "rolling_friction",
+    "torsional_friction",
     "linear_damping",
     "gravity_scale",
     "force",

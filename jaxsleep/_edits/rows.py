@@ -24,8 +24,10 @@ def _repeated(count: int, dtype: Any, **values: Any) -> Values:
 
 
 def blank_colliders(count: int, dtype: Any, parts: bool) -> Values:
-    rows = _repeated(count, dtype, size=(1, 1, 1), friction=0.5, restitution=0) | _repeated(count, bool, sensor=False)
-    rows |= _repeated(count, "int8", kind=Geometry.BOX)
+    rows = _repeated(
+        count, dtype, size=(1, 1, 1), friction=0.5, rolling_friction=0, torsional_friction=0, restitution=0
+    )
+    rows |= _repeated(count, "int8", kind=Geometry.BOX) | _repeated(count, bool, sensor=False)
     rows |= _repeated(count, "uint32", collision_layer=1, collision_mask=2**32 - 1)
     if parts:
         rows |= _repeated(count, dtype, position=(0, 0, 0), orientation=(1, 0, 0, 0), weight=1)

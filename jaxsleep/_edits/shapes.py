@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsleep._edits.arguments import NOT_NEGATIVE, POSITIVE, RULES, SURFACE, Reader, Rule, Values, namespace
+from jaxsleep._edits.arguments import MATERIAL, NOT_NEGATIVE, POSITIVE, RULES, SURFACE, Reader, Rule, Values, namespace
 from jaxsleep._geometry.assets import Asset
 from jaxsleep._geometry.kinds import Geometry, is_round
 from jaxsleep._geometry.shapes import (
@@ -51,7 +51,7 @@ def completed(parts: Values, count: int | None = None) -> Values:
     shape, dtype = parts["kind"].shape, parts["size"].dtype
     blank = {"kind": np.int8(Geometry.BOX), "size": np.ones(3, dtype), "asset": np.int32(-1), "used": np.False_}
     blank |= {"position": np.zeros(3, dtype), "orientation": np.array([1, 0, 0, 0], dtype), "sensor": np.False_}
-    blank |= {name: np.ones((), dtype) for name in ("density", "friction", "restitution")}
+    blank |= {name: np.ones((), dtype) for name in ("density", *MATERIAL)}
     blank |= {name: np.uint32(0) for name in ("collision_layer", "collision_mask")}
     blank |= {f"own_{name}": np.False_ for name in OWN}
 
@@ -150,7 +150,7 @@ def wrong_parts(xp: Any, parts: Values) -> tuple[Any, Any]:
     kind, size = parts["kind"], parts["size"]
     bad = xp.where(is_round(kind), (size[..., 0] <= 0) | (size[..., 1] < 0), (size <= 0).any(-1))
     bad, finite = bad & (kind != Geometry.PLANE) & (kind < Geometry.HULL), xp.isfinite(size).all(-1)
-    for name in () if is_simple(parts) else ("position", "orientation", "density", "friction", "restitution"):
+    for name in () if is_simple(parts) else ("position", "orientation", "density", *MATERIAL):
         sound = xp.isfinite(parts[name]).all(tuple(range(2, parts[name].ndim)))
         finite &= sound
         if holds := RULES[name].holds:

@@ -24,7 +24,7 @@ from jaxsleep._edits.arguments import (
     is_traced,
     suggestion,
 )
-from jaxsleep._edits.handles import Body, look_up, select_bodies
+from jaxsleep._edits.handles import Body, look_up, require_distinct, select_bodies
 from jaxsleep._edits.pieces import PIECE_KEYWORDS, tie
 from jaxsleep._edits.rows import differs
 from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
@@ -236,6 +236,8 @@ def set_soft_body(
         reader, "vertices", range(outline.vertices) if vertices is None else vertices, outline.vertices
     )
     each = reader._replace(bodies=chosen.shape)
+    vertex = Reader(None, None, lambda row: f"vertex {chosen.ravel()[row]} of {reader.describe(0)}")
+    require_distinct(chosen.ravel(), vertex)
     own = {
         name: each.numbers(name, x, VECTOR)
         for name, x in (("position", position), ("velocity", velocity))

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._edits.arguments import RULES, SURFACE, Values, out_of_range
+from jaxsleep._edits.arguments import FILTER, MATERIAL, RULES, SURFACE, Values, out_of_range
 from jaxsleep._edits.handles import Body, look_up
 from jaxsleep._edits.parts import Refit, has_room, holds_scenery, write_colliders
 from jaxsleep._edits.rows import differs, updated
@@ -19,8 +19,8 @@ from jaxsleep._sleep.rest import still_parts
 from jaxsleep._state import WRITABLE, Bodies, State, with_bodies, with_fault
 from jaxsleep._status import Status
 
-_GEOMETRY = {"position", "orientation", "shape", "center_of_mass", "kind", *SURFACE[2:]}
-_SURFACE = {"friction", "restitution", "velocity", "angular_velocity"}  # what a static body can do to its neighbours
+_GEOMETRY = {"position", "orientation", "shape", "center_of_mass", "kind", *FILTER}
+_SURFACE = {*MATERIAL, "velocity", "angular_velocity"}  # what a static body can do to its neighbours
 _INERT = {"user_data", "mass_given", "can_sleep", "ccd", "parts_made"}
 
 

@@ -172,6 +172,8 @@ class Collider:
     _: dataclasses.KW_ONLY
     density: Any = None
     friction: Any = None
+    rolling_friction: Any = None
+    torsional_friction: Any = None
     restitution: Any = None
     sensor: Any = None
     collision_layer: Any = None

@@ -42,6 +42,9 @@ class Pass(struct.PyTreeNode):
     grain: int = struct.field(pytree_node=False, default=0)  # see `count_up`
     clashes: bool = struct.field(pytree_node=False, default=False)  # several lanes may add to one row
 
+    def only_if(self, condition: Array) -> "Pass":
+        return self.replace(chunks=jnp.where(condition, self.chunks, 0), single=False)
+
     @property
     def reads(self) -> Names:
         return self.kernel.reads + (self.openings[0].reads if self.openings else ())

@@ -53,8 +53,12 @@ class Naming:
         return f"{self._noun} {self._names[row]!r}" if named else f"{self._noun} {self._first + row}"
 
     def claim(self, count: int) -> None:
+        self._taken |= self.check(count)
+
+    def check(self, count: int) -> dict[str, int]:
+        """Returns the row of each name."""
         if (names := self._names) is None:
-            return
+            return {}
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
             raise TypeError(f"name must be a string, or a list of them, got {names!r}")
         if len(names) != count:
@@ -65,7 +69,7 @@ class Naming:
             if name in self._taken or name in new:
                 raise ValueError(f"name {name!r} is already taken by another {self._noun}; names must be unique")
             new[name] = row
-        self._taken |= new
+        return new
 
 
 @dataclasses.dataclass

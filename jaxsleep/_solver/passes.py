@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import holds, island_rows, pair_ends, swapped, world_of
+from jaxsleep._active import holds, island_rows, pair_ends, part_ends, swapped, world_of
 from jaxsleep._constants import COLOURS, FIRM_SWEEPS
 from jaxsleep._pool.access import Block, Span, only, put, scratch, take, used
 from jaxsleep._pool.kernel import Kernel
@@ -13,7 +13,7 @@ from jaxsleep._pool.lists import count_up
 from jaxsleep._pool.loop import Pass, Visit
 from jaxsleep._pool.pool import Pool
 from jaxsleep._solver.schedule import Schedule
-from jaxsleep._state import State, pair_capacity
+from jaxsleep._state import Pairs, State, pair_capacity
 
 
 def _ends(pool: Pool, columns: dict[str, Array], rows: Array) -> Array:
@@ -92,12 +92,13 @@ class Passes(NamedTuple):
             ends, shared = _ends(pool, columns, rows), take(columns["colour"], rows) == COLOURS - 1
             shares = jnp.where(shared[None], take(schedule.shares, ends), 1).astype(dtype)
             struck = (k < schedule.impact_chunks) & used(take(islands, Block(k)))
-            index = {"pair": rows, "sides": ends, "world": world_of(rows, capacity)}
+            parts = part_ends(pool, Pairs(**dict.fromkeys(Pairs.__annotations__) | columns), rows)
+            index = {"pair": rows, "sides": ends, "parts": parts, "world": world_of(rows, capacity)}
             lane = {"first_share": shares[0], "second_share": shares[1], "struck": struck}
             lane["jointed"] = _is_jointed(jointed, ends).any(0)
             return Visit(index | {"rows": Block(k), "solver": take(seats, Block(k))}, lane)
 
-        columns = self.worlds.pairs.pick("bodies", "flipped", "colour")
+        columns = self.worlds.pairs.pick("bodies", "colliders", "flipped", "colour")
         context = self.schedule, self.seats, self.islands, columns, self.jointed
         return Pass(kernel, locate, context, pairs.chunks, pairs.limit)
 

@@ -15,6 +15,7 @@ from jaxsleep._math import (
     Record,
     Scalar,
     Vec,
+    basis,
     cross,
     dot,
     field,
@@ -33,6 +34,7 @@ from jaxsleep._matter import Spot, Touch
 from jaxsleep._pool.kernel import Groups, Kernel, kernel
 from jaxsleep._records import Snapshot
 from jaxsleep._solver.response import Response
+from jaxsleep._solver.rolling import coefficients, within
 
 
 class Grip(Record):
@@ -161,6 +163,27 @@ def sweep_touch(pushes: bool, tallies: bool) -> Kernel:
     return kernel(reads=reads, writes={"grips": "impulse" + " apart" * relaxes}, adds=adds)(_sweep_touch).given(
         pushes, tallies
     )
+
+
+@kernel(
+    reads={
+        "grips": "grip response impulse torque",
+        "surfaces": "rolling_friction torsional_friction",
+        "solver": "twist response",
+        "lane": "body_shares",
+    },
+    writes={"grips": "torque"},
+    adds={"solver": "nudge impulse"},
+)
+def resist_touch(grips: Any, surfaces: Any, solver: Any, lane: Any) -> Groups:
+    """Rolling and torsional friction on a rigid body. The soft one is taken not to turn."""
+    grip, response = Grip.unpack(grips.grip), Response.unpack(grips.response)
+    axes, pressed = basis(grip.normal), select(grip.friction < 0, 0 * grip.friction, dot(grip.normal, grips.impulse))
+    wanted = grips.torque - axes @ solver.twist[3:] * reciprocal(total(response.angular[:3]) * lane.body_shares)
+    torque = within(wanted, coefficients(surfaces) * maximum(pressed, 0.0))
+    wrench = vec(*0 * torque, *axes.T @ (torque - grips.torque))
+    tally = {"impulse": wrench} if hasattr(solver, "response") else {}
+    return {"grips": {"torque": torque}, "solver": {"nudge": response.to(wrench)} | tally}
 
 
 @kernel(reads={"grips": "impulse total", "touch": "flags", "world": "dt"}, writes={"touch": "flags warm load"})

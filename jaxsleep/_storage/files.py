@@ -38,7 +38,7 @@ from jaxsleep._storage.user import NeedsExample, describe_user, restore_user
 from jaxsleep._weaving.layout import blank_soft
 
 FORMAT = "jaxsleep state"
-VERSION = 4
+VERSION = 5
 MOST_BYTES = 2**32  # of all arrays together, unpacked
 _MOST_HEADER_BYTES = 2**26
 _HEADER = "header.json"
@@ -60,10 +60,12 @@ _DAMAGE = (
 # What a later version may drop and let the first step rebuild. All else is the user's data.
 _CACHES = (
     "pairs.",
+    "backlog",
     "tree.",
     "bodies.snapshot",
     "bodies.pending",
     "ledger.pairs",
+    "ledger.backlog",
     "ledger.pair_reach",
     "ledger.tree_moves",
 )
@@ -110,8 +112,19 @@ def _write(file: IO[bytes], header: str, arrays: dict[str, np.ndarray]) -> None:
                 np.lib.format.write_array(stream, array, version=(1, 0), allow_pickle=False)
 
 
+def _check_draft(draft: Path, state: State, path: str | os.PathLike[str]) -> None:
+    try:
+        with zipfile.ZipFile(draft) as archive, jax.enable_x64(wide_floats() or state.dt.dtype == "float64"):
+            _read(archive, state.static.hooks, state.user)
+    except (*_DAMAGE, NeedsExample) as error:
+        raise ValueError(
+            f"cannot save {os.fspath(path)!r}, because the file would not load again: {error}. Give the arrays of the "
+            "state the shapes and types that they were built with, and keep only plain pytrees in state.user."
+        ) from error
+
+
 def save(state: State, path: str | os.PathLike[str]) -> None:
-    """Writes a state or a batch to one file. An existing file is replaced only once the new one is complete."""
+    """Writes a state or a batch to one file. An existing file is replaced only once the new one has loaded."""
     check_state(state)
     check_concrete("save", state)
     state, static, arrays = gathered(state), state.static, dict[str, np.ndarray]()
@@ -141,7 +154,7 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         raise ValueError(
             f"this state takes {size:,} bytes, and a file holds at most {MOST_BYTES:,}. Save the batch in slices."
         )
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {os.fspath(path)!r}: the folder {str(target.parent)!r} does not exist")
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
@@ -150,6 +163,7 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
             _write(file, text, arrays)
             file.flush()
             os.fsync(file.fileno())
+        _check_draft(draft, state, path)
         if target.is_file():
             shutil.copymode(target, draft)
         os.replace(draft, target)
@@ -277,8 +291,9 @@ def _read(archive: zipfile.ZipFile, hooks: Hooks | None, user_like: Any) -> Stat
 
     def read(path: Any, like: Any) -> Any:
         name, shape = _member(path), (*header["worlds"], *like.shape)
-        if name == "cache/pairs.material.npy" and name not in archive.namelist():  # it gains hooks
-            return jnp.zeros(shape, like.dtype)
+        gains_hooks = name == "cache/pairs.material.npy" and name not in archive.namelist()
+        if gains_hooks or name.removesuffix(".npy") in header.get("blank", ()):
+            return jnp.broadcast_to(like, shape)
         array = member(name)
         if array.shape != shape or array.dtype != like.dtype:
             raise FormatError(f"it is damaged: {name} has shape {array.shape} and type {array.dtype}")
@@ -297,7 +312,7 @@ def load(path: str | os.PathLike[str], *, hooks: Hooks | None = None, user_like:
     """
     read_hooks(hooks)
     prefix = f"cannot load {os.fspath(path)!r}:"
-    with open(path, "rb") as file:
+    with Path(path).expanduser().open("rb") as file:
         try:
             if (size := os.fstat(file.fileno()).st_size) > MOST_BYTES * 1.01:
                 raise FormatError(f"it has {size:,} bytes, beyond the limit of {MOST_BYTES:,}")

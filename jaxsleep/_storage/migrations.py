@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxsleep._collision.filters import CONVEX, DYNAMIC, MOVABLE
+from jaxsleep._collision.materials import RESISTANCES
 from jaxsleep._flags import Kind
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._geometry.mass import shape_mass
@@ -54,8 +55,26 @@ def _from_version_3(header: Header, read: Members) -> tuple[Header, Members]:
     return header | {"particles": 0, "static": header["static"] | {"soft": [[], False, False]}}, read
 
 
+def _from_version_4(header: Header, read: Members) -> tuple[Header, Members]:
+    """It had no backlog, rolling friction, firmness or drift. `blank` lists what starts as in a new state."""
+    blank = ["cache/backlog", "cache/ledger.backlog", "cache/pairs.torque", "cache/pairs.firmness"]
+    blank += ["data/bodies.quiet_travel"]
+    blank += [f"data/{x}{name}" for x in ("colliders.", "shapes.", "shapes.own_") for name in RESISTANCES]
+    count = header["colliders"]
+    default = max(1, min(count * (count - 1) // 2, 14 * count))
+    chosen = header["pairs"] - default not in (0, 5 * count, 10 * count)  # with no mesh, one, or more
+
+    def member(name: str) -> np.ndarray:
+        if name == "data/ledger.chosen.npy":
+            return np.full(read("data/steps.npy").shape, chosen)
+        array = read(name)
+        return np.concatenate([array, 0 * array[..., :2]], -1) if name == "cache/pairs.material.npy" else array
+
+    return header | {"blank": blank}, member
+
+
 def migrated(header: Header, read: Members) -> tuple[Header, Members]:
-    for version, migrate in enumerate((_from_version_1, _from_version_2, _from_version_3), 1):
+    for version, migrate in enumerate((_from_version_1, _from_version_2, _from_version_3, _from_version_4), 1):
         if 1 <= header["version"] <= version:
             header, read = migrate(header, read)
     return header, read

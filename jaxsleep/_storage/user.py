@@ -16,14 +16,16 @@ def describe_user(value: Any, arrays: dict[str, np.ndarray], where: str = "state
 
     if value is None or type(value) in (bool, int, float):
         return {"type": "value", "value": value}
-    if isinstance(value, jax.Array | np.ndarray | np.generic):
+    if isinstance(value, jax.Array | np.ndarray | np.generic | complex):
         data: Any = value
         is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
         array, member = np.asarray(jax.random.key_data(data) if is_key else value), f"user/{len(arrays)}.npy"
-        if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.number):
+        if array.dtype.kind == "m" or not (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)):
             raise TypeError(f"{where} holds {array.dtype} values, but only arrays of numbers can be saved")
+        if np.ma.isMaskedArray(value):
+            raise TypeError(f"{where} is a masked array, and would lose its mask. Save its data and its mask apart.")
         # NumPy's format does not know bfloat16 and its kin.
-        arrays[member] = array if array.dtype.isbuiltin == 1 else array.view(f"uint{8 * array.itemsize}")
+        arrays[member] = array if array.dtype.isbuiltin < 2 else array.view(f"uint{8 * array.itemsize}")
         return {
             "type": "array",
             "member": member,
@@ -48,8 +50,8 @@ def restore_user(node: Any, read: Callable[[str], np.ndarray], like: Any) -> Any
         return node["value"]
     if kind == "array":
         array: Any = read(node["member"]).view(jnp.dtype(node["dtype"]))
-        # A 64-bit array stays with NumPy if JAX would round it.
-        array = jnp.asarray(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array.copy()
+        fits = array.real.itemsize <= 8 and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+        array = jnp.asarray(array) if fits else array.copy()  # it stays with NumPy if JAX would round it
         return jax.random.wrap_key_data(array, impl=node["key"]) if node["key"] else array
     keys = node.get("keys", range(len(node["items"])))
     if kind == "custom":

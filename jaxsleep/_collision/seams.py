@@ -1,0 +1,132 @@
+"""Removes ghost contacts at the seams between static shapes, as internal edge removal does within a mesh.
+
+A shape that lies on one obstacle cannot hit another that stays behind the plane of that contact. Such a pair would
+only catch on an edge, as deep as the first contact has sagged.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._active import holds, pair_ends, part_ends, swapped
+from jaxsleep._collision.measure import measure, touch_margin
+from jaxsleep._collision.placing import Ends, Mounted
+from jaxsleep._constants import SEAM_ALIKE, SEAM_PLANES, SEAM_TILT
+from jaxsleep._flags import Contact, has
+from jaxsleep._geometry.kinds import Geometry, bounding_radius, is_mesh, reach
+from jaxsleep._math import Scalar, Vec, best, dot, maximum, most, rotate, select, unrotate, unstacked
+from jaxsleep._pool.access import NOWHERE, combine, only, put, take, used
+from jaxsleep._pool.lanes import fused
+from jaxsleep._pool.lists import Rows, when
+from jaxsleep._pool.pool import Pool
+from jaxsleep._records import Manifold
+from jaxsleep._state import State, kit_of, with_pairs
+
+_UNLOADED = 2**30  # added to a row, so that contacts which bear a load come first
+
+
+class _Meeting(NamedTuple):
+    """A pair of an obstacle and a shape that contacts move."""
+
+    obstacle: Mounted
+    own: Mounted
+    manifold: Manifold
+    reverse: Scalar  # the obstacle is the incident body
+    lead: Scalar
+
+    def plane(self) -> tuple[Vec, Scalar]:
+        """Its normal out of the obstacle, and the obstacle's height along that, from the other's centre of mass."""
+        a, b = select(self.reverse, (self.own.body, self.obstacle.body), (self.obstacle.body, self.own.body))
+        measured = measure(self.manifold, a, b, self.lead)
+        depth, lever = best(zip(-measured.gaps_at(self.lead), measured.levers, strict=True))
+        height = dot(measured.normal, self.own.body.to(b.after(self.lead)) + lever)
+        return select(self.reverse, (-measured.normal, -height), (measured.normal, height + depth))
+
+
+def _compare(tested: _Meeting, support: _Meeting) -> tuple[Scalar, Scalar]:
+    """Whether the two have one normal, and whether the first one's obstacle stays behind the plane of the second."""
+    (normal, height), obstacle = support.plane(), tested.obstacle
+    solid, direction = obstacle.part.solid, unrotate(obstacle.orientation, normal)
+    top, size = reach(solid.kind, solid.size, direction), bounding_radius(solid.kind, solid.size)
+    if solid.corners is not None:
+        top = select(is_mesh(solid.kind), most(dot(direction, corner) for corner in solid.corners[:3]), top)
+    center = tested.own.body.to(obstacle.body) + rotate(obstacle.body.orientation, obstacle.origin)
+    behind = dot(normal, center) + top - height < touch_margin(tested.own.body.width) + SEAM_TILT * size
+    return dot(normal, tested.plane()[0]) > SEAM_ALIKE, behind & (solid.kind != Geometry.PLANE)
+
+
+def _obstacle_first(worlds: State, pool: Pool, rows: Array) -> tuple[Ends, Array]:
+    """Also whether each is a pair with an obstacle, which is solved."""
+    bodies = pair_ends(pool, worlds.pairs.bodies, rows)
+    first, second = take(worlds.bodies.mobile, bodies)
+    ends = Ends(swapped(bodies, first), swapped(part_ends(pool, worlds.pairs, rows), first), first)
+    return ends, (first != second) & has(take(worlds.pairs.flags, rows), Contact.NEAR)
+
+
+def _meeting(worlds: State, pool: Pool, rows: Array) -> _Meeting:
+    pairs, ends = worlds.pairs, _obstacle_first(worlds, pool, rows)[0]
+    obstacle, own = ends.mounted(worlds.colliders, worlds.bodies.snapshot, worlds.bodies.center_of_mass)
+    if pairs.triangle is not None:
+        solid = kit_of(worlds).triangle(obstacle.part.solid, take(pairs.triangle, rows))
+        obstacle = obstacle._replace(part=obstacle.part._replace(solid=solid))
+    lead = select(has(take(pairs.flags, rows), Contact.HIT), maximum(take(pairs.impact_time, rows), 0.0), 0.0)
+    manifold = Manifold.unpack(unstacked(take(pairs.manifold, rows)))
+    return _Meeting(obstacle, own, manifold, ends.swapped ^ take(pairs.flipped, rows), lead)
+
+
+def _at_seams(worlds: State, pool: Pool, listed: Rows, fresh: Rows) -> Rows:
+    """The pairs with obstacles of each collider that has a fresh one, and is near two different obstacles."""
+
+    def note(rows: Array, tables: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
+        ends, wanted = _obstacle_first(worlds, pool, rows)
+        obstacle, own = ends.parts
+        wanted &= used(rows) & used(take(tables[0], own))
+        return (tables[0], put(tables[1], only(wanted & (obstacle != take(tables[0], own)), own), True)), wanted
+
+    def mark(rows: Array, first: Array) -> Array:
+        obstacle, own = _obstacle_first(worlds, pool, rows)[0].parts
+        return combine("min", first, own, obstacle)
+
+    count = worlds.colliders.kind.shape[0]
+    start = fresh.fold(mark, jnp.full(count, NOWHERE, "int32")), jnp.zeros(count, bool)
+    (_, several), near = listed.sift(note, start)
+    return near.filter(lambda rows: holds(several, _obstacle_first(worlds, pool, rows)[0].parts[1]))
+
+
+def remove_ghosts(original: State, pool: Pool, listed: Rows, stale: Rows) -> State:
+    """A ghost is not solved, and is stale again in the next step. In each round one plane per collider is tried."""
+    worlds = lax.stop_gradient(original)
+    pairs, count = worlds.pairs, worlds.colliders.kind.shape[0]
+
+    def is_fresh(rows: Array) -> Array:
+        ends, wanted = _obstacle_first(worlds, pool, rows)
+        return wanted & (take(worlds.colliders.kind, ends.parts[0]) != Geometry.PLANE)
+
+    def own_of(rows: Array) -> Array:
+        return _obstacle_first(worlds, pool, rows)[0].parts[1]
+
+    def elect(rows: Array, chosen: Array) -> Array:
+        key = rows + jnp.where(take(pairs.warm, rows)[:, 0] > 0, 0, _UNLOADED)
+        return combine("min", chosen, only(has(take(pairs.flags, rows), Contact.TOUCHING), own_of(rows)), key)
+
+    def try_planes(state: tuple[Array, Rows, Array]) -> tuple[Array, Rows, Array]:
+        rounds, untried, flags = state
+        chosen = untried.fold(elect, jnp.full(count, NOWHERE, "int32"))
+
+        def test(rows: Array, flags: Array) -> tuple[Array, Array]:
+            key = take(chosen, own_of(rows))
+            support = only(used(key), key & (_UNLOADED - 1))
+            alike, behind = fused(_compare, _meeting(worlds, pool, rows), _meeting(worlds, pool, support))
+            ghost = used(support) & behind & ~alike
+            return put(flags, only(ghost, rows), Contact.LIVE | Contact.STALE), used(support) & ~ghost & ~alike
+
+        flags, untried = untried.sift(test, flags)
+        return rounds + 1, untried, flags
+
+    def remove(flags: Array) -> Array:
+        start = jnp.int32(0), _at_seams(worlds, pool, listed, fresh), flags
+        return lax.while_loop(lambda state: (state[0] < SEAM_PLANES) & (state[1].count > 0), try_planes, start)[2]
+
+    fresh = stale.filter(is_fresh)
+    return with_pairs(original, flags=when(fresh.count > 0, remove, pairs.flags))
