@@ -17,6 +17,7 @@ from jaxsleep._devices import spans_hosts
 from jaxsleep._edits.arguments import NOT_NEGATIVE, VECTOR, is_traced
 from jaxsleep._edits.bodies import apply_impulse, set_body
 from jaxsleep._edits.handles import Body, select_bodies
+from jaxsleep._edits.pieces import is_piece
 from jaxsleep._edits.write import report, resolve
 from jaxsleep._geometry.hierarchy import rows_of
 from jaxsleep._geometry.rays import Ray
@@ -48,7 +49,7 @@ from jaxsleep._pool.access import only, take, used
 from jaxsleep._pool.lists import arange
 from jaxsleep._queries.contact import tolerance_of
 from jaxsleep._queries.rays import first_along
-from jaxsleep._queries.sight import Filter, Shaped, View, owner_of, shapes_of, sight_of
+from jaxsleep._queries.sight import Filter, Shaped, View, kinds_of, owner_of, rigid_shapes_of, sight_of
 from jaxsleep._queries.sweeps import Block, Throw, first_in_way
 from jaxsleep._state import State, check_state
 from jaxsleep._status import Status
@@ -202,10 +203,10 @@ def _pushing_point(state: State, throw: Throw, way: Vec, block: Block, body: Arr
 def _walk(state: State, slots: Array, velocity: Vec) -> tuple[_Path, Any, _Walker]:
     lanes, view = (
         jnp.tile(arange(len(slots)), 2),
-        View(state, sight_of(state), state.static.geometries, state.static.assets),
+        View(state, sight_of(state), kinds_of(state), state.static.assets),
     )
     slot, velocity = rows_of((slots, velocity), lanes)
-    shaped, (max_slope, step_height) = shapes_of(state, slot), take(state.bodies.character, slot).T
+    shaped, (max_slope, step_height) = rigid_shapes_of(state, slot), take(state.bodies.character, slot).T
     skin, zero = _SKIN * lax.stop_gradient(tolerance_of(shaped.solid)), 0 * max_slope
     up = Vec(zero + x for x in select(nonzero(Vec(state.gravity)), -unit(Vec(state.gravity)), vec(0.0, 0.0, 1.0)))
     lifted, rising = arange(len(lanes)) >= len(slots), dot(velocity, up) * state.dt > 1e-2 * skin
@@ -247,7 +248,10 @@ def _move(state: State, handle: Body, velocity: Array, push_factor: Array) -> tu
 
     position = take(state.bodies.position, slots) + stacked(path.offset)
     state = set_body(state, jnp.where(used(slots), slots, -1), position=position)
-    state = apply_impulse(state, jnp.where(pushed, body, -1), impulse, point=point)
+    at = point
+    if state.soft is not None:  # a soft body takes an impulse as a whole
+        at = jnp.where(is_piece(state, body)[:, None], take(state.bodies.position, body), point)
+    state = apply_impulse(state, jnp.where(pushed, body, -1), impulse, point=at)
     collisions = Collisions(body >= 0, body, point, stacked(normal), floor, impulse)
     collisions = jax.tree.map(lambda x: x.reshape(-1, len(slots), *x.shape[1:]).swapaxes(0, 1), collisions)
     move = Move(stacked(path.velocity), path.on_floor, collisions)

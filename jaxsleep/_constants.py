@@ -75,6 +75,9 @@ JOINT_STRAIN = 0.01  # rad or m; so does a locked axis that is off by more
 # Soft bodies. A *radius* is that of a rope, half the thickness of a cloth, or the skin of a solid.
 SOFT_MARGIN = 0.5  # radii; a touch this close is solved
 SOFT_TOUCH = 0.1  # radii; one this close joins an island, and points that differ by less are equally deep
+IDLE_CLAIM = 0.03  # on the masses that touches share, of one that is not expected to close
+SOFT_SINK = 0.5  # radii; a touch that has sunk so far gives no further
+SOFT_FIRM_RATE = 0.5  # of any further depth, pushed out per substep
 DRIFT = 0.5  # radii that the sides of a touch may slide before it is found anew
 FLEETING = 0.5  # of the stiffness is added against quick changes of strain, and fades; that is the internal damping
 SOLID_MARGIN = 1.5  # by which a solid may stiffen as it is squeezed

@@ -9,12 +9,12 @@ from jax import Array
 
 from jaxsleep._batch import per_world
 from jaxsleep._collision.measure import touch_margin
-from jaxsleep._constants import POINTS
+from jaxsleep._constants import POINTS, SOFT_TOUCH
 from jaxsleep._edits.handles import Body, look_up, select_bodies
 from jaxsleep._flags import Contact, has
 from jaxsleep._geometry.hierarchy import EMPTY
 from jaxsleep._math import Vec, columns, cross, dot, minimum, ratio, reciprocal, rotate, select, stacked, total, unit
-from jaxsleep._matter import TOUCHES, Touch
+from jaxsleep._matter import TOUCHES, Spot, Touch
 from jaxsleep._pool.access import add, only, put, take
 from jaxsleep._pool.lists import arange
 from jaxsleep._records import Load, Manifold, Snapshot
@@ -49,6 +49,12 @@ def _normal(state: State, reference: Array) -> Vec:
 
 @per_world
 def _contacts(state: State) -> Contacts:
+    if state.soft is None:
+        return _rigid_contacts(state)
+    return jax.tree.map(lambda *x: jnp.concatenate(x), _rigid_contacts(state), _soft_contacts(state))
+
+
+def _rigid_contacts(state: State) -> Contacts:
     pairs, bodies, (counts, *ends) = state.pairs, state.bodies, _sides(state)
     manifold, load = Manifold.unpack(columns(pairs.manifold)), Load.unpack(columns(pairs.load))
     turns = [unit(columns(take(bodies.orientation, end))) for end in ends]
@@ -76,6 +82,29 @@ def _contacts(state: State) -> Contacts:
         return Contacts(valid, a, b, point, towards, jnp.where(valid, -gaps[i], 0), force_on_b)
 
     return jax.tree.map(lambda *rows: jnp.stack(rows, 1).reshape(-1, *rows[0].shape[1:]), *map(at, range(POINTS)))
+
+
+def _soft_contacts(state: State) -> Contacts:
+    """Those between two bodies, as the last step left them."""
+    soft, touches = state.soft, state.soft.touches
+    corners, spot = (
+        take(soft.facets.particles, arange(len(touches.flags)) // TOUCHES).T,
+        Spot.unpack(columns(touches.spot)),
+    )
+    ends, radius = (
+        take(state.pairs.bodies, touches.pair),
+        take(soft.matter.radius, take(soft.particles.soft, corners[0])),
+    )
+    load = jnp.where(has(touches.flags, Touch.NEW)[:, None], 0, touches.load)
+    valid = has(touches.flags, Touch.USED) & (touches.pair >= 0) & take(soft_pairs(state), touches.pair)
+    valid &= (touches.gap < SOFT_TOUCH * radius) | (load != 0).any(1)
+    middle = dot(map(columns, take(soft.particles.position, corners)), spot.weights)
+    side = jnp.where(ends[:, 1] == take(soft.particles.piece, corners[0]), 1.0, -1.0)
+    vectors = middle - spot.normal * (radius + touches.gap / 2), spot.normal * side, columns(load) * side
+    point, towards, force = (jnp.where(valid[:, None], stacked(v), 0) for v in vectors)
+    return Contacts(
+        valid, *jnp.where(valid[:, None], ends, -1).T, point, towards, jnp.where(valid, -touches.gap, 0), force
+    )
 
 
 def contacts(state: State) -> Contacts:

@@ -106,6 +106,7 @@ class Touch:
     NEW = 4  # its force is another's, since it has not been solved yet
     STALE = 8  # it is freed, unless this step's search renews it
     FRESH = 16  # this step's search found it
+    IDLE = 32  # it is not expected to close in this step
 
 
 class Spot(Record):

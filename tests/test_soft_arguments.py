@@ -70,7 +70,7 @@ def pair():
     ("edit", "error", "message"),
     [
         (lambda _, s: js.set_body(s, "cloth", position=(0, 0, 1)), ValueError, "is soft.*set_soft_body"),
-        (lambda _, s: js.distance(s, "ball", "cloth"), ValueError, "is soft.*no distance"),
+        (lambda _, s: js.set_soft_body(s, "cloth", vertices=[1, 1], pinned=True), ValueError, "vertex 1 .* twice"),
         (lambda _, s: js.set_soft_body(s, "ball", mass=1), ValueError, "one SoftBody"),
         (lambda _, s: js.set_soft_body(s, "cloth", stifness=1), TypeError, "Did you mean 'stiffness'"),
         (lambda _, s: js.set_soft_body(s, "cloth", stiffness=1e14), ValueError, "too stiff"),

@@ -180,10 +180,6 @@ def test_impulse_moves_a_soft_body_as_a_whole_and_parking_stops_it():
     assert not points(run(js.put_to_sleep(state, "rug"), 0.1), "rug").velocity.any()
 
 
-def test_rays_pass_through_the_box_that_stands_for_a_piece():
-    assert js.cast_ray(settled(), place(settled(), "rug") + (0, 0, 1), (0, 0, -1)).body.index == slot("ground")
-
-
 def test_saved_soft_bodies_go_on_with_the_same_bits(tmp_path):
     js.save(after(0.5), tmp_path / "state")
     assert (run(js.load(tmp_path / "state"), 0.5).particles.position == after(1).particles.position).all()

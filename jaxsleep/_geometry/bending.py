@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from jaxsleep._geometry.kinds import Geometry, is_scenery
+from jaxsleep._geometry.kinds import FACET, Geometry, is_scenery
 from jaxsleep._geometry.support import Duo, Kinds, Solid, by_kind
 from jaxsleep._math import Scalar, Vec, basis, dot, norm, ratio, reciprocal, select, symmetric, unit, vec
 
@@ -65,7 +65,7 @@ class Side(NamedTuple):
         duo, (fixed, core, _) = self.duo, self._local(lax.stop_gradient(self.duo), point)
         solid, direction = (duo.second if self.number else duo.first), duo.outwards(normal)[self.number]
         size = select(solid.radius > 0, vec(*fixed.size[:2], solid.size[1]), solid.size)
-        rigid = is_scenery(solid.kind) | (solid.kind == Geometry.HULL)
+        rigid = is_scenery(solid.kind) | (solid.kind == Geometry.HULL) | (solid.kind == FACET)
         stretch = Vec(select(rigid, 1.0, 1 + ratio(change(x), lax.stop_gradient(x))) for x in size)
         moved = (core + self._slide(point, change(stretch * direction), straight)) * stretch + direction * solid.radius
         return change(duo.rotation @ moved if self.number else moved - duo.center)

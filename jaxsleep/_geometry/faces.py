@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxsleep._geometry.hulls import CORNERS
-from jaxsleep._geometry.kinds import Geometry, has_meshes, is_mesh
+from jaxsleep._geometry.kinds import FACET, Geometry, has_meshes, is_mesh
 from jaxsleep._geometry.patch import largest_axis, roll_from, roll_to
 from jaxsleep._geometry.separation import Separation, triangle_normal
 from jaxsleep._geometry.support import TRIANGLE, Duo, Kinds, Kit, Solid, by_kind, furthest, without_scenery
@@ -66,6 +66,7 @@ def _face(kinds: Kinds, solid: Solid, direction: Vec, plane: Vec | None, triangl
     cases = {
         Geometry.PLANE: lambda: Face(solid.size, yes),
         Geometry.BOX: lambda: Face(Vec(map(select, largest_axis(abs(direction)), map(sign, direction), [0] * 3)), yes),
+        FACET: lambda: cap,
         Geometry.CAPSULE: lambda: side,
         Geometry.CYLINDER: lambda: select(abs(direction[2]) > norm(direction[:2]), cap, side),
         Geometry.CONE: lambda: select(-direction[2] > dot(direction, slant.normal), cap, slant),
@@ -90,7 +91,7 @@ def is_inner(_: Kinds, duo: Duo, normal: Vec) -> Scalar:
 
 
 def is_curved(kind: Scalar, face: Face) -> Scalar:
-    return ~face.flat & (kind != Geometry.BOX) & (kind != Geometry.HULL)
+    return ~face.flat & (kind != Geometry.BOX) & (kind != Geometry.HULL) & (kind != FACET)
 
 
 def _meet(kinds: Kinds, duo: Duo, normal: Vec, inner: Scalar, planes: Any) -> Meeting:
@@ -126,7 +127,7 @@ def _outline(kinds: Kinds, solid: Solid, direction: Vec, face: Face, tolerance: 
         Geometry.CONE: lambda: select(face.flat, cap(), vec(*vec(x, y) * ((1 - u) / 2), u) * size + aside),
         Geometry.ELLIPSOID: lambda: furthest((Geometry.ELLIPSOID,), solid, direction, None),
         Geometry.HULL: lambda: hull,
-        TRIANGLE: triangle,
+        (*TRIANGLE, FACET): triangle,
     }
     return by_kind(kinds, solid.kind, 0 * size, cases) + direction * solid.radius
 

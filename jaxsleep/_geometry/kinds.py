@@ -24,6 +24,9 @@ class Geometry:
     NAMES = ("Plane", "Box", "Capsule", "Sphere", "Cylinder", "Cone", "Ellipsoid", "ConvexHull", "Mesh", "HeightField")
 
 
+FACET = -1  # the kind of a vertex, a segment or a triangle of a soft body, which has three `corners`
+
+
 def is_round(kind: Any) -> Any:
     """A segment along z with a radius around it."""
     return (kind == Geometry.CAPSULE) | (kind == Geometry.SPHERE)
@@ -43,8 +46,8 @@ def has_meshes(kinds: tuple[int, ...]) -> bool:
 
 
 def rank(kind: Any) -> Any:
-    """Of two shapes, the one of lower rank comes first: meshes, and then the others in order."""
-    return kind - is_mesh(kind).astype(kind.dtype) * len(Geometry.NAMES)
+    """Of two shapes, the one of lower rank comes first: meshes, and then the others in order. A facet is as a box."""
+    return select(kind == FACET, Geometry.BOX, kind) - is_mesh(kind).astype(kind.dtype) * len(Geometry.NAMES)
 
 
 def bounding_radius(kind: Scalar, size: Vec) -> Scalar:

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._constants import FAR
-from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.kinds import FACET, Geometry
 from jaxsleep._geometry.support import TRIANGLE, Kinds, Kit, Solid, by_kind
 from jaxsleep._math import Scalar, Vec, cross, dot, least, maximum, minimum, ratio, root, select, sign, unit, vec
 from jaxsleep._pool.lanes import fused
 
+_SHALLOW = 0.2  # sine; the skin of a facet is no thicker for a ray that is shallower
 _SEAM = 1e-5  # of a triangle; its edges reach this much further, so that no ray slips between two
 
 
@@ -108,7 +109,13 @@ def stretch_in(kinds: Kinds, solid: Solid, ray: Ray, in_hull: Stretch | None) ->
     def ball(height: Scalar) -> Stretch:
         return _ball(ray._replace(origin=ray.origin - vec(0.0, 0.0, height)), Vec([inverse[0]] * 3))
 
+    def facet() -> Stretch:
+        """The ray is tested against its middle, so that none slips between two, and enters by its skin."""
+        middle = _triangle(ray, solid.corners)  # type: ignore[arg-type]
+        return middle._replace(enter=middle.enter - solid.skin / maximum(abs(ray.direction[2]), _SHALLOW))
+
     cases = {
+        FACET: facet,
         Geometry.PLANE: lambda: below(ray, size, 0.0),
         Geometry.BOX: lambda: functools.reduce(Stretch.within, (_slab(ray, i, size[i]) for i in range(3))),
         Geometry.CAPSULE: lambda: ball(size[1]).joined(ball(-size[1])).joined(tube(size[1])),

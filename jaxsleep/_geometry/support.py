@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.hulls import BLOCK
-from jaxsleep._geometry.kinds import Geometry, has_meshes, is_round, reach
+from jaxsleep._geometry.kinds import FACET, Geometry, has_meshes, is_round, reach
 from jaxsleep._math import (
     Scalar,
     Vec,
@@ -43,10 +43,11 @@ class Solid(NamedTuple):
     size: Vec
     asset: Scalar
     corners: Vec | None = None  # (6, 3), of one triangle of a mesh, and the vertex beyond each of its edges
+    skin: Scalar = None  # m, around a facet in a query
 
     @property
     def radius(self) -> Scalar:
-        return select(is_round(self.kind), self.size[0], 0.0)
+        return select(is_round(self.kind), self.size[0], 0.0 if self.skin is None else self.skin)
 
 
 class Duo(NamedTuple):
@@ -97,7 +98,6 @@ def by_kind(kinds: Kinds, kind: Scalar, otherwise: T, cases: dict[Any, Callable[
 
 
 TRIANGLE = (Geometry.MESH, Geometry.HEIGHT_FIELD)
-FACET = -1  # the kind of a vertex, a segment or a triangle of a soft body, which has three `corners`
 
 
 def without_scenery(kinds: Kinds) -> Kinds:
@@ -160,7 +160,7 @@ class Kit(NamedTuple):
         """`highest` for both shapes, as two pairs; of `None` in a scene without hulls."""
         if Geometry.HULL not in self.kinds:
             return (None, None), (None, None)
-        solids = duo.first._replace(corners=None), duo.second._replace(corners=None)
+        solids = Solid(*duo.first[:3]), Solid(*duo.second[:3])
         questions = zip(solids, (live, live), queries, strict=True)
         found = self.highest(*jax.tree.map(lambda a, b: jnp.concatenate([a, b]), *questions))
         sides = (jax.tree.map(lambda x, i=i: x.reshape(2, -1)[i], found) for i in range(2))
@@ -172,4 +172,7 @@ class Kit(NamedTuple):
             return solid
         tables = self.assets.meshes(solid.size[0].dtype)
         corners = take(jnp.asarray(tables.vertices), take(jnp.asarray(tables.triangles), triangle))
-        return solid._replace(corners=Vec(Vec(corners[..., i, j] for j in range(3)) for i in range(6)))
+        corners = Vec(Vec(corners[..., i, j] for j in range(3)) for i in range(6))
+        return solid._replace(
+            corners=corners if solid.skin is None else select(solid.kind == FACET, solid.corners, corners)
+        )

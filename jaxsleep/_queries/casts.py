@@ -25,7 +25,7 @@ from jaxsleep._pool.access import NOWHERE, only, take
 from jaxsleep._pool.lists import arange
 from jaxsleep._queries.contact import tolerance_of
 from jaxsleep._queries.rays import Strike, first_along
-from jaxsleep._queries.sight import Filter, Shaped, View, owner_of, placed, sight_of
+from jaxsleep._queries.sight import Filter, Shaped, View, collider_of, kinds_of, owner_of, placed, sight_of
 from jaxsleep._queries.sweeps import Throw, first_in_way, overlapping
 from jaxsleep._state import State, check_state, has_parts, with_user
 
@@ -79,7 +79,7 @@ def _read_shape(state: State, reader: Reader, shape: Any) -> tuple[Values, tuple
     """A query may bring kinds of shape and hulls that the scene lacks."""
     assets = {asset: i for i, asset in enumerate(state.static.assets.items)}
     given = read_shape(reader, shape, lambda asset: assets.setdefault(asset, len(assets)))
-    kinds, wants = set(state.static.geometries), "convex, or a list of convex Colliders"
+    kinds, wants = set(kinds_of(state)), "convex, or a list of convex Colliders"
     if (index := given.get("shape_index")) is not None:
         count, table = state.shapes["kind"].shape[-2], state.shapes["kind"]
         if not count:
@@ -114,7 +114,7 @@ def _ask(function: Any, what: str, state: State, exclude: Any, sensors: Any, **a
             "max_distance", reader.floats("max_distance", arguments["max_distance"])
         )
         reader.require("max_distance", limit, limit >= 0, "zero or more")
-    kinds, assets = state.static.geometries, state.static.assets
+    kinds, assets = kinds_of(state), state.static.assets
     if "shape" in arguments:
         shaped, kinds, assets = _read_shape(state, reader, arguments["shape"])
         given |= shaped
@@ -125,7 +125,7 @@ def _ask(function: Any, what: str, state: State, exclude: Any, sensors: Any, **a
 
 def _hit(state: State, strike: Strike, limit: Array) -> Hit:
     hit, body = strike.collider >= 0, owner_of(state, strike.collider)
-    part = take(state.colliders.number, strike.collider) if has_parts(state) else 0 * body
+    part = take(state.colliders.number, collider_of(state, strike.collider)) if has_parts(state) else 0 * body
     handle = Body(jnp.where(hit, body, -1), jnp.where(hit, take(state.bodies.generation, body), 0))
     distance = jnp.where(hit, strike.distance, limit)
     return Hit(hit, distance, stacked(strike.point), stacked(strike.normal), handle, jnp.where(hit, part, 0))

@@ -22,6 +22,8 @@ def tolerance_of(solid: Solid) -> Array:
 
 def between(_: Kinds, first: Shaped, second: Shaped) -> Duo:
     rotation = rotation_matrix(compose(conjugate(first.pose.orientation), second.pose.orientation))
+    if first.solid.skin is not None and second.solid.corners is None:  # both sides are searched for all kinds
+        second = second._replace(solid=second.solid._replace(corners=Vec([second.solid.size] * 3)))
     tolerance = minimum(tolerance_of(first.solid), tolerance_of(second.solid))
     return Duo(first.solid, second.solid, rotation, first.pose.inside(second.pose.position), tolerance)
 

@@ -12,7 +12,6 @@ from jaxsleep._active import swapped
 from jaxsleep._batch import per_world
 from jaxsleep._constants import FAR
 from jaxsleep._edits.handles import Body, look_up, select_bodies
-from jaxsleep._edits.pieces import rigid_only
 from jaxsleep._geometry.distance import between_planes, signed_distance
 from jaxsleep._geometry.hierarchy import Items, keep_lowest, rows_of
 from jaxsleep._geometry.kinds import Geometry, bounding_radius, is_scenery, rank
@@ -24,8 +23,8 @@ from jaxsleep._pool.access import combine, only, take, used
 from jaxsleep._pool.lanes import with_derivative
 from jaxsleep._pool.lists import arange, ceil_divide, count_up
 from jaxsleep._queries.contact import Closest, around, between, blank_closest, closest_of, moving, with_piece
-from jaxsleep._queries.sight import Chunk, Shaped, View, shapes_of, sight_of
-from jaxsleep._state import State, check_state, has_parts
+from jaxsleep._queries.sight import Chunk, Shaped, View, kinds_of, shapes_of, sight_of
+from jaxsleep._state import State, check_state, has_parts, has_soft
 
 
 def _closed_form(state: State, slots: Array) -> Array:
@@ -92,7 +91,7 @@ def _exactly(kinds: Kinds, first: Shaped, second: Shaped, closest: Closest) -> A
 
 
 def _by_search(state: State, slots: Array) -> Array:
-    sight, kinds = sight_of(state, sensors=True), state.static.geometries
+    sight, kinds = sight_of(state, sensors=True), kinds_of(state)
     owner = only(sight.body >= 0, sight.body)
     counts = combine("add", jnp.zeros(len(state.bodies.alive), "int32"), owner, 1)
     view = View(state, sight._replace(order=jnp.argsort(owner).astype("int32")), kinds, state.static.assets)
@@ -109,7 +108,9 @@ def _by_search(state: State, slots: Array) -> Array:
 
 @per_world
 def _distance(state: State, a: Body, b: Body) -> Array:
-    simple = not has_parts(state) and all(kind <= Geometry.SPHERE for kind in state.static.geometries)
+    simple = not (has_parts(state) or has_soft(state)) and all(
+        kind <= Geometry.SPHERE for kind in state.static.geometries
+    )
     gaps = (_closed_form if simple else _by_search)(state, jnp.stack([a.index, b.index], -1).reshape(-1, 2))
     return select(look_up(state, a)[0] & look_up(state, b)[0], gaps.reshape(a.index.shape), 0.0)
 
@@ -120,14 +121,11 @@ def distance(state: State, a: Any, b: Any) -> Array:
     It is exact and differentiable at any range, so a loss can pull bodies together before they touch. Several bodies
     in `a` and `b` broadcast against each other. Index -1 gives zero.
 
-    Overlaps of compound bodies and meshes are those of the deepest part or triangle. A mesh never meets a plane or
-    another mesh, so they are infinitely far apart.
+    Overlaps of compound bodies, meshes and soft bodies are those of the deepest part or face. A mesh never meets a
+    plane or another mesh, so they are infinitely far apart.
     """
     check_state(state)
     first, second = (select_bodies(state, body, masks=False) for body in (a, b))
-    first, second = (
-        x._replace(handle=rigid_only(state, x.handle, x.reader, "has no distance")[1]) for x in (first, second)
-    )
     try:
         shape = np.broadcast_shapes(first.shape, second.shape)
     except ValueError:

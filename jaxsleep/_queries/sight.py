@@ -16,9 +16,25 @@ from jaxsleep._constants import FAR
 from jaxsleep._flags import Health
 from jaxsleep._geometry.assets import Assets, TracedAssets
 from jaxsleep._geometry.hierarchy import EMPTY, Hierarchy, Items, Probe, group_boxes, rows_of, walk_tree
-from jaxsleep._geometry.kinds import reach
+from jaxsleep._geometry.kinds import FACET, Geometry, reach
 from jaxsleep._geometry.support import Kinds, Kit, Solid
-from jaxsleep._math import Pose, Vec, finite, maximum, rotation_matrix, stacked, unit, unstacked
+from jaxsleep._math import (
+    Pose,
+    Scalar,
+    Vec,
+    cross,
+    finite,
+    maximum,
+    most,
+    norm,
+    rotation_matrix,
+    select,
+    sign,
+    stacked,
+    unit,
+    unstacked,
+    vec,
+)
 from jaxsleep._native.call import Groups
 from jaxsleep._pool.access import integer, only, put, take, used
 from jaxsleep._pool.lists import WORD, arange, ceil_divide, count_up
@@ -43,17 +59,64 @@ def placed(part: Part, position: Vec, orientation: Vec) -> Shaped:
     return Shaped(part.solid, Pose(position, unit(orientation)).then(part.pose))
 
 
-def owner_of(state: State, colliders: Array) -> Array:
-    return take(state.colliders.body, colliders) if has_parts(state) else colliders
+def _face_rows(state: State, rows: Array) -> tuple[Array, Array]:
+    """Whether each row of a `Sight` is the face of a soft body, and its (corner, lane) particles."""
+    face = rows - len(state.colliders.kind)
+    return face >= 0, take(state.soft.facets.particles, face).T
 
 
-def shapes_of(state: State, colliders: Array) -> Shaped:
+def collider_of(state: State, rows: Array) -> Array:
+    """That of a face is the box around its piece."""
+    if state.soft is None:
+        return rows
+    is_face, corners = _face_rows(state, rows)
+    return jnp.where(is_face, take(state.soft.particles.piece, corners[0]), rows)
+
+
+def owner_of(state: State, rows: Array) -> Array:
+    return take(state.colliders.body, collider_of(state, rows)) if has_parts(state) else collider_of(state, rows)
+
+
+def rigid_shapes_of(state: State, colliders: Array) -> Shaped:
     pose = state.bodies.rows(owner_of(state, colliders), "position", "orientation").values()
     return placed(parts_at(state.colliders, colliders), *map(unstacked, pose))
 
 
+def _face_shape(corners: Vec, radius: Scalar, is_segment: Scalar) -> Shaped:
+    """A segment is a capsule. A triangle is a facet in the plane z = 0 of its frame."""
+    (a, b, c), zero = corners, 0 * radius
+    axis, middle = (
+        unit(select(is_segment, b - a, cross(b - a, c - a))),
+        a + select(is_segment, (b - a) * 0.5, (b + c - a * 2) * (1 / 3)),
+    )
+    x, y, z = axis * sign(axis[2])
+    pose = Pose(middle, unit(vec(1 + z, -y, x, zero)))
+    own = Vec(map(pose.inside, corners))
+    size = select(is_segment, vec(radius, 0.5 * norm(b - a), zero), Vec(map(most, abs(own).T)) + radius)
+    kind = select(is_segment, jnp.full_like(radius, Geometry.CAPSULE, "int8"), FACET)
+    return Shaped(Solid(kind, size, jnp.full_like(radius, -1, "int32"), Vec([*own, *own]), radius), pose)
+
+
+def shapes_of(state: State, rows: Array) -> Shaped:
+    """Of rows of a `Sight`."""
+    rigid = rigid_shapes_of(state, collider_of(state, rows))
+    if state.soft is None:
+        return rigid
+    (is_face, corners), soft = _face_rows(state, rows), state.soft
+    radius = take(soft.matter.radius, take(soft.particles.soft, corners[0]))
+    face = _face_shape(Vec(map(unstacked, take(soft.particles.position, corners))), radius, corners[0] == corners[2])
+    rigid = rigid._replace(solid=rigid.solid._replace(corners=face.solid.corners, skin=0 * radius))
+    return select(is_face, face, rigid)
+
+
+def kinds_of(state: State) -> Kinds:
+    """Those that a query may meet."""
+    faces = {Geometry.CAPSULE if body.dimension == 1 else FACET for body in state.static.soft.bodies}
+    return tuple(sorted(faces.union(state.static.geometries)))
+
+
 class Sight(NamedTuple):
-    """A row for each collider, but for the `tree`."""
+    """A row for each collider, and then for each face of a soft body; but for the `tree`."""
 
     shapes: Shaped
     body: Array  # -1 for one that cannot be seen
@@ -65,25 +128,32 @@ class Sight(NamedTuple):
 
 
 def sight_of(state: State, sensors: Any = False, hidden: Array | None = None) -> Sight:
-    state, rows = lax.stop_gradient(state.replace(user=None)), arange(len(state.colliders.kind))
-    bodies, colliders, shapes, body = state.bodies, state.colliders, shapes_of(state, rows), owner_of(state, rows)
+    state, count = lax.stop_gradient(state.replace(user=None)), len(state.colliders.kind)
+    rows, bodies = arange(count + state.static.soft.faces), state.bodies
+    shapes, body, order = (
+        shapes_of(state, rows),
+        owner_of(state, rows),
+        jnp.concatenate([state.tree.order, rows[count:]]),
+    )
+    colliders = state.colliders if state.soft is None else rows_of(state.colliders, collider_of(state, rows))
     seen = bodies.alive & (bodies.health != Health.BROKEN) & (True if hidden is None else ~hidden)
-    seen = seen if state.soft is None else seen & (state.soft.pieces.soft < 0)
     seen = take(seen, body) & (colliders.used if has_parts(state) else True) & (sensors | ~colliders.sensor)
+    if state.soft is not None:
+        seen &= (collider_of(state, rows) >= 0) & ((take(state.soft.pieces.soft, body) >= 0) == (rows >= count))
     seen &= finite((shapes.pose, shapes.solid.size))
     sides = [
         maximum(side * x - reach(shapes.solid.kind, shapes.solid.size, row * -side) - 1e-6 * abs(x), -FAR)
         for side in (1, -1)
         for x, row in zip(shapes.pose.position, rotation_matrix(shapes.pose.orientation), strict=True)
     ]
-    boxes = take(jnp.where(seen[:, None], stacked(Vec(sides)), EMPTY), state.tree.order)
+    boxes = take(jnp.where(seen[:, None], stacked(Vec(sides)), EMPTY), order)
     masks = colliders.collision_layer, colliders.collision_mask
     return Sight(
         shapes,
         jnp.where(seen, body, -1),
         take(bodies.dynamic, body),
         *masks,
-        state.tree.order,
+        order,
         jax.tree.map(jnp.asarray, group_boxes(jnp, boxes)),
     )
 

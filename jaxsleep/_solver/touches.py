@@ -9,13 +9,14 @@ from typing import Any
 from jax import lax
 
 from jaxsleep._collision.materials import MIXES
-from jaxsleep._constants import FAR, JOINT_RATE, LEAK, PUSH_RATE, PUSH_SPEED
+from jaxsleep._constants import FAR, JOINT_RATE, LEAK, PUSH_RATE, PUSH_SPEED, SOFT_FIRM_RATE, SOFT_SINK
 from jaxsleep._flags import has
 from jaxsleep._math import (
     Record,
     Scalar,
     Vec,
     basis,
+    clip,
     cross,
     dot,
     field,
@@ -45,6 +46,8 @@ class Grip(Record):
     pressing: Scalar  # kg, along the normal
     sliding: Scalar  # kg, at most that along any direction
     friction: Scalar  # negative for an attachment
+    sink: Scalar  # beyond this depth its spring is firm, so that a heavy load does not squeeze through
+    firmness: Scalar  # from 0 to 1
 
 
 def _relative(grip: Grip, weights: Vec, particles: Vec, twist: Vec) -> Vec:
@@ -65,7 +68,7 @@ def _wrench(grip: Grip, impulse: Vec) -> Vec:
         "soft": "radius",
         "surfaces": "friction",
         "world": "dt",
-        "lane": "rigid moves shares body_shares",
+        "lane": "rigid moves shares body_shares loads",
     },
     writes={"grips": "grip weights response apart impulse"},
     adds={"mote": "impulse ballast", "solver": "free impulse"},
@@ -109,7 +112,11 @@ def load_touch(
     most = total(yields(Vec(0 * own + float(i == k) for k in range(3))) for i in range(3))
     friction = select(tied, -1.0, MIXES[mix](*abs(surfaces.friction)))
     rate = substeps * reciprocal(world.dt)
-    grip = Grip(normal, lever, offset * rate, drift, reciprocal(own + yields(normal)), reciprocal(own + most), friction)
+    # Between two bodies, a light particle makes a firm spring ring. There the forces of its touches cancel.
+    net = dot(lane.loads, weights)
+    firmness = clip(10 * ratio(dot(normal, net[:3]), dot(abs(weights), lane.loads.T[3])) - 1, 0.0, 1.0)
+    pressing, sink = reciprocal(own + yields(normal)), SOFT_SINK * soft.radius[0] * rate
+    grip = Grip(normal, lever, offset * rate, drift, pressing, reciprocal(own + most), friction, sink, firmness)
     keeps = ~has(touch.flags, Touch.NEW) & (tied | (dot(normal, touch.warm) > 0))
     impulse = select(keeps, touch.warm * (world.dt / substeps), 0.0)
     ballast, wrench = select(tied, reciprocal(most + 1 / FAR), 0.0), _wrench(grip, impulse)
@@ -133,9 +140,13 @@ def _sweep_touch(pushes: bool, tallies: bool, grips: Any, mote: Any, solver: Any
     if not pushes:  # everything has moved since
         apart = grip.offset + _relative(grip, grips.weights, mote.travel, solver.travel) - grip.drift * lane.elapsed
     gap = dot(grip.normal, apart)
-    bias = select(gap > 0, gap, maximum(PUSH_RATE * gap, -PUSH_SPEED) if pushes else 0.0)
+    spring = maximum(PUSH_RATE * gap, -PUSH_SPEED) + grip.firmness * SOFT_FIRM_RATE * minimum(gap + grip.sink, 0.0)
+    bias = select(gap > 0, gap, spring if pushes else 0.0)
     pressed = maximum(dot(grip.normal, grips.impulse) - grip.pressing * (dot(grip.normal, velocity) + bias), 0.0)
-    pressed = pressed * (1 - LEAK) if pushes else pressed
+    if pushes:
+        pressed = pressed * (1 - LEAK) + grip.firmness * maximum(
+            LEAK * pressed - PUSH_RATE * grip.sink * grip.pressing, 0.0
+        )
     held = grips.impulse - velocity * grip.sliding
     rubbed = held - grip.normal * dot(grip.normal, held)
     rubbed = rubbed * minimum(ratio(grip.friction * pressed, norm(rubbed)), 1.0)

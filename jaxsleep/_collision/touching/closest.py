@@ -10,10 +10,10 @@ from jaxsleep._collision.placing import Mounted, parts_at
 from jaxsleep._collision.touching.gauge import Clock, Patch
 from jaxsleep._constants import SOFT_TOUCH
 from jaxsleep._geometry.hierarchy import Ball
-from jaxsleep._geometry.kinds import Geometry, is_mesh, is_round, is_scenery
+from jaxsleep._geometry.kinds import FACET, Geometry, is_mesh, is_round, is_scenery
 from jaxsleep._geometry.nearest import nearest_piece
 from jaxsleep._geometry.separation import Separation, separate
-from jaxsleep._geometry.support import FACET, Duo, Kinds, Kit, Solid
+from jaxsleep._geometry.support import Duo, Kinds, Kit, Solid
 from jaxsleep._math import (
     Scalar,
     Vec,

@@ -105,12 +105,13 @@ def review(atlas: Atlas, listed: Rows) -> dict[str, Array]:
     return listed.fold(visit, worlds.soft.touches.pick("flags", "gap"))
 
 
-def settle(atlas: Atlas, listed: Rows, pairs: Rows) -> tuple[Array, Array]:
+def settle(atlas: Atlas, listed: Rows, pairs: Rows, inside: Array) -> tuple[Array, Array]:
     """Frees the touches that are of no use, and tells their pairs of the others. Returns the flags of both."""
     worlds = atlas.worlds
 
     def forget(rows: Array, flags: Array) -> Array:
-        return put(flags, rows, take(flags, rows) & (Contact.LIVE | Contact.SENSOR))
+        kept = take(flags, rows) & (Contact.LIVE | Contact.SENSOR)
+        return put(flags, rows, kept | bits_of((take(inside, rows), Contact.INSIDE)))
 
     def visit(rows: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         sides, flags = atlas.sides(rows), take(carry[0], rows)
@@ -118,6 +119,7 @@ def settle(atlas: Atlas, listed: Rows, pairs: Rows) -> tuple[Array, Array]:
         kept = has(flags, Touch.TIED) | ~(has(flags, Touch.STALE) | gauge.lost)
         told = Contact.LIVE | Contact.TOUCHING | bits_of((gauge.driven, Contact.RESTLESS))
         pair = only(kept & gauge.touching & holds(worlds.bodies.alive, sides.body), sides.pair)
+        flags = flags & (255 - Touch.IDLE) | bits_of((~gauge.touching & ~has(flags, Touch.TIED), Touch.IDLE))
         return put(carry[0], rows, jnp.where(kept, flags, 0)), combine("max", carry[1], pair, told)
 
     return listed.fold(visit, (worlds.soft.touches.flags, pairs.fold(forget, worlds.pairs.flags)))
