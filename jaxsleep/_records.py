@@ -18,7 +18,7 @@ class Snapshot(Record):
     radius: Scalar  # m, of the bounding sphere about the centre of mass
     width: Scalar  # m, the smallest extent
     friction: Scalar
-    restitution: Scalar
+    restitution: Scalar  # of its first part
 
     def after(self, time: Scalar) -> "Snapshot":
         """The pose after `time` seconds of free flight, with the velocities of now."""

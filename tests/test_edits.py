@@ -373,3 +373,13 @@ def test_random_edits_end_in_the_same_poses_with_and_without_sleep(seed):
         assert position(sleepy, dynamic) == approx(position(restless, dynamic), abs=2e-3)
         support = np.asarray(js.contact_force(sleepy, np.where(sleepy.bodies.alive, np.arange(24), -1)))[dynamic, 2]
         assert support == approx(-np.asarray(sleepy.bodies.mass)[dynamic] * float(sleepy.gravity[2]), rel=0.02)
+
+
+@pytest.mark.parametrize("twice", [[1, 1], ["ball", 2, 1], [-1, 2, -1, 2]])
+def test_body_that_is_named_twice_is_refused(twice):
+    world = World()
+    world.cube(name="ball")
+    world.cube((1, 0, 0.1))
+    with pytest.raises(ValueError, match="body .* is named twice"):
+        js.set_body(world.build(), twice, mass=np.arange(1, len(twice) + 1))
+    assert js.set_body(world.build(), [-1, 2, -1], mass=[1, 5, 3]).bodies.mass[2] == 5

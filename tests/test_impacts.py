@@ -69,6 +69,17 @@ def test_blow_travels_through_a_row_of_balls(speed, gap, balls, radius, away):
     assert velocity(end, slice(balls + 1))[:, 0] == approx([0] * balls + [speed], abs=0.01 * speed)
 
 
+@pytest.mark.parametrize("speed", [0.02, 0.1, 2])
+@pytest.mark.parametrize("reduced", [False, True])
+@pytest.mark.xdist_group("mechanisms")
+def test_hanging_cradle_passes_on_even_a_slow_blow(speed, reduced):
+    scene, spots = js.Scene(), np.array([(0.04 * i, 0, 0) for i in range(5)])
+    balls = scene.add_body(js.Sphere(0.02), spots, restitution=1, friction=0)
+    joints = scene.add_joint(js.HingeJoint((0, 1, 0)), None, balls, anchor=spots + (0, 0, 1), reduced=reduced)
+    end = js.advance(js.set_joint(scene.build(), joints[0], velocity=-speed), 3)
+    assert velocity(end, slice(5))[:, 0] == approx([0, 0, 0, 0, speed], abs=0.02 * speed)
+
+
 def test_two_balls_in_send_two_balls_out():
     world = World(None, **SPACE)
     spots, speeds = [(x, 0, 0) for x in (-0.3, -0.2, 0, 0.1, 0.2)], [(x, 0, 0) for x in (2, 2, 0, 0, 0)]

@@ -26,11 +26,20 @@ def catch(vertices, radius, height, aside):
 
 @pytest.mark.parametrize("vertices", [4, 16])
 def test_cloth_of_one_kilogram_catches_balls_of_ten(vertices):
+    """The smallest is as dense as gold."""
     asides = np.random.default_rng(0).uniform(-0.1, 0.1, (8, 2))
     drops = list(zip(np.linspace(0.1, 2, 8), asides, strict=True))
-    batch = stack([catch(vertices, radius, *drop) for radius in (0.03, 0.07, 0.13) for drop in drops])
+    batch = stack([catch(vertices, radius, *drop) for radius in (0.05, 0.08, 0.13) for drop in drops])
     _, paths = js.rollout(batch, 300, observe=lambda state: state.bodies.position[1])
     assert paths[..., 2].min() > -0.7
+
+
+def test_strips_that_cross_by_their_edges_hold_each_other():
+    strips = js.Cloth.sheet((0.5, 0.05), (0, 0, 1), (2, 2)), js.Cloth.sheet((0.05, 0.5), (0, 0, 1.05), (2, 2))
+    scene = js.Scene()
+    scene.add_soft_body(strips[0], pinned=range(4))
+    scene.add_soft_body(strips[1])
+    assert js.advance(scene.build(), 480).particles.position[4:, 2] == approx(1, abs=0.02)
 
 
 @functools.cache

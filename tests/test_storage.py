@@ -116,6 +116,15 @@ def test_file_of_version_2_opens_and_goes_on():
     assert position(run(cleared, 0.6), prism)[2] == approx(0.06, abs=1e-3)
 
 
+def test_file_of_version_5_opens_and_goes_on():
+    """A ball rolls from 1 m/s against a rolling friction of 5 mm. Beside it, sticks lie in a crowded heap."""
+    state = js.load(VERSIONS / "version_5.jaxsleep")
+    assert state.steps == 120 and state.ledger.backlog > 0 and state.ledger.chosen
+    end = run(state, 4)
+    assert js.get_body(end, "ball").position[0] == approx(0.7 * 0.1 / (0.005 * G), rel=0.02)
+    assert not end.status and position(end, slice(2, 10))[:, 2].min() > 0.009
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("saved") / "state"

@@ -115,6 +115,16 @@ def falling(boxes: int) -> js.State:
     return state.replace(bodies=state.bodies.replace(velocity=0.2 * velocity))
 
 
+def seconds_to_build(bodies: int) -> float:
+    """One call for each body, its registered hull, and its joint."""
+    clouds, scene, start = np.random.default_rng(0).normal(size=(bodies, 12, 3)) / 10, js.Scene(), time.perf_counter()
+    for i, cloud in enumerate(clouds):
+        scene.add_body(scene.add_shape(js.ConvexHull(cloud)), (i, 0, 0), name=str(i))
+        scene.add_joint(js.BallJoint(), str(i - 1) if i % 10 else None, str(i), anchor=(i - 0.5, 0, 0))
+    scene.build()
+    return time.perf_counter() - start
+
+
 def scaling() -> Figures:
     figures, cases, steps = {}, {}, 60
     for boxes in (1_000, 10_000):
@@ -125,7 +135,8 @@ def scaling() -> Figures:
         # Every round of falling covers the same quarter of a second, from 2.5 m/s on.
         start = repeat(runner, copied(falling(boxes)), 1)[0]
         cases[f"{boxes} falling"] = functools.partial(lambda run, start, _: run(copied(start)), runner, start), start
-    return figures | interleaved(cases, steps)
+    seconds_to_build(10)
+    return figures | interleaved(cases, steps) | {f"{n} building, s": seconds_to_build(n) for n in (400, 4000)}
 
 
 def on_cores(cores: int, devices: int) -> Figures:

@@ -99,6 +99,7 @@ def scaling() -> Iterator[Row]:
             ours[f"10000 {figure}"] / ours[f"1000 {figure}"],
             15,
         )
+    yield "building 4,000 hulls and joints / 400", ours["4000 building, s"] / ours["400 building, s"], 15
 
 
 def gradient() -> Iterator[Row]:

@@ -6,7 +6,7 @@ again nearer to that moment. After a near miss it is made once more for the star
 
 from typing import Any
 
-from jaxsleep._collision.measure import Measure, impact_speed, touch_margin, turning_rate
+from jaxsleep._collision.measure import Measure, touch_margin, turning_rate
 from jaxsleep._constants import FAR, FEATURE_MARGIN, TURN_MOST
 from jaxsleep._math import Scalar, any_of, dot, least, maximum, minimum, norm, ratio, root, select
 from jaxsleep._records import Manifold, Snapshot
@@ -35,7 +35,7 @@ def advance(
 
     speed = norm(b.velocity - a.velocity) + rate * minimum(a.radius, b.radius)
     arrived = ~first & (manifold.valid[0] > 0) & (abs(wait) * speed < 2 * FEATURE_MARGIN * width)
-    slow = impact_speed(measured.acceleration, world)
+    slow = measured.impact_speed(world)
     # A wheel or a top keeps to its contact, however fast it spins.
     rolls = (lead == 0) & any_of(
         (gap < touch_margin(width)) & (abs(x) < slow) for gap, x in zip(measured.gaps, measured.speeds, strict=True)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from jaxsleep._constants import (
     DEEP_OVERLAP,
     FAR,
+    IMPACT_ACROSS,
     IMPACT_LEAST,
     IMPACT_STEPS,
     NEAR_MARGIN,
@@ -35,9 +36,11 @@ from jaxsleep._math import (
 from jaxsleep._records import Manifold, Snapshot
 
 
-def impact_speed(acceleration: Scalar, world: Any) -> Scalar:
-    """The least speed of an impact. A resting point could close more slowly."""
-    return IMPACT_STEPS * world.dt * maximum(norm(world.gravity), abs(acceleration)) + IMPACT_LEAST
+def impact_speed(normal: Vec, acceleration: Scalar, elastic: Scalar, world: Any) -> Scalar:
+    """The least speed of an impact. A resting point could close more slowly, but hardly so across gravity."""
+    gravity = norm(world.gravity)
+    gravity = select(elastic, maximum(abs(dot(normal, world.gravity)), IMPACT_ACROSS * gravity), gravity)
+    return IMPACT_STEPS * world.dt * maximum(gravity, abs(acceleration)) + IMPACT_LEAST
 
 
 def time_to_close(gap: Scalar, speed: Scalar, acceleration: Scalar) -> Scalar:
@@ -53,13 +56,17 @@ class Measure(NamedTuple):
     gaps: Vec  # m; FAR for a point that is not valid
     speeds: Vec  # m/s; negative when closing
     acceleration: Scalar  # m/s², without contacts
+    elastic: Scalar
+
+    def impact_speed(self, world: Any) -> Scalar:
+        return impact_speed(self.normal, self.acceleration, self.elastic, world)
 
     def gaps_at(self, time: Scalar) -> Vec:
         return self.gaps + (self.speeds + 0.5 * self.acceleration * time) * time
 
     def closing_fast(self, world: Any) -> Vec:
         """Whether each point closes faster than a resting one could."""
-        return Vec(speed < -impact_speed(self.acceleration, world) for speed in self.speeds)
+        return Vec(speed < -self.impact_speed(world) for speed in self.speeds)
 
     def hits(self, world: Any) -> Vec:
         return Vec(fast & (gap < 0) for fast, gap in zip(self.closing_fast(world), self.gaps_at(world.dt), strict=True))
@@ -88,7 +95,7 @@ def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: S
     acceleration = dot(normal, b.acceleration - a.acceleration)
     if lead is not None:
         gaps = gaps - (speeds + 0.5 * acceleration * lead) * lead
-    return Measure(normal, between, levers, gaps, speeds, acceleration)
+    return Measure(normal, between, levers, gaps, speeds, acceleration, maximum(a.restitution, b.restitution) > 0)
 
 
 def swing(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot) -> Vec:

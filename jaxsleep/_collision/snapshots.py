@@ -20,12 +20,13 @@ from jaxsleep._math import (
     symmetric,
     unit,
 )
+from jaxsleep._pool.access import only, used
 from jaxsleep._pool.kernel import Groups, kernel
 from jaxsleep._pool.lists import Rows
 from jaxsleep._pool.loop import Pass, Visit
 from jaxsleep._pool.pool import Pool
 from jaxsleep._records import Snapshot
-from jaxsleep._state import WRITABLE, State, has_parts, with_bodies
+from jaxsleep._state import WRITABLE, State, with_bodies
 
 
 @kernel(
@@ -36,7 +37,7 @@ from jaxsleep._state import WRITABLE, State, has_parts, with_bodies
     },
     writes={"body": "health snapshot"},
 )
-def _snapshot(body: Any, world: Any, collider: Any = None) -> Groups:
+def _snapshot(body: Any, world: Any, collider: Any) -> Groups:
     sound = body.health == Health.SOUND
     dynamic = sound & (body.kind == Kind.DYNAMIC)
     orientation = unit(body.orientation)
@@ -45,7 +46,7 @@ def _snapshot(body: Any, world: Any, collider: Any = None) -> Groups:
     acceleration = world.gravity * body.gravity_scale + (body.force + body.push[:3]) * inverse_mass
     if hasattr(body, "bounds"):
         radius, least_width = body.bounds[3] + norm(body.center_of_mass - body.bounds[:3]), body.bounds[4]
-        size, surface, solid = body.bounds, (0 * radius, 0 * radius), True  # each pair has a `Material`
+        size, surface, solid = body.bounds, (0 * radius, collider.restitution), True  # see `Material`
     else:
         radius = bounding_radius(collider.kind, collider.size) + norm(body.center_of_mass)
         size, least_width = collider.size, width(collider.kind, collider.size)
@@ -74,9 +75,11 @@ def _snapshot(body: Any, world: Any, collider: Any = None) -> Groups:
 def take_snapshots(worlds: State, pool: Pool, bodies: Rows) -> State:
     def locate(bodies: Rows, k: Array, _: Array) -> Visit:
         rows = bodies.chunk(k)
-        return Visit({"body": rows, "collider": rows, "world": world_of(rows, pool.slots)})
+        world = world_of(rows, pool.slots)
+        return Visit(
+            {"body": rows, "collider": only(used(rows), rows + world * (pool.parts - pool.slots)), "world": world}
+        )
 
     step = Pass(_snapshot, locate, bodies, bodies.chunks, bodies.limit, single=bodies.single, grain=pool.grain(16))
-    collider = {} if has_parts(worlds) else worlds.colliders.tables()
-    changed = pool.for_each(step, body=worlds.bodies.tables(), collider=collider, world=vars(worlds))
+    changed = pool.for_each(step, body=worlds.bodies.tables(), collider=worlds.colliders.tables(), world=vars(worlds))
     return with_bodies(worlds, **changed["body"])

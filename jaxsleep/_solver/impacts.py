@@ -14,6 +14,7 @@ from jaxsleep._collision.measure import impact_speed, time_to_close, touch_margi
 from jaxsleep._constants import (
     CRUSH_DEPTH,
     FAR,
+    IMPACT_LEAST,
     LOAD_LEAST,
     MOST_EXTRAPOLATION,
     POINTS,
@@ -29,6 +30,7 @@ from jaxsleep._math import (
     field,
     maximum,
     minimum,
+    norm,
     ratio,
     reciprocal,
     rotated_tensor,
@@ -110,18 +112,17 @@ def reach_impact(substeps: int, body: Any, moment: Any, world: Any, lane: Any) -
 )
 def load_impact(form: type[Link], substeps: int, rows: Any, sides: Any, world: Any, pair: Any = None) -> Groups:
     (a, b), substep = map(Snapshot.unpack, sides.snapshot), world.dt / substeps
-    acceleration, width = (
-        dot(form.unpack(rows.link).axes[0], b.acceleration - a.acceleration),
-        minimum(a.width, b.width),
-    )
+    normal, width = form.unpack(rows.link).axes[0], minimum(a.width, b.width)
+    acceleration, least_load = dot(normal, b.acceleration - a.acceleration), LOAD_LEAST * norm(world.gravity) * substep
     change = total(Impulses.unpack(rows.impulses).normal) * Pressing.unpack(rows.pressing).compliance[0]
+    restitution = Material.unpack(pair.material).restitution if pair else maximum(a.restitution, b.restitution)
     impact = Impact(
-        restitution=Material.unpack(pair.material).restitution if pair else maximum(a.restitution, b.restitution),
-        threshold=impact_speed(acceleration, world),
+        restitution=restitution,
+        threshold=impact_speed(normal, acceleration, restitution > 0, world),
         acceleration=acceleration * substep,
         width=ratio(width, substep),
         margin=ratio(touch_margin(width), substep),
-        loaded=select(change > LOAD_LEAST * impact_speed(0.0, world) / substeps, 1 + 0 * substep, 0.0),
+        loaded=select(change > least_load + IMPACT_LEAST, 1 + 0 * substep, 0.0),
     )
     return {"rows": {"impact": impact.pack(), "bounces": Vec([0 * substep] * POINTS)}}
 
