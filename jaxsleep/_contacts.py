@@ -102,9 +102,8 @@ def _soft_contacts(state: State) -> Contacts:
     side = jnp.where(ends[:, 1] == take(soft.particles.piece, corners[0]), 1.0, -1.0)
     vectors = middle - spot.normal * (radius + touches.gap / 2), spot.normal * side, columns(load) * side
     point, towards, force = (jnp.where(valid[:, None], stacked(v), 0) for v in vectors)
-    return Contacts(
-        valid, *jnp.where(valid[:, None], ends, -1).T, point, towards, jnp.where(valid, -touches.gap, 0), force
-    )
+    a, b = jnp.where(valid[:, None], ends, -1).T
+    return Contacts(valid, a, b, point, towards, jnp.where(valid, -touches.gap, 0), force)
 
 
 def contacts(state: State) -> Contacts:

@@ -122,7 +122,7 @@ def test_file_of_version_5_opens_and_goes_on():
     assert state.steps == 120 and state.ledger.backlog > 0 and state.ledger.chosen
     end = run(state, 4)
     assert js.get_body(end, "ball").position[0] == approx(0.7 * 0.1 / (0.005 * G), rel=0.02)
-    assert not end.status and position(end, slice(2, 10))[:, 2].min() > 0.009
+    assert not end.status and position(end, slice(2, 22))[:, 2].min() > 0.009
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,7 @@ def test_code_in_the_manual_runs(tmp_path):
 
 def test_towers_example_sleeps_and_wakes_six_bodies_in_every_tenth_world():
     shares = found(r"([\d.]+)% awake", python("examples/towers.py"))
-    assert shares[:5] == approx([100, 0, 0, 10 / 21, 60 / 21], abs=0.06)
+    assert shares == approx([100, 0, 0, 10 / 21, 60 / 21, 0], abs=0.06)
 
 
 def test_crates_example_drops_only_what_was_woken():

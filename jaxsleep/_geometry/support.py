@@ -171,8 +171,8 @@ class Kit(NamedTuple):
         if not has_meshes(self.kinds):
             return solid
         tables = self.assets.meshes(solid.size[0].dtype)
-        corners = take(jnp.asarray(tables.vertices), take(jnp.asarray(tables.triangles), triangle))
-        corners = Vec(Vec(corners[..., i, j] for j in range(3)) for i in range(6))
+        points = take(jnp.asarray(tables.vertices), take(jnp.asarray(tables.triangles), triangle))
+        corners = Vec(Vec(points[..., i, j] for j in range(3)) for i in range(6))
         return solid._replace(
             corners=corners if solid.skin is None else select(solid.kind == FACET, solid.corners, corners)
         )

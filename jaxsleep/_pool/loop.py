@@ -241,8 +241,8 @@ def _undo_phase(phase: Rounds, final: Groups, tapes: list[Any], done: Any, cotan
 def _backward(saved: Any, cotangents: Groups) -> tuple[None, Groups]:
     phases, final, tapes = saved
     cotangents = merged(jax.tree.map(jnp.zeros_like, floats(final)), floats(cotangents))
-    for phase, tape in reversed(list(zip(phases, tapes, strict=True))):
-        cotangents = _undo_phase(phase, final, *tape, cotangents)
+    for phase, (tape, done) in reversed(list(zip(phases, tapes, strict=True))):
+        cotangents = _undo_phase(phase, final, tape, done, cotangents)
     return None, merged(jax.tree.map(lambda _: None, final), cotangents)
 
 

@@ -119,7 +119,7 @@ class Passes(NamedTuple):
         dtype = self.worlds.dt.dtype
 
         def locate(context: Any, k: Array, turn: Array) -> Visit:
-            pairs, seats, k = *context[:2], context[2] + k
+            (pairs, seats, _), k = context, context[2] + k
             lane = {"elapsed": jnp.full(width, (turn // FIRM_SWEEPS).astype(dtype))}
             return Visit({"rows": Block(k), "pair": pairs.chunk(k), "solver": take(seats, Block(k))}, lane)
 
