@@ -57,6 +57,7 @@ STEADY_RATE = 0.2  # 1/s; a quiet body's velocity may change by this share of th
 STEADY_WINDOW = (0.05, 0.5)  # s; the sleep time is clamped to this range for that test
 DRIFT_RATE = 2e-4  # of `linear` times `time`, that a body may drift in the second half of that time; 5 µm by default
 HELD_DRIFT = (1, 3, 6, 12)  # times as much, for one that friction holds at no point, and at one, two and more
+SWINGING_DRIFT = (1, 1, 1, 3, 9, 27)  # times that, by the swings that it has begun; two may be a slow turning point
 EARTH_GRAVITY = 9.81  # m/s²; under less, a body may drift less in proportion
 WEAKEST_GRAVITY = 0.02  # of that, at which the proportion ends
 GRIP = 0.98  # of the limit of friction; a contact with less does not slip

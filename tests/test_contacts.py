@@ -7,7 +7,7 @@ from pytest import approx
 
 import jaxsleep as js
 from worlds import CUBE, NO_SLEEP, G, World, awake, history, position, run, same_bits, slope, stack, turn, velocity
-from yards import CYLINDER, FIELD, FLOOR, PRISM, Yard
+from yards import CYLINDER, FIELD, FLOOR, GROUNDS, PRISM, Yard, on
 
 
 def tower(count, width, seed, **settings):
@@ -88,16 +88,16 @@ def test_heap_of_long_or_thin_bodies_loses_no_contact(shape, count, pitch):
 
 
 def test_crowded_world_has_the_same_bits_in_a_batch_and_its_backlog_drains():
-    crowded = heap(js.Capsule(0.01, 0.24), 40, 0.025)
+    crowded = heap(js.Capsule(0.005, 0.24), 80, 0.012)
     alone, batch = run(crowded, 0.6), js.advance(stack([js.advance(crowded, 30), crowded]), 144)
     assert alone.ledger.backlog > 0 and same_bits(alone.bodies.position, batch.bodies.position[1])
-    assert js.step(js.resize(alone, js.Capacity(contacts=820))).ledger.backlog == 0
+    assert js.step(js.resize(alone, js.Capacity(contacts=3240))).ledger.backlog == 0
 
 
 def clump(**capacity):
     """Each touches all others."""
     scene = js.Scene(capacity=js.Capacity(**capacity))
-    scene.add_body(js.Sphere(0.1), np.random.default_rng(0).uniform(0, 0.05, (40, 3)))
+    scene.add_body(js.Sphere(0.1), np.random.default_rng(0).uniform(0, 0.05, (50, 3)))
     return scene.build()
 
 
@@ -106,10 +106,19 @@ def clump(**capacity):
     [js.step, js.detect_collisions, lambda state: js.advance(state, 1), lambda state: js.rollout(state, 1)[0]],
 )
 def test_default_capacity_that_loses_a_contact_raises_in_plain_python_only(call):
-    with pytest.raises(js.SimulationError, match=r"lost contacts at step 0.*\n.*Capacity\(contacts=780\)"):
+    with pytest.raises(js.SimulationError, match=r"lost contacts at step 0.*\n.*Capacity\(contacts=1225\)"):
         call(clump())
-    assert jax.jit(call)(clump()).status == call(clump(contacts=560)).status == js.Status.CONTACT_OVERFLOW
-    assert not call(js.resize(clump(), js.Capacity(contacts=780))).status
+    assert jax.jit(call)(clump()).status == call(clump(contacts=1020)).status == js.Status.CONTACT_OVERFLOW
+    assert not call(js.resize(clump(), js.Capacity(contacts=1225))).status
+
+
+@pytest.mark.xdist_group("yard")
+@pytest.mark.parametrize("ground", GROUNDS)
+def test_round_side_on_level_ground_does_not_start_to_roll(ground):
+    yard = on(ground, sleep=NO_SLEEP)
+    for i, shape in enumerate((CYLINDER, js.Capsule(0.1, 0.1))):
+        yard.add(shape, (0.1, i, 0.1), orientation=turn("x", 90))
+    assert position(run(yard.build(), 10), [1, 2])[:, 0] == approx(0.1, abs=2e-4)
 
 
 def ball(radius=0.1, ground=None, **keywords):

@@ -153,6 +153,16 @@ def test_inner_edges_give_no_bumps(ground, dt, heading):
     assert frames["velocity"][-1, 1:6] == approx(np.tile(2 * along, (5, 1)), abs=0.02)
 
 
+def test_flat_face_that_slides_over_small_triangles_is_always_held_around_its_centre():
+    def slide(heading):
+        yard, along = on("mesh", dt=1 / 60), np.array([np.cos(heading), np.sin(heading), 0])
+        yard.add(PRISM, UP * 0.06 - along, velocity=2 * along, friction=0)
+        return yard.build()
+
+    batch = stack([slide(heading) for heading in np.linspace(0, 6, 24)])
+    assert abs(history(batch, 60)[1]["velocity"][..., 1, 2]).max() < 0.01
+
+
 def test_box_much_larger_than_the_triangles_lies_flat_and_carries_a_load_on_its_corner():
     yard = on("mesh")
     slab = yard.add(js.Box((1.5, 1.2, 0.1)), (0.03, 0.02, 0.15), mass=1)

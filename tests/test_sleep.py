@@ -145,8 +145,8 @@ def test_infinite_angular_threshold_leaves_only_the_linear_one():
     def spinning(sleep):
         return run(one_cube(0, angular_velocity=(0, 0, 0.2), settings={"sleep": sleep}), 1)
 
-    assert awake(spinning(js.Sleep())) == {1}
-    assert not awake(spinning(js.Sleep(angular=np.inf)))
+    assert awake(spinning(js.Sleep(linear=500))) == {1}  # so lax that its turning is no drift
+    assert not awake(spinning(js.Sleep(linear=500, angular=np.inf)))
 
 
 def test_near_miss_wakes_nothing():

@@ -38,7 +38,14 @@ def blank_colliders(count: int, dtype: Any, parts: bool) -> Values:
 def blank_rows(count: int, dtype: Any, parts: bool) -> Values:
     """Free slots. All their numbers are safe to compute with."""
     zeros = {"position": 3, "velocity": 3, "angular_velocity": 3, "center_of_mass": 3, "force": 3, "torque": 3}
-    zeros |= {"push": 6, "residual": 3, "quiet_velocity": 6, "quiet_travel": 6, "snapshot": Snapshot.size()}
+    zeros |= {
+        "push": 6,
+        "residual": 3,
+        "quiet_velocity": 6,
+        "quiet_travel": 7,
+        "last_drift": 6,
+        "snapshot": Snapshot.size(),
+    }
     rows = _repeated(count, dtype, **{name: np.zeros(size) for name, size in zeros.items()})
     rows |= _repeated(count, dtype, linear_damping=0, angular_damping=0, quiet_time=0, gravity_scale=1)
     rows |= _repeated(count, dtype, orientation=(1, 0, 0, 0), mass=1, volume=8, inertia=(1, 1, 1, 0, 0, 0))

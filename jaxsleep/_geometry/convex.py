@@ -29,6 +29,7 @@ from jaxsleep._math import (
     field,
     maximum,
     most,
+    nonzero,
     norm,
     ratio,
     select,
@@ -201,10 +202,25 @@ def _widest_four(kit: Kit, corners: _Corner, tolerance: Array) -> list[_Corner]:
     return [first, second, *map(pick, kit.run(_widest, corners, first, second, 5 * tolerance))]
 
 
+def _centred(duo: Duo, meeting: Meeting, point: Vec) -> Vec:
+    """The outline of a round side has a width. A point off its middle would make the shape roll on level ground."""
+    frames = (None, duo.center), (duo.rotation, 0 * duo.center)
+    for face, direction, (rotation, origin) in zip(meeting.faces, duo.outwards(meeting.normal), frames, strict=True):
+        aside = unit(vec(-direction[1], direction[0], 0 * duo.tolerance))
+        aside = select(
+            ~face.flat & nonzero(face.normal) & (norm(direction[:2]) > _FACING),
+            rotation @ aside if rotation else aside,
+            0.0,
+        )
+        point = point - aside * dot(aside, point + origin)
+    return point
+
+
 def _touch(kinds: Kinds, duo: Duo, meeting: Meeting, found: Separation, corners: list[_Corner], spin: Vec) -> Touch:
     one, axes, probe = 1 + 0 * duo.tolerance, basis(meeting.normal), ~corners[0].exists
     normal, flipped = select(probe, found.normal, meeting.normal), meeting.flipped & ~probe
-    point = select(probe, found.point - normal * duo.second.radius, axes.T @ corners[0].point)
+    points = [_centred(duo, meeting, axes.T @ corner.point) for corner in corners]
+    point = select(probe, found.point - normal * duo.second.radius, points[0])
     gap = select(probe, found.gap + PROBE_DEPTH * duo.tolerance, corners[0].gap)
 
     # The solver moves a point on an arc. For a shape that rolls, that must be the arc of its centre of curvature.
@@ -217,7 +233,7 @@ def _touch(kinds: Kinds, duo: Duo, meeting: Meeting, found: Separation, corners:
     on_rim = (solid.kind >= Geometry.CYLINDER) & (solid.kind <= Geometry.CONE) & (norm(rolling[2][:2]) > UPRIGHT)
     return Touch(
         normal,
-        Vec([point, *(select(c.exists, axes.T @ c.point, point) for c in corners[1:])]),
+        Vec([point, *(select(c.exists, x, point) for c, x in zip(corners[1:], points[1:], strict=True))]),
         Vec([gap, *(select(c.exists, c.gap, gap) for c in corners[1:])]),
         Vec([select(probe, -one, one), *(select(c.exists, one, 0.0) for c in corners[1:])]),
         select(curved[0] | curved[1] | on_rim, maximum(radius, duo.tolerance), 0.0),

@@ -1,6 +1,7 @@
 """Tells slow motion from rest: a body at rest stays within a tiny distance of one pose.
 
 Contacts are springs, on which a stack sways and a heap trembles. So that distance depends on how friction holds it.
+It grows for a body that keeps turning back, which vibrates about its place of rest.
 """
 
 from typing import Any
@@ -8,12 +9,36 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import has_piece, holds, pair_ends, swapped
+from jaxsleep._active import has_piece, holds, island_rows, pair_ends, swapped, world_of
 from jaxsleep._collision.materials import MIXES
-from jaxsleep._constants import DRIFT_RATE, EARTH_GRAVITY, GRIP, HELD_DRIFT, STEADY_WINDOW, WEAKEST_GRAVITY
+from jaxsleep._constants import (
+    DRIFT_RATE,
+    EARTH_GRAVITY,
+    GRIP,
+    HELD_DRIFT,
+    STEADY_WINDOW,
+    SWINGING_DRIFT,
+    WEAKEST_GRAVITY,
+)
 from jaxsleep._flags import Contact, has
-from jaxsleep._math import Scalar, Vec, clip, compose, conjugate, dot, norm, rotate, select, sign, total, vec
-from jaxsleep._pool.access import combine, only, take
+from jaxsleep._math import (
+    Scalar,
+    Vec,
+    clip,
+    columns,
+    compose,
+    conjugate,
+    dot,
+    norm,
+    rotate,
+    select,
+    sign,
+    stacked,
+    total,
+    unit,
+    vec,
+)
+from jaxsleep._pool.access import combine, only, put, take
 from jaxsleep._pool.kernel import Groups
 from jaxsleep._pool.lists import Rows
 from jaxsleep._pool.pool import Pool
@@ -54,7 +79,7 @@ def _support(mix: str, pair: Any, sides: Any) -> Groups:
     return {"lane": {"points": Vec(select(x & (points >= _WEDGED), _SEATED, points) for x in carried)}}
 
 
-def allowed_drift(worlds: State, pool: Pool, pairs: Rows, mask: Array) -> Array:
+def _allowed_drift(worlds: State, pool: Pool, pairs: Rows, mask: Array) -> Array:
     """For the bodies in a mask, in the units of `drift_of`. One that sits on a face moves only as its support does."""
     table = worlds.pairs
 
@@ -71,3 +96,28 @@ def allowed_drift(worlds: State, pool: Pool, pairs: Rows, mask: Array) -> Array:
     if worlds.soft is not None:
         points += worlds.soft.pieces.pinned.astype("int32") * _WEDGED
     return jnp.where(points >= _SEATED, jnp.inf, take(jnp.asarray(HELD_DRIFT, worlds.dt.dtype), points))
+
+
+def restart_drifters(
+    worlds: State, pool: Pool, pairs: Rows, drifters: Rows, drift: Array, carry: tuple[dict[str, Array], Array]
+) -> tuple[dict[str, Array], Array]:
+    """One that went too far must stay where it is for half of the time. The carry is the timers and busy islands."""
+    mask = drifters.fold(lambda rows, mask: put(mask, rows, True), jnp.zeros(pool.size, bool))
+    allowed = _allowed_drift(worlds, pool, pairs, mask)
+
+    def restart(rows: Array, carry: tuple[dict[str, Array], Array]) -> tuple[dict[str, Array], Array]:
+        (tables, busy), most = carry, take(allowed, rows)
+        time, travel, last = (take(tables[name], rows) for name in ("quiet_time", "quiet_travel", "last_drift"))
+        way, swings = columns(travel[:, :6]), travel[:, 6]
+        fails = take(drift, rows) > most * take(jnp.asarray(SWINGING_DRIFT, most.dtype), swings.astype("int32"))
+        turns = fails & ((swings == 0) | (dot(unit(way), columns(last)) < -0.5))
+        new = {
+            "quiet_time": jnp.minimum(time, take(worlds.sleep.time, world_of(rows, pool.slots)) / 2),
+            "quiet_travel": stacked(vec(*0 * way, swings + turns.astype(swings.dtype))),
+            "last_drift": stacked(unit(way)),
+        }
+        changed = {"quiet_time": fails, "quiet_travel": fails | jnp.isinf(most), "last_drift": turns}
+        tables = tables | {name: put(tables[name], only(changed[name], rows), x) for name, x in new.items()}
+        return tables, put(busy, only(fails, island_rows(pool, worlds.bodies.island, rows)), True)
+
+    return drifters.fold(restart, carry)

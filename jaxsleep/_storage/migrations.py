@@ -58,7 +58,7 @@ def _from_version_3(header: Header, read: Members) -> tuple[Header, Members]:
 def _from_version_4(header: Header, read: Members) -> tuple[Header, Members]:
     """It had no backlog, rolling friction, firmness or drift. `blank` lists what starts as in a new state."""
     blank = ["cache/backlog", "cache/ledger.backlog", "cache/pairs.torque", "cache/pairs.firmness"]
-    blank += ["data/bodies.quiet_travel"]
+    blank += ["data/bodies.quiet_travel", "data/bodies.last_drift"]
     blank += [f"data/{x}{name}" for x in ("colliders.", "shapes.", "shapes.own_") for name in RESISTANCES]
     count = header["colliders"]
     default = max(1, min(count * (count - 1) // 2, 14 * count))
