@@ -59,9 +59,9 @@ class Rounds(struct.PyTreeNode):
 
     count: int = struct.field(pytree_node=False)
     work: tuple["Pass | Rounds", ...]
-    # With these, `count` is only a limit. They say whether there is a first round, and from the context and the changed
-    # tables whether there is another. Such rounds cannot be inside others.
-    needed: Any = None
+    needed: Any = None  # whether there are any
+    # With this, `count` is only a limit. It says from the context and the changed tables whether there is another
+    # round. Such rounds cannot be inside others.
     goes_on: Callable[[Any, Groups], Array] | None = struct.field(pytree_node=False, default=None)
     context: Any = None
     later: int = struct.field(pytree_node=False, default=0)  # inside others, the count from their second round on
@@ -73,7 +73,8 @@ class Rounds(struct.PyTreeNode):
     def within(self, outer: Array) -> tuple[Array, Any]:
         """How often its work has run before this round of others, and how often it runs in it."""
         before = jnp.where(outer > 0, self.turns(outer), 0)
-        return before, jnp.where(outer > 0, self.later, self.count) if self.later else self.count
+        count = jnp.where(outer > 0, self.later, self.count) if self.later else self.count
+        return before, count if self.needed is None else jnp.where(self.needed, count, 0)
 
     @property
     def passes(self) -> list[Pass]:

@@ -39,19 +39,22 @@ def is_running(worlds: State) -> Array:
     return ~worlds.ledger.paused & (worlds.dt > 0) & jnp.isfinite(worlds.dt)
 
 
-def notice_writes(original: State, pool: Pool) -> State:
+def notice_writes(original: State, pool: Pool, exposed: Any = True) -> State:
+    """Between the steps of one call the bodies are not `exposed` to the user, and need no comparing."""
     worlds = lax.stop_gradient(original)
     bodies, now, before = worlds.bodies, settings(worlds), worlds.ledger.seen
     gravity_changed = (now[:, :3] != before[:, :3]).any(1)
     # The time step sets the stiffness of contacts. Only stricter sleep settings can rule out a sleeper.
     all_changed = (now[:, 3] != before[:, 3]) | (now[:, 4:] < before[:, 4:]).any(1)
-    # Each field as it lies in memory, with the columns of `seen` that belong to it.
-    fields = [getattr(bodies, name).reshape(pool.size, -1) for name in WRITABLE]
-    copies = jnp.split(bodies.seen, np.cumsum([field.shape[1] for field in fields[:-1]]), 1)
-    pairs = list(zip(fields, copies, strict=True))
+
+    def columns() -> list[tuple[Array, Array]]:
+        """Each field as it lies in memory, with the columns of `seen` that belong to it."""
+        fields = [getattr(bodies, name).reshape(pool.size, -1) for name in WRITABLE]
+        copies = jnp.split(bodies.seen, np.cumsum([field.shape[1] for field in fields[:-1]]), 1)
+        return list(zip(fields, copies, strict=True))
 
     def react(old: dict[str, Array]) -> dict[str, Array]:
-        differs = [_bits(field) != copy for field, copy in pairs]
+        differs = [_bits(field) != copy for field, copy in columns()]
         written = any_of(x.any(1) for x in differs) & bodies.alive
         affected = pool.spread(all_changed) | (pool.spread(gravity_changed) & (bodies.gravity_scale != 0))
         woken = bodies.mobile & (written | affected)
@@ -64,9 +67,11 @@ def notice_writes(original: State, pool: Pool) -> State:
             "residual": jnp.where(differs[0], 0, old["residual"]),
         }
 
-    # This test is quicker, and errs only by taking NaN for a change.
-    needed = any_of(((field != copy.view(field.dtype)) & bodies.alive[:, None]).any() for field, copy in pairs)
-    needed |= (gravity_changed | all_changed).any()
+    def any_written(_: Array) -> Array:
+        """This test is quicker, and errs only by taking NaN for a change."""
+        return any_of(((field != copy.view(field.dtype)) & bodies.alive[:, None]).any() for field, copy in columns())
+
+    needed = when(exposed, any_written, jnp.bool_(False)) | (gravity_changed | all_changed).any()
     changes = when(needed, react, bodies.pick("awake", "pending", "quiet_time", "residual"))
     result = with_ledger(with_bodies(original, **changes), seen=now)
     return with_fault(result, Status.INVALID_VALUE, ~worlds.ledger.paused & ~is_running(worlds))
