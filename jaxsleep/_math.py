@@ -24,6 +24,22 @@ TINY = 1e-15  # its square and the inverse of its square both fit in float32
 UPPER = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))  # the stored entries of a symmetric matrix
 
 
+def _arithmetic(
+    primitive: Callable[[Any, Any], Any], otherwise: Callable[[Any, Any], Any]
+) -> Callable[[Any, Any], Any]:
+    """An operator that skips JAX's promotion where there is nothing to promote, and so is quicker to trace."""
+
+    def apply(a: Any, b: Any) -> Any:
+        alike = isinstance(a, jax.core.Tracer) and isinstance(b, jax.core.Tracer) and a.aval == b.aval
+        return primitive(a, b) if alike else otherwise(a, b)
+
+    return apply
+
+
+_add, _subtract = _arithmetic(lax.add, operator.add), _arithmetic(lax.sub, operator.sub)
+_multiply = _arithmetic(lax.mul, operator.mul)
+
+
 @jax.tree_util.register_pytree_node_class
 class Vec:
     """A short vector. A matrix is a `Vec` of rows, and a quaternion a `Vec` of (w, x, y, z)."""
@@ -56,13 +72,13 @@ class Vec:
         return Vec(function(a, other) for a in self)
 
     def __add__(self, other: Any) -> Vec:
-        return self._zip(other, operator.add)
+        return self._zip(other, _add)
 
     def __sub__(self, other: Any) -> Vec:
-        return self._zip(other, operator.sub)
+        return self._zip(other, _subtract)
 
     def __mul__(self, other: Any) -> Vec:
-        return self._zip(other, operator.mul)
+        return self._zip(other, _multiply)
 
     __rmul__ = __mul__
 
@@ -198,7 +214,7 @@ def ratio(a: Scalar, b: Scalar, least: Scalar = TINY) -> Scalar:
 
 
 def total(items: Iterable[Any]) -> Any:
-    return functools.reduce(operator.add, items)
+    return functools.reduce(_add, items)
 
 
 def least(items: Iterable[Scalar]) -> Scalar:
@@ -234,11 +250,11 @@ def best(candidates: Iterable[tuple[Scalar, T]]) -> tuple[Scalar, T]:
 
 
 def dot(a: Iterable[Any], b: Iterable[Any]) -> Any:
-    return total(x * y for x, y in zip(a, b, strict=True))
+    return total(_multiply(x, y) for x, y in zip(a, b, strict=True))
 
 
 def cross(a: Vec, b: Vec) -> Vec:
-    return vec(a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0])
+    return Vec(_subtract(_multiply(a[i], b[j]), _multiply(a[j], b[i])) for i, j in ((1, 2), (2, 0), (0, 1)))
 
 
 def norm(a: Vec) -> Scalar:

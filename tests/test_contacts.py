@@ -80,6 +80,7 @@ def heap(shape, count, pitch, **settings):
         (js.Box((0.1, 0.05, 0.001)), 100, 0.004),
     ],
 )
+@pytest.mark.story
 def test_heap_of_long_or_thin_bodies_loses_no_contact(shape, count, pitch):
     end = run(heap(shape, count, pitch), 3)
     first, second = np.triu_indices(count + 1, 1)
@@ -158,6 +159,7 @@ def test_rolling_friction_holds_a_ball_on_a_slope_below_its_angle(friction):
     assert -position(run(world.build(), 2), 1) @ uphill == approx(expected, rel=0.02, abs=1e-4)
 
 
+@pytest.mark.story
 def test_reach_of_a_rolling_ball_has_the_derivative_of_its_closed_form():
     start = ball(velocity=(1, 0, 0), angular_velocity=(0, 10, 0))
 

@@ -71,6 +71,7 @@ def test_blow_travels_through_a_row_of_balls(speed, gap, balls, radius, away):
 
 @pytest.mark.parametrize("speed", [0.02, 0.1, 2])
 @pytest.mark.parametrize("reduced", [False, True])
+@pytest.mark.story
 @pytest.mark.xdist_group("mechanisms")
 def test_hanging_cradle_passes_on_even_a_slow_blow(speed, reduced):
     scene, spots = js.Scene(), np.array([(0.04 * i, 0, 0) for i in range(5)])
@@ -171,7 +172,7 @@ def test_leaning_top_keeps_its_spin_and_precesses_as_a_gyroscope_does(spin):
     assert np.arctan2(y, x) == approx(G * 0.03 / (0.3 * 0.06**2 * spin), rel=0.1)  # m g l / (I ω)
 
 
-@pytest.mark.xdist_group("rooms")
+@pytest.mark.story
 def test_random_bodies_gain_no_energy_and_stay_in_a_closed_room():
     gain, beyond, status = rooms.survey(range(24))
     assert gain.max() < 0.01 and beyond.max() < 0 and not status.any()

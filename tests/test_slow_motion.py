@@ -37,6 +37,7 @@ def test_puck_glides_on_over_ice(speed):
     assert position(run(one_cube(0, velocity=(speed, 0, 0)), 60), 1)[0] == approx(60 * speed, rel=0.02)
 
 
+@pytest.mark.story
 @pytest.mark.xdist_group("mechanisms")
 @pytest.mark.parametrize("reduced", [False, True])
 def test_weight_on_a_dashpot_reaches_its_stop_and_sleeps_there(reduced):
@@ -48,6 +49,7 @@ def test_weight_on_a_dashpot_reaches_its_stop_and_sleeps_there(reduced):
     assert position(end, 0)[2] == approx(0.5, abs=2e-3) and not awake(end)
 
 
+@pytest.mark.story
 @pytest.mark.xdist_group("mechanisms")
 @pytest.mark.parametrize("reduced", [False, True])
 def test_damped_lid_sinks_until_it_hangs(reduced):
@@ -57,6 +59,7 @@ def test_damped_lid_sinks_until_it_hangs(reduced):
     assert js.get_joint(run(scene.build(), 120), hinge).position == approx(np.pi / 2, abs=0.005)
 
 
+@pytest.mark.story
 @pytest.mark.xdist_group("mechanisms")
 def test_damped_arm_sags_as_it_does_in_mujoco(tmp_path):
     mujoco = pytest.importorskip("mujoco")
@@ -75,6 +78,7 @@ def test_damped_arm_sags_as_it_does_in_mujoco(tmp_path):
     assert js.get_coordinates(run(state, 20), scene.models[0])[0][1] == approx(theirs.qpos[1], rel=0.02)
 
 
+@pytest.mark.story
 @pytest.mark.xdist_group("mechanisms")
 def test_random_damped_mechanisms_end_in_the_same_place_with_and_without_sleep():
     apart, slept = mechanisms.survey(range(24))

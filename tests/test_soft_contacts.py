@@ -11,7 +11,7 @@ import jaxsleep as js
 from laundry import G, curtain
 from worlds import stack
 
-pytestmark = pytest.mark.xdist_group("camp")
+pytestmark = [pytest.mark.story, pytest.mark.xdist_group("camp")]
 
 RADIUS, DOWN = 0.01, (0, 0, -1)
 

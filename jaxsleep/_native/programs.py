@@ -1,13 +1,15 @@
 """From a function of arrays to a program that XLA can call: traces it, emits it, keeps it on disk and loads it."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import hashlib
 import marshal
 import math
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,8 +79,20 @@ def _argument(v: Var, number: int) -> Table:
     return Table(v.shape, Affine(v.dtype, 0, strides, Buffer(math.prod(v.shape) * v.dtype.itemsize), Pointer(number)))
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes millions of objects that all live to its end. A quarter of it would go to the collector."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _compile(function: Callable[..., Sequence[Any]], signature: Signature) -> Code:
-    with toolchain.Compiler() as compiler:
+    with _without_collections(), toolchain.Compiler() as compiler:
         arguments, block = _trace(function, signature)
         written = [i for i, v in enumerate(block.results) if not (signature.in_place and v.resolved() is arguments[i])]
         block.results = [block.results[i] for i in written]
