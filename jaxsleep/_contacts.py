@@ -63,7 +63,7 @@ def _rigid_contacts(state: State) -> Contacts:
         for end, q in zip(ends, turns, strict=True)
     ]
     normal, pressing = rotate(turns[0], manifold.normal), _normal(state, ends[0])
-    levers = Vec(rotate(turns[1], point) - normal * manifold.radius for point in manifold.points)
+    levers = manifold.on_surface((rotate(turns[1], point) for point in manifold.points), normal)
     gaps = Vec(dot(normal, centers[1] - centers[0] + lever) - manifold.offset for lever in levers)
     # Friction acts at the centre of pressure. Share it, and its twist, among the points as they share the pressure.
     weights = load.normal * reciprocal(total(load.normal))

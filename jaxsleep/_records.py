@@ -1,5 +1,7 @@
 """The packed rows that the stages hand to each other through the state."""
 
+from collections.abc import Iterable
+
 from jaxsleep._constants import POINTS
 from jaxsleep._math import Record, Scalar, Vec, field, turned
 
@@ -36,8 +38,16 @@ class Manifold(Record):
     normal: Vec = field(3)  # out of the reference body, in its frame
     offset: Scalar  # m, of the plane from that body's centre of mass
     points: Vec = field(POINTS, 3)  # m, from the incident body's centre of mass, in its frame
-    radius: Scalar  # m; the incident surface lies this far from each point
+    radii: Vec = field(POINTS)  # m; the incident surface lies this far from each point. They differ along a cone.
     valid: Vec = field(POINTS)  # 1 or 0; or -1 for a probe, which is never solved
+
+    @property
+    def is_round(self) -> Scalar:
+        return self.radii[0] > 0
+
+    def on_surface(self, points: Iterable[Vec], normal: Vec) -> Vec:
+        """For its points and its normal in any frame."""
+        return Vec(point - normal * radius for point, radius in zip(points, self.radii, strict=True))
 
 
 class Anchor(Record):

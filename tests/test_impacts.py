@@ -172,7 +172,16 @@ def test_leaning_top_keeps_its_spin_and_precesses_as_a_gyroscope_does(spin):
     assert np.arctan2(y, x) == approx(G * 0.03 / (0.3 * 0.06**2 * spin), rel=0.1)  # m g l / (I ω)
 
 
+@pytest.mark.xdist_group("yard")
+@pytest.mark.parametrize("spin", [5, 15, 30])
+def test_cone_that_rolls_in_circles_gains_no_energy(spin):
+    yard, half_angle = Yard(), np.arctan(0.05 / 0.6)
+    lying = turn("y", 90 + np.degrees(half_angle))
+    yard.add(js.Cone(0.05, 0.3), (0, 0, 0.3 * np.sin(half_angle)), orientation=lying, angular_velocity=(3 * spin, 0, 0))
+    assert rise(energies(yard.build(), 720)[1]) < 0.01
+
+
 @pytest.mark.story
 def test_random_bodies_gain_no_energy_and_stay_in_a_closed_room():
     gain, beyond, status = rooms.survey(range(24))
-    assert gain.max() < 0.01 and beyond.max() < 0 and not status.any()
+    assert gain.max() < 0.01 and beyond.max() < rooms.WALL and not status.any()

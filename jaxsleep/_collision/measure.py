@@ -85,7 +85,7 @@ def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: S
     """With a `lead`, the geometry is that of so many seconds into the step, where an impact will find it."""
     a, b = (reference, incident) if lead is None else (reference.after(lead), incident.after(lead))
     normal, between, rotation = rotate(a.orientation, manifold.normal), a.to(b), rotation_matrix(b.orientation)
-    levers = Vec(rotation @ point - normal * manifold.radius for point in manifold.points)
+    levers = manifold.on_surface((rotation @ point for point in manifold.points), normal)
     base_gap, tilt = dot(normal, between) - manifold.offset, cross(normal, b.spin - a.spin)
     base_speed = dot(normal, b.velocity - a.velocity) - dot(between, cross(normal, a.spin))
     gaps = Vec(
@@ -103,12 +103,12 @@ def swing(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot) -> Ve
     normal = measured.normal
     own = cross(b.spin, cross(b.spin, normal))
     # The plane turns with the reference body. Against a rounded shape it is made anew in each step instead.
-    spin = select(manifold.radius > 0, 0 * a.spin, a.spin)
+    spin = select(manifold.is_round, 0 * a.spin, a.spin)
     turning = cross(spin, normal)
     bend = cross(spin, turning)
-    base = dot(bend, measured.between) + 2 * dot(turning, b.velocity - a.velocity) + dot(own, normal) * manifold.radius
+    base = dot(bend, measured.between) + 2 * dot(turning, b.velocity - a.velocity)
     along = own + bend + cross(turning, b.spin) * 2
-    return Vec(base + dot(along, lever) for lever in measured.levers)
+    return Vec(base + dot(along, lever) for lever in measured.levers) + manifold.radii * dot(own, normal)
 
 
 def turning_rate(a: Snapshot, b: Snapshot) -> Scalar:

@@ -16,7 +16,7 @@ from jaxsleep._geometry.hulls import CORNERS
 from jaxsleep._geometry.kinds import Geometry
 from jaxsleep._geometry.patch import PROBE_DEPTH, Patch
 from jaxsleep._geometry.separation import Separation, separate
-from jaxsleep._geometry.support import Duo, Kinds, Kit
+from jaxsleep._geometry.support import Duo, Kinds, Kit, Solid
 from jaxsleep._math import (
     Record,
     Scalar,
@@ -50,7 +50,7 @@ class Touch(Record):
     points: Vec = field(POINTS, 3)  # m, on the second
     gaps: Vec = field(POINTS)  # m
     valid: Vec = field(POINTS)  # or -1 for a probe
-    radius: Scalar  # m, with which the incident shape rolls
+    radii: Vec = field(POINTS)  # m, with which the incident shape rolls at each
     flipped: Scalar
     locked: Scalar
 
@@ -225,18 +225,20 @@ def _touch(kinds: Kinds, duo: Duo, meeting: Meeting, found: Separation, corners:
 
     # The solver moves a point on an arc. For a shape that rolls, that must be the arc of its centre of curvature.
     ahead, directions = unit(cross(spin, normal)), duo.outwards(normal)
-    own = duo.first._replace(corners=None), point - normal * gap + duo.center, directions[0], ahead
-    other = duo.second, duo.rotation.T @ point, directions[1], duo.rotation.T @ ahead
-    solid, *_, turn = rolling = select(flipped, own, other)
-    radius = solid.radius + clip(dot(roll(kinds, *rolling), turn), 0.0, _FLATTEST * most(solid.size))
+    points = [point, *(select(c.exists, x, point) for c, x in zip(corners[1:], points[1:], strict=True))]
+    own = Solid(*duo.first[:3]), [x - normal * gap + duo.center for x in points], directions[0], ahead
+    other = Solid(*duo.second[:3]), [duo.rotation.T @ x for x in points], directions[1], duo.rotation.T @ ahead
+    solid, places, direction, turn = select(flipped, own, other)
+    bends = (dot(roll(kinds, solid, place, direction, turn), turn) for place in places)
+    radii = Vec(maximum(solid.radius + clip(x, 0.0, _FLATTEST * most(solid.size)), duo.tolerance) for x in bends)
     curved = [is_curved(side.kind, face) for side, face in zip(duo[:2], meeting.faces, strict=True)]
-    on_rim = (solid.kind >= Geometry.CYLINDER) & (solid.kind <= Geometry.CONE) & (norm(rolling[2][:2]) > UPRIGHT)
+    on_rim = (solid.kind >= Geometry.CYLINDER) & (solid.kind <= Geometry.CONE) & (norm(direction[:2]) > UPRIGHT)
     return Touch(
         normal,
-        Vec([point, *(select(c.exists, x, point) for c, x in zip(corners[1:], points[1:], strict=True))]),
+        Vec(points),
         Vec([gap, *(select(c.exists, c.gap, gap) for c in corners[1:])]),
         Vec([select(probe, -one, one), *(select(c.exists, one, 0.0) for c in corners[1:])]),
-        select(curved[0] | curved[1] | on_rim, maximum(radius, duo.tolerance), 0.0),
+        select(curved[0] | curved[1] | on_rim, radii, 0.0),
         select(flipped, one, 0.0),
         select(meeting.locked & ~probe, one, 0.0),
     )
@@ -272,18 +274,18 @@ def patch_of(kinds: Kinds, duo: Duo, touch: Touch, give: Give | None) -> Patch:
     touch = touch if give is None else _moving(kinds, duo, touch, give)
     normal, flipped = touch.normal, touch.flipped > 0
     # The plane goes through the reference shape's first point. Each other point is moved to have its gap from that.
-    side = select(flipped, -1 + 0 * touch.radius, 1.0)
+    side = select(flipped, -1 + 0 * touch.flipped, 1.0)
     level = dot(normal, touch.points[0]) - select(flipped, 0.0 * side, touch.gaps[0])
     points = [
-        point + normal * (level + side * (gap + touch.radius) - dot(normal, point))
-        for point, gap in zip(touch.points, touch.gaps, strict=True)
+        point + normal * (level + side * (gap + radius) - dot(normal, point))
+        for point, gap, radius in zip(touch.points, touch.gaps, touch.radii, strict=True)
     ]
     return Patch(
         select(flipped, duo.outwards(normal)[1], normal),
         select(flipped, -level, level + dot(normal, duo.center)),
         [select(flipped, point + duo.center, duo.rotation.T @ point) for point in points],
         [valid != 0 for valid in touch.valid],
-        touch.radius,
+        touch.radii,
         flipped,
         touch.valid[0] < 0,
     )

@@ -30,7 +30,7 @@ class Patch(NamedTuple):
     offset: Scalar
     points: list[Vec]
     valid: list[Any]
-    radius: Scalar = 0.0
+    radius: Scalar = 0.0  # or a `Vec` with one for each point
     flipped: Any = False  # the second shape is the reference
     # The shapes have no point of contact along this normal. Its one point only tells when it is worth looking again.
     probe: Any = False

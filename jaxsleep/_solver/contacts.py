@@ -100,9 +100,9 @@ def _roll(manifold: Manifold, measured: Measure, spin: Vec, warm: Load) -> Vec:
     Forces act where it will be in the middle of the step. Where it is now, they would lag, and feed any rocking.
     """
     force, normal = total(warm.normal), measured.normal
-    center = total(lever * (f * reciprocal(force)) for lever, f in zip(measured.levers, warm.normal, strict=True))
-    velocity = cross(spin, select(force > 0, center, measured.levers[0]) + normal * manifold.radius)
-    return select(manifold.radius > 0, velocity - normal * dot(normal, velocity), 0.0)
+    centers = Vec(lever + normal * radius for lever, radius in zip(measured.levers, manifold.radii, strict=True))
+    velocity = cross(spin, select(force > 0, dot(centers, warm.normal * reciprocal(force)), centers[0]))
+    return select(manifold.is_round, velocity - normal * dot(normal, velocity), 0.0)
 
 
 @kernel(
@@ -144,6 +144,8 @@ def load_contact(
     origin, warm = first + axes[0] * least(heights), Load.unpack(pair.warm * substep)
     # An impact changes the spins, and the arcs with them.
     turn = (dot(a.spin, a.spin) + dot(b.spin, b.spin)) * (world.dt * world.dt / ARC_MOST**2)
+    flatness = maximum(ratio(most(manifold.radii), 2 * b.radius), 1.0)  # the contact rolls so much further
+    turn = turn * flatness * flatness
     arcs = select(lane.struck, 0 * turn, reciprocal(1 + turn * turn))
     if rolls:
         ahead = _roll(manifold, measured, b.spin, warm) * (0.5 * world.dt * arcs)
@@ -160,7 +162,10 @@ def load_contact(
         select(hit & ~has(pair.flags, Contact.HIT) & (gap > margin), FAR, gap * rate)
         for hit, gap in zip(hits, measured.gaps, strict=True)
     )
-    pressing = Pressing(x, y, gaps, swing(manifold, measured, a, b) * (substep * arcs), compliance[0], drift[0])
+    # Between two free bodies, an arc that closes a gap would push with outdated levers, which adds energy.
+    exact = manifold.is_round | (a.inverse_mass == 0) | (b.inverse_mass == 0)
+    swings = Vec(select(exact, x, maximum(x, 0.0)) for x in swing(manifold, measured, a, b)) * (substep * arcs)
+    pressing = Pressing(x, y, gaps, swings, compliance[0], drift[0])
     exempt = Vec(
         select(fast & ~hit, FAR + 0 * rate, 0.0) for fast, hit in zip(measured.closing_fast(world), hits, strict=True)
     )

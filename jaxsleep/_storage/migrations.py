@@ -68,6 +68,8 @@ def _from_version_4(header: Header, read: Members) -> tuple[Header, Members]:
         if name == "data/ledger.chosen.npy":
             return np.full(read("data/steps.npy").shape, chosen)
         array = read(name)
+        if name == "cache/pairs.manifold.npy":  # its points had one radius
+            return array[..., np.r_[:16, 16, 16, 16, 16:21]]
         return np.concatenate([array, 0 * array[..., :2]], -1) if name == "cache/pairs.material.npy" else array
 
     return header | {"blank": blank}, member
