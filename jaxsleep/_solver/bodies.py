@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import lax
 
-from jaxsleep._constants import WOBBLE_MOST
+from jaxsleep._constants import ENERGY_LEAST, ENERGY_SLACK, WOBBLE_MOST
 from jaxsleep._flags import Health, Kind
 from jaxsleep._math import (
     TINY,
@@ -17,6 +17,7 @@ from jaxsleep._math import (
     dot,
     finite,
     inverse,
+    maximum,
     nonzero,
     ratio,
     reciprocal,
@@ -103,12 +104,28 @@ def take_nudges(solver: Any) -> Groups:
     return {"solver": {"twist": solver.twist + solver.nudge, "nudge": 0 * solver.nudge}}
 
 
+def _excess(substeps: int, body: Any, solver: Any, travel: Vec, dt: Scalar, gained: Scalar, spinning: Scalar) -> Scalar:
+    """In joules; see `energy`. The energy of its spin, and what that has `gained`, are given per unit mass."""
+    before, after, gain = body.velocity, solver.twist[:3], solver.gain[:3]
+    # Being pushed out of an overlap moves a body and gives it no speed, and a bounce mirrors half a substep's gain.
+    work = maximum(dot(gain, solver.travel[:3]), dot(gain, before + after) * (substeps / 2))
+    work = work + 0.5 * abs(dot(gain, after - before))
+    slack = ENERGY_SLACK * (0.5 * dot(after, after) + spinning) + ENERGY_LEAST * dot(gain, gain)
+    torque = body.torque + body.push[3:]
+    turning = maximum(dot(torque, travel[3:]), dot(torque, body.angular_velocity + solver.twist[3:]) * (dt / 2))
+    return body.mass * (0.5 * dot(after - before, after + before) + gained - work - slack) - turning
+
+
 _MOTION = "position residual orientation velocity angular_velocity health"
 
 
 @kernel(
-    reads={"body": _MOTION + " center_of_mass inertia kind", "solver": "twist travel turn", "world": "dt"},
-    writes={"body": _MOTION + " push"},
+    reads={
+        "body": _MOTION + " center_of_mass inertia kind mass torque push",
+        "solver": "twist travel turn gain",
+        "world": "dt",
+    },
+    writes={"body": _MOTION + " push excess"},
 )
 def store_body(substeps: int, body: Any, solver: Any, world: Any) -> Groups:
     travel, inertia = solver.travel * (world.dt / substeps), symmetric(body.inertia)
@@ -124,6 +141,12 @@ def store_body(substeps: int, body: Any, solver: Any, world: Any) -> Groups:
     position, residual = add_exactly(body.position, body.residual, travel[:3] + swing)
     new = {"position": position, "residual": residual, "orientation": orientation}
     new |= {"velocity": solver.twist[:3], "angular_velocity": select(body.kind == Kind.DYNAMIC, spin, solver.twist[3:])}
+    before = rotation.T @ body.angular_velocity
+    gained = 0.5 * (dot(own, inertia @ own) - dot(before, inertia @ before))
+    excess = lax.stop_gradient(_excess(substeps, body, solver, travel, world.dt, gained, 0.5 * dot(own, inertia @ own)))
     usable = finite((new, travel)) & nonzero(body.orientation)
     new = select(usable, new, {name: getattr(body, name) for name in new})
-    return {"body": new | {"health": select(usable, body.health, Health.BROKEN), "push": Vec([0 * world.dt] * 6)}}
+    return {
+        "body": new
+        | {"excess": excess, "health": select(usable, body.health, Health.BROKEN), "push": Vec([0 * world.dt] * 6)}
+    }

@@ -1,0 +1,105 @@
+"""The law that no contact adds energy, for what the substeps may still get wrong.
+
+Sweeps that have not converged can add some: where friction jams, or where a spring pushes out a wedged body. So the
+solver tells how much kinetic energy each body gained beyond the work of its forces. Where bodies that contacts connect
+have gained in all, their velocities are scaled back. Joints, soft bodies and moving obstacles do work, and are exempt.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsleep._active import Active, bonds, has_piece, holds, pair_ends
+from jaxsleep._graph.union_find import components
+from jaxsleep._math import columns, dot, maximum, nonzero, ratio, root, select, symmetric, unrotate, vec
+from jaxsleep._pool.access import add, only, put, take, used
+from jaxsleep._pool.kernel import Groups
+from jaxsleep._pool.lists import Rows, arange, when
+from jaxsleep._pool.pool import Pool
+from jaxsleep._records import Material
+from jaxsleep._state import State, with_bodies
+
+
+def _terms(body: Any) -> Groups:
+    """What it adds to the sums of its component: mass, momentum, and twice the kinetic energy."""
+    spin = unrotate(body.orientation, body.angular_velocity)
+    square = dot(body.velocity, body.velocity) + dot(spin, symmetric(body.inertia) @ spin)
+    return {"lane": {"sums": vec(body.mass, *body.velocity * body.mass, square * body.mass)}}
+
+
+def _scaled(body: Any, whole: Any) -> Groups:
+    """A component that touches no obstacle keeps its momentum."""
+    mean = select(whole.grounded, 0 * body.velocity, whole.sums[1:4] * ratio(1.0, whole.sums[0]))
+    scale = root(maximum(1 - ratio(2 * whole.excess, whole.sums[4] - dot(mean, whole.sums[1:4])), 0.0))
+    return {
+        "lane": {"velocity": mean + (body.velocity - mean) * scale, "angular_velocity": body.angular_velocity * scale}
+    }
+
+
+def _exempt(worlds: State, pool: Pool, active: Active, solved: Rows) -> tuple[Array, Array]:
+    """The bodies on which something else may do work, and those that a contact with an obstacle acts on."""
+    bodies, pairs = worlds.bodies, worlds.pairs
+
+    def mark(rows: Array, masks: tuple[Array, Array]) -> tuple[Array, Array]:
+        ends = pair_ends(pool, pairs.bodies, rows)
+        fixed, speeds = ~take(bodies.mobile, ends), bodies.rows(ends, "velocity", "angular_velocity").values()
+        driven = (fixed & nonzero([columns(x) for x in speeds])).any(0)
+        if pairs.material is not None:
+            driven |= nonzero(Material.unpack(columns(take(pairs.material, rows))).velocity)
+        return put(masks[0], only(driven[None], ends), True), put(masks[1], only(fixed.any(0)[None], ends), True)
+
+    driven, grounded = solved.fold(mark, (jnp.zeros(pool.size, bool), jnp.zeros(pool.size, bool)))
+    others = bonds(worlds, pool, active.joints, active.ties)
+    if worlds.soft is not None:
+        soft = active.pairs.filter(lambda rows: has_piece(worlds, pool, rows))
+        others.append((soft, lambda rows: pair_ends(pool, pairs.bodies, rows)))
+        driven |= worlds.soft.pieces.soft >= 0
+    for listed, ends_of in others:
+        driven = listed.fold(lambda rows, mask, ends_of=ends_of: put(mask, ends_of(rows), True), driven)  # type: ignore[misc]
+    return driven, grounded
+
+
+def remove_gains(worlds: State, pool: Pool, active: Active, moving: Array, excess: Array) -> State:
+    """`excess` is each moving body's gain in joules, less a tolerance. This has no derivative."""
+    if pool.mode.derivative:
+        return worlds
+    bodies, free = worlds.bodies, moving & worlds.bodies.mobile
+
+    def joined(rows: Array) -> Array:
+        ends = pair_ends(pool, worlds.pairs.bodies, rows)
+        return only(holds(free, ends).all(0)[None], ends)
+
+    def remove(motion: dict[str, Array]) -> dict[str, Array]:
+        listed = active.bodies.filter(lambda rows: take(free, rows))
+        solved = active.pairs.filter(lambda rows: take(worlds.pairs.colour, rows) >= 0)
+        label, (driven, grounded) = (
+            components(arange(pool.size), listed, [(solved, joined)]),
+            _exempt(worlds, pool, active, solved),
+        )
+
+        def label_of(rows: Array) -> Array:
+            return only(used(rows), take(label, rows))
+
+        def weigh(rows: Array, gains: Array) -> Array:
+            return add(gains, label_of(rows), jnp.where(take(driven, rows), -jnp.inf, take(excess, rows)))
+
+        def total(rows: Array, whole: tuple[Array, Array]) -> tuple[Array, Array]:
+            body = bodies.rows(rows, "mass", "inertia", "orientation") | {n: take(x, rows) for n, x in motion.items()}
+            sums = add(whole[0], label_of(rows), pool.lanes(_terms, body=body)["sums"])
+            return sums, put(whole[1], only(take(grounded, rows), label_of(rows)), True)
+
+        def scale(rows: Array, motion: dict[str, Array]) -> dict[str, Array]:
+            whole = {
+                name: take(x, label_of(rows)) for name, x in (("excess", gains), ("sums", sums), ("grounded", held))
+            }
+            new = pool.lanes(_scaled, body={name: take(x, rows) for name, x in motion.items()}, whole=whole)
+            return {name: put(x, rows, new[name]) for name, x in motion.items()}
+
+        gains = listed.fold(weigh, jnp.zeros_like(excess))
+        guilty = listed.filter(lambda rows: take(gains, label_of(rows)) > 0)
+        sums, held = guilty.fold(total, (jnp.zeros((pool.size, 5), excess.dtype), jnp.zeros(pool.size, bool)))
+        return guilty.fold(scale, motion)
+
+    needed = (free & (excess > 0)).any()
+    return with_bodies(worlds, **when(needed, remove, bodies.pick("velocity", "angular_velocity")))
