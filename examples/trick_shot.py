@@ -39,14 +39,19 @@ descend = jax.jit(jax.grad(loss, has_aux=True))
 rate = optax.cosine_decay_schedule(0.1, ITERATIONS)
 optimiser = optax.chain(optax.clip_by_global_norm(1), optax.adam(rate, b1=0.7, b2=0.9))
 throw, memory = FIRST_THROW, optimiser.init(FIRST_THROW)
+tried = []
 for iteration in range(ITERATIONS + 1):
     gradient, shot = descend(throw)
+    tried.append((throw, shot))
     if iteration % 10 == 0:
         contact = "hits the box" if shot["box awake"].any() else f"passes {shot['gap'].min():.2f} m from the box"
         print(f"iteration {iteration:3}: the ball {contact}, which ends {shot['miss']:.3f} m off target")
     update, memory = optimiser.update(gradient, memory)
     throw = optax.apply_updates(throw, update)
 
+# The ball catches up with the box again, and the miss jumps with whether it is in the air then. So keep the best throw.
+throw, shot = min(tried, key=lambda attempt: attempt[1]["miss"])
+print(f"The best throw ends {shot['miss']:.3f} m off target.")
 with np.printoptions(precision=2, suppress=True):
     print(f"Throw with {np.asarray(throw['velocity'])} m/s and {np.asarray(throw['spin']) / RADIUS} rad/s.")
 bounce, hit = (shot["time"][shot[event].argmax()] for event in ("ball rises", "box awake"))

@@ -135,6 +135,7 @@ def test_step_works_under_vmap_of_cond_and_compiles_once_across_edits():
 
 @pytest.mark.xdist_group("batches")
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.story
 def test_batched_step_lowers_for_accelerators_without_callbacks(platform):
     def kick_and_step(state):
         return js.step(js.where(state.status != 0, towers(), js.set_body(state, BALL, position=(0, 0, 1))))
@@ -163,6 +164,7 @@ def test_the_program_for_accelerators_moves_like_that_for_the_cpu(tmp_path):
     assert np.asarray(theirs.bodies.position) == approx(np.asarray(ours.bodies.position), abs=1e-4)
 
 
+@pytest.mark.story
 def test_trace_does_not_grow_with_the_bodies_and_holds_only_the_shapes_in_use():
     def lines(bodies, shapes=()):
         world = World(slots=bodies + 1, shapes=shapes)
@@ -187,6 +189,7 @@ def test_blocked_scan_is_a_scan_for_any_length(length):
 
 
 @pytest.mark.xdist_group("batches")
+@pytest.mark.story
 def test_float64_with_more_substeps_and_friction_mixed_by_maximum():
     with jax.enable_x64():
         world = World(0.25, slots=2, shapes=(), friction_mix="max", solver_substeps=8)

@@ -42,6 +42,7 @@ def pushing(mass, push_factor=1.0):
     return walk(run(yard.build(), 1), 90, push_factor=push_factor)
 
 
+@pytest.mark.story
 def test_crates_get_the_impulse_of_a_plastic_collision_and_the_lightest_goes_furthest():
     travel = []
     for mass in (1, 20, 200):

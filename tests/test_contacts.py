@@ -88,6 +88,7 @@ def test_heap_of_long_or_thin_bodies_loses_no_contact(shape, count, pitch):
     assert js.distance(end, first, second).min() > -min(x for x in np.ravel(list(vars(shape).values())))
 
 
+@pytest.mark.story
 def test_crowded_world_has_the_same_bits_in_a_batch_and_its_backlog_drains():
     crowded = heap(js.Capsule(0.005, 0.24), 80, 0.012)
     alone, batch = run(crowded, 0.6), js.advance(stack([js.advance(crowded, 30), crowded]), 144)
@@ -106,6 +107,7 @@ def clump(**capacity):
     "call",
     [js.step, js.detect_collisions, lambda state: js.advance(state, 1), lambda state: js.rollout(state, 1)[0]],
 )
+@pytest.mark.story
 def test_default_capacity_that_loses_a_contact_raises_in_plain_python_only(call):
     with pytest.raises(js.SimulationError, match=r"lost contacts at step 0.*\n.*Capacity\(contacts=1225\)"):
         call(clump())

@@ -93,6 +93,7 @@ def test_two_processes_on_loopback_agree_with_vmap(expected, tmp_path):
     assert results("1", [tmp_path, address, 0], [tmp_path, address, 1]) == [expected] * 2
 
 
+@pytest.mark.story
 def test_gradient_passes_through_a_given_mesh():
     def gap(state, height):
         return js.distance(js.set_body(state, "ball", position=height * np.float32([0, 0, 1])), "ground", "ball")

@@ -59,7 +59,9 @@ def test_elastic_cubes_that_meet_at_high_spin_keep_their_energy():
 
 @pytest.mark.parametrize("speed", [1, 4])
 @pytest.mark.parametrize("gap", [0, 0.001])
-@pytest.mark.parametrize(("balls", "radius", "away"), [(4, 0.05, 0.1), (4, 0.05, 3), (4, 0.006, 0.1), (20, 0.05, 0.1)])
+@pytest.mark.parametrize(
+    ("balls", "radius", "away"), [(4, 0.05, 0.1), (4, 0.05, 3), (4, 0.006, 0.1), (20, 0.05, 0.1), (22, 0.05, 0.11)]
+)
 def test_blow_travels_through_a_row_of_balls(speed, gap, balls, radius, away):
     """Those that wait for long are asleep."""
     world, elastic = World(None, **SPACE), {"friction": 0, "restitution": 1}

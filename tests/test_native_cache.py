@@ -85,6 +85,7 @@ def test_without_a_place_to_write_it_just_compiles(tmp_path, monkeypatch):
     assert doubled(str(tmp_path))
 
 
+@pytest.mark.story
 def test_processes_that_fill_it_at_once_and_one_that_finds_it_damaged_all_run():
     def process(_=None):
         return python("-c", "import test_native_cache as t; print(t.doubled('shared'))", cwd=os.path.dirname(__file__))

@@ -43,6 +43,7 @@ def test_sizes_names_and_the_number_of_steps_need_no_other_program():
     assert compilations(lambda: [fall(2, 1, 3), fall(300, 5, 7, contacts=11), fall(17, 70, 1)]) == 0
 
 
+@pytest.mark.story
 def test_other_hulls_and_meshes_need_no_other_program():
     def height(level, corners, cells):
         scene = js.Scene()
@@ -56,6 +57,7 @@ def test_other_hulls_and_meshes_need_no_other_program():
     assert compilations(lambda: height(0.4, 7, 30)) == 0
 
 
+@pytest.mark.story
 def test_hooks_are_known_by_what_they_compute():
     def slide(friction):
         hooks = js.Hooks(modify_contact=lambda contact, _: contact.replace(friction=jnp.asarray(table)[1]))
@@ -137,6 +139,7 @@ def test_world_has_the_same_bits_alone_in_a_batch_and_step_by_step():
     assert same_bits(world_at(js.advance(batch, 200), 100), one_by_one)
 
 
+@pytest.mark.story
 def test_islands_that_threads_share_move_as_in_a_run_that_shares_nothing():
     """A differentiated run solves all bodies together."""
     start = warehouse().replace(sleep=js.Sleep(enabled=False))
@@ -152,6 +155,7 @@ def test_islands_that_threads_share_move_as_in_a_run_that_shares_nothing():
         lambda batch: js.distribute(lambda state: 2 * state.gravity)(batch),
     ],
 )
+@pytest.mark.story
 def test_new_lambda_in_every_call_leaks_no_mappings(call):
     def mappings_after(calls):
         for _ in range(calls):

@@ -25,6 +25,7 @@ from worlds import BALL, G, awake, one_cube, position, run, same_bits, towers
 VERSIONS = Path(__file__).parent / "formats"
 
 
+@pytest.mark.story
 def test_run_continues_in_a_new_process_with_the_same_bits(tmp_path):
     middle = js.advance(js.set_body(js.advance(towers(), 20), BALL, velocity=(0, 4, 0)), 70)
     js.save(middle, tmp_path / "state")

@@ -116,6 +116,7 @@ def assert_draws_boxes(player, time, state, slots):
     assert np.abs(found[:, None] - expected).max(-1).min(0).max() < 1e-4
 
 
+@pytest.mark.story
 def test_replay_draws_moves_and_changes_tint_in_chromium_with_no_network(crash, tmp_path):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:

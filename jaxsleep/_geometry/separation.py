@@ -36,7 +36,8 @@ from jaxsleep._math import (
 _ROUNDS = 32
 _ADVANCES = 24
 _SIDES = 48
-_PRECISION = 2e-3  # tolerances
+_PRECISION = 5e-4  # tolerances; the error of a normal between curved shapes goes with its root
+_ARRIVED = 8e-3  # tolerances; a sweep ends this near to its target
 # Descent could end on the far side of a slab. So the search first parts the centres by this share, and looks for any
 # plane between the shapes; for all but deep overlaps there is one, and it is on the right side.
 _SHRINK = 0.02
@@ -187,7 +188,7 @@ def _advance(_: Kinds, duo: Duo, motion: Vec, limit: Scalar, target: Scalar, tim
     closing, left = -dot(at.normal, motion), at.gap - target
     approaches = closing * closing > 1e-8 * dot(motion, motion)
     approaches &= closing > 0
-    arrived = left < 4 * _PRECISION * duo.tolerance + 4 * jnp.finfo(left.dtype).eps * most(abs(duo.center))
+    arrived = left < _ARRIVED * duo.tolerance + 4 * jnp.finfo(left.dtype).eps * most(abs(duo.center))
     later = time + ratio(maximum(left, 0.0), closing, 0.0)
     hits = (approaches | (arrived & (time > 0) & (left < -duo.tolerance))) & (later <= limit)
     return select(hits, later, jnp.inf), hits & ~arrived

@@ -224,11 +224,16 @@ def rescale(form: type[Link], rows: Any, island: Any, lane: Any) -> Groups:
     return {"rows": {"total": rows.blows * scale}, "solver": change}
 
 
-@kernel(reads={"solver": "twist before", "island": "wave"}, adds={"solver": "free travel"})
-def rewind(solver: Any, island: Any) -> Groups:
-    """Takes back the travel that a wave causes before its moment."""
-    jump = solver.twist - solver.before
-    return {"solver": {"free": jump, "travel": -jump * Wave.unpack(island.wave).time}}
+@kernel(reads={"solver": "twist before", "island": "wave", "lane": "last"}, adds={"solver": "free travel"})
+def rewind(solver: Any, island: Any, lane: Any) -> Groups:
+    """Takes back the travel that a wave causes before its moment.
+
+    A body that the last wave speeds up may sink into the next one, and the next step can take back only one step of
+    that. So it makes up for no time before this step.
+    """
+    jump, time = solver.twist - solver.before, Wave.unpack(island.wave).time
+    time = select(lane.last & (dot(jump[:3], (solver.twist + solver.before)[:3]) > 0), maximum(time, 0.0), time)
+    return {"solver": {"free": jump, "travel": -jump * time}}
 
 
 @kernel(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._active import holds, island_rows, pair_ends, part_ends, swapped, world_of
-from jaxsleep._constants import COLOURS, FIRM_SWEEPS
+from jaxsleep._constants import COLOURS, FIRM_SWEEPS, IMPACT_WAVES
 from jaxsleep._pool.access import Block, Span, only, put, scratch, take, used
 from jaxsleep._pool.kernel import Kernel
 from jaxsleep._pool.lists import count_up
@@ -71,14 +71,15 @@ class Passes(NamedTuple):
         """Its `island` is the body's own row, unless it goes `by_island`."""
         pool, bodies = self.pool, self.schedule.bodies
 
-        def locate(context: Any, k: Array, _: Array) -> Visit:
+        def locate(context: Any, k: Array, wave: Array) -> Visit:
             schedule, island, jointed = context
             rows, seats = schedule.bodies.chunk(k), Span(k * pool.width, pool.width)
             label = island_rows(pool, island, rows)
             hit = only(used(label), take(schedule.first_hit, label))
             index = {"body": rows, "moment": hit, "world": world_of(rows, pool.slots), "solver": seats}
             index["island"] = schedule.struck_seats(label) if by_island else seats
-            return Visit(index, {"struck": used(hit), "jointed": _is_jointed(jointed, rows)})
+            last = jnp.full(pool.width, wave == IMPACT_WAVES - 1)
+            return Visit(index, {"struck": used(hit), "jointed": _is_jointed(jointed, rows), "last": last})
 
         context = self.schedule, self.worlds.bodies.island, self.jointed
         return Pass(kernel, locate, context, bodies.chunks, bodies.limit, single=bodies.single)
