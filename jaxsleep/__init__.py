@@ -1,51 +1,47 @@
 """Rigid-body physics in JAX, in which resting things cost nothing."""
 
 from jaxsleep import stages
-from jaxsleep._batch import replicate, where
-from jaxsleep._character import move_and_slide
-from jaxsleep._check_grad import check_grad
-from jaxsleep._config import Capacity, Hooks, Sleep
-from jaxsleep._contacts import contact_force, contacts
-from jaxsleep._devices import distribute
-from jaxsleep._diagnostics import check
+from jaxsleep._base.config import Capacity, Hooks, Sleep
+from jaxsleep._base.status import FormatError, InvalidHandle, SimulationError, Status
 from jaxsleep._edits.bodies import apply_force, apply_impulse, get_body, put_to_sleep, set_body, wake_up
 from jaxsleep._edits.colliders import add_collider, remove_collider, set_collider
-from jaxsleep._edits.handles import Body, Joint, Site, SoftBody
-from jaxsleep._edits.joints import get_joint, remove_joint, set_joint
+from jaxsleep._edits.joints.api import get_joint, remove_joint, set_joint
 from jaxsleep._edits.lifetime import is_valid, remove, spawn
-from jaxsleep._edits.soft import get_soft_body, set_soft_body
-from jaxsleep._events import detect_collisions, events
-from jaxsleep._geometry.shapes import (
-    Box,
-    Capsule,
-    Collider,
-    Cone,
-    ConvexHull,
-    Cylinder,
-    Ellipsoid,
-    HeightField,
-    Mesh,
-    Plane,
-    Sphere,
-)
-from jaxsleep._joints.kinds import BallJoint, DistanceJoint, FixedJoint, HingeJoint, Motor, SliderJoint
-from jaxsleep._loading import load_model
-from jaxsleep._models.coordinates import get_coordinates, set_control, set_coordinates
-from jaxsleep._models.model import Model
-from jaxsleep._profile import profile
+from jaxsleep._edits.soft.api import get_soft_body, set_soft_body
+from jaxsleep._geometry.shapes.box import Box
+from jaxsleep._geometry.shapes.capsule import Capsule
+from jaxsleep._geometry.shapes.compound import Collider
+from jaxsleep._geometry.shapes.cone import Cone
+from jaxsleep._geometry.shapes.cylinder import Cylinder
+from jaxsleep._geometry.shapes.ellipsoid import Ellipsoid
+from jaxsleep._geometry.shapes.plane import Plane
+from jaxsleep._geometry.shapes.polytopes import ConvexHull, HeightField, Mesh
+from jaxsleep._geometry.shapes.sphere import Sphere
+from jaxsleep._joints.types import BallJoint, DistanceJoint, FixedJoint, HingeJoint, Motor, SliderJoint
+from jaxsleep._pipeline.rollout import advance, rollout
+from jaxsleep._pipeline.step import step
 from jaxsleep._queries.casts import cast_ray, cast_shape, overlap
+from jaxsleep._queries.character import move_and_slide
+from jaxsleep._queries.contacts import contact_force, contacts
 from jaxsleep._queries.distance import distance
-from jaxsleep._resize import resize
-from jaxsleep._rollout import advance, rollout
-from jaxsleep._scene import Scene
-from jaxsleep._sites import get_site
-from jaxsleep._state import State
-from jaxsleep._status import FormatError, InvalidHandle, SimulationError, Status
-from jaxsleep._step import step
+from jaxsleep._queries.events import detect_collisions, events
+from jaxsleep._queries.sites import get_site
+from jaxsleep._scene.load_model import load_model
+from jaxsleep._scene.models.coordinates import get_coordinates, set_control, set_coordinates
+from jaxsleep._scene.models.model import Model
+from jaxsleep._scene.resize import resize
+from jaxsleep._scene.scene import Scene
+from jaxsleep._scene.soft.shapes import Cloth, Rope, SoftSolid
+from jaxsleep._state.batch import replicate, where
+from jaxsleep._state.devices import distribute
+from jaxsleep._state.handles import Body, Joint, Site, SoftBody
+from jaxsleep._state.state import State
 from jaxsleep._storage.files import load, save
+from jaxsleep._tools.check_grad import check_grad
+from jaxsleep._tools.diagnostics import check
+from jaxsleep._tools.profile import profile
 from jaxsleep._viewer.plot import plot_sleep
 from jaxsleep._viewer.replay import show
-from jaxsleep._weaving.shapes import Cloth, Rope, SoftSolid
 
 __all__ = [
     "BallJoint",

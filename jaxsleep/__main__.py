@@ -11,17 +11,18 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxsleep._diagnostics import check
+from jaxsleep._base.status import SimulationError
 from jaxsleep._edits.bodies import set_body
-from jaxsleep._frames import Frames, default_frame
-from jaxsleep._geometry.shapes import Box, Sphere
-from jaxsleep._loading import load_model
-from jaxsleep._models.coordinates import set_control, set_coordinates
-from jaxsleep._rollout import advance
-from jaxsleep._scene import Scene
-from jaxsleep._state import State
-from jaxsleep._status import SimulationError
-from jaxsleep._viewer.extra import require
+from jaxsleep._geometry.shapes.box import Box
+from jaxsleep._geometry.shapes.sphere import Sphere
+from jaxsleep._pipeline.frames import Frames, default_frame
+from jaxsleep._pipeline.rollout import advance
+from jaxsleep._scene.load_model import load_model
+from jaxsleep._scene.models.coordinates import set_control, set_coordinates
+from jaxsleep._scene.scene import Scene
+from jaxsleep._state.state import State
+from jaxsleep._tools.diagnostics import check
+from jaxsleep._viewer.optional import require
 from jaxsleep._viewer.replay import show
 
 _STEPS_PER_FRAME = 4  # 60 frames a second

@@ -23,5 +23,5 @@ def pytest_collection_modifyitems(items):
     The large groups start first, and the small ones even out the two processes.
     """
     for item in items:
-        if not (item.get_closest_marker("xdist_group") or item.get_closest_marker("story")):
+        if not (item.get_closest_marker("xdist_group") or item.get_closest_marker("slow")):
             item.add_marker(pytest.mark.xdist_group("standard"))

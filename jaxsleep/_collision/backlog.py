@@ -9,36 +9,36 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import holds, owners, pairs_of, part_ends, pooled_rows, rows_below, swapped, world_of
+from jaxsleep._base.constants import FAR
+from jaxsleep._collision.collider_poses import Ends, MountedShape, shape_pair
 from jaxsleep._collision.filters import senses
-from jaxsleep._collision.measure import near_margin
-from jaxsleep._collision.placing import Ends, Mounted, duo_of
-from jaxsleep._collision.table import PairTable, rows_wanted
-from jaxsleep._constants import FAR
-from jaxsleep._flags import Contact, Past, has
-from jaxsleep._geometry.kinds import Geometry, is_round, rank
+from jaxsleep._collision.pair_table import PairTable, rows_wanted
+from jaxsleep._geometry.kinds import is_plane, is_round, rank
 from jaxsleep._geometry.support import least_gap
-from jaxsleep._math import Scalar, Vec, dot, minimum, norm, select, unrotate, unstacked, vec
-from jaxsleep._pool.access import combine, put, take, used
-from jaxsleep._pool.lanes import fused
-from jaxsleep._pool.lists import Rows
-from jaxsleep._pool.pool import Pool
-from jaxsleep._state import State, pair_capacity
+from jaxsleep._runtime.access import combine, put, take, used
+from jaxsleep._runtime.lanes import fused
+from jaxsleep._runtime.lists import Rows
+from jaxsleep._runtime.math import Scalar, Vec, dot, minimum, norm, select, unrotate, unstacked, vec
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._state.active import holds, owners, pairs_of, part_ends, pooled_rows, rows_below, swapped, world_of
+from jaxsleep._state.flags import PairFlag, Past, has
+from jaxsleep._state.manifold import near_margin
+from jaxsleep._state.state import State, pair_capacity
 
 
-def _turning(side: Mounted, dt: Scalar) -> Scalar:
+def _turning(side: MountedShape, dt: Scalar) -> Scalar:
     """The furthest that turning can move a surface. A rod's spin about its own axis hardly does."""
     solid, (x, y, z) = side.part.solid, unrotate(side.orientation, side.body.spin) * dt
     half = select(is_round(solid.kind), vec(0 * x, 0 * x, solid.size[1]), solid.size)
     arcs = dot(half, map(norm, (vec(y, z), vec(z, x), vec(x, y)))) + norm(vec(x, y, z)) * norm(side.origin)
-    return select(solid.kind == Geometry.PLANE, FAR * norm(vec(x, y, z)), minimum(arcs, 2 * side.body.radius))
+    return select(is_plane(solid.kind), FAR * norm(vec(x, y, z)), minimum(arcs, 2 * side.body.radius))
 
 
-def _comes_near(first: Mounted, second: Mounted, gravity: Vec, dt: Scalar) -> Scalar:
+def _comes_near(first: MountedShape, second: MountedShape, gravity: Vec, dt: Scalar) -> Scalar:
     a, b = first.body, second.body
     motion = unrotate(first.orientation, b.velocity - a.velocity + (b.acceleration - a.acceleration) * dt) * dt
     margin = near_margin(minimum(a.width, b.width), gravity, dt) + _turning(first, dt) + _turning(second, dt)
-    return least_gap(duo_of(first, second), motion) < margin
+    return least_gap(shape_pair(first, second), motion) < margin
 
 
 def _may_meet(worlds: State, pool: Pool, parts: Array) -> Array:
@@ -74,7 +74,7 @@ def _evict(worlds: State, pool: Pool, table: PairTable, chosen: Array) -> PairTa
 
     def evict(rows: Array, table: PairTable) -> PairTable:
         pairs = worlds.pairs.replace(**table.columns)
-        ends, idle = part_ends(pool, pairs, rows), ~has(take(pairs.flags, rows), Contact.TOUCHING | Contact.INSIDE)
+        ends, idle = part_ends(pool, pairs, rows), ~has(take(pairs.flags, rows), PairFlag.TOUCHING | PairFlag.INSIDE)
         idle &= used(rows) & ~has(take(pairs.past, rows), Past.FREED)  # events can tell of one release in a step
         if pairs.siblings is not None:
             idle &= take(pairs.siblings, rows)[:, 0] < 0
@@ -83,7 +83,7 @@ def _evict(worlds: State, pool: Pool, table: PairTable, chosen: Array) -> PairTa
 
     table = pairs_of(table.written_into(worlds), pool, pool.spread(chosen)).fold(evict, table)
     return table._replace(
-        listed=table.listed.filter(lambda rows: has(take(table.columns["flags"], rows), Contact.LIVE))
+        listed=table.listed.filter(lambda rows: has(take(table.columns["flags"], rows), PairFlag.LIVE))
     )
 
 
@@ -103,7 +103,7 @@ def review_backlog(worlds: State, pool: Pool, table: PairTable, mask: Array) -> 
 
     def admit(entries: Array, table: PairTable) -> PairTable:
         ends = _ends(pool, table, entries)
-        sensor = senses(take(worlds.tree.paired_filter, ends))
+        sensor = senses(take(worlds.bvh.paired_filter, ends))
         table, admitted = table.admit(pool, colliders, ends, used(entries), sensor)
         second = jnp.where(admitted, -1, take(table.backlog, entries)[:, 1])  # the first still gives the world
         return table._replace(backlog=put(table.backlog, entries, take(table.backlog, entries).at[:, 1].set(second)))

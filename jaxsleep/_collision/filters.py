@@ -1,18 +1,18 @@
 """Which colliders may form a pair. A filter is three words: a layer, a mask, and the bits of a role.
 
-In a scene with joints it goes on with the slot of the collider's body, and those which that body shuns.
+In a scene with joints it goes on with the slot of the collider's body, and those which that body exclusions.
 """
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import owners
-from jaxsleep._flags import Kind, bits_of, has
 from jaxsleep._geometry.kinds import is_scenery
-from jaxsleep._pool.access import take
-from jaxsleep._pool.pool import Pool
-from jaxsleep._rig import Rig
-from jaxsleep._state import State
+from jaxsleep._runtime.access import take
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._state.active import owners
+from jaxsleep._state.flags import Kind, bits_of, has
+from jaxsleep._state.joints import Multibody
+from jaxsleep._state.state import State
 
 DYNAMIC = 1
 MOVABLE = 2  # dynamic or kinematic
@@ -32,14 +32,14 @@ def filters(worlds: State, pool: Pool, rows: Array) -> Array:
         (~is_scenery(own["kind"]), CONVEX),
     )
     words = jnp.stack([own["collision_layer"], own["collision_mask"], role.astype("uint32")], -1)
-    if worlds.rig is None:
+    if worlds.multibody is None:
         return words
-    slots = [(bodies % pool.slots)[..., None], take(worlds.rig.links.shuns, bodies)]
+    slots = [(bodies % pool.slots)[..., None], take(worlds.multibody.links.exclusions, bodies)]
     return jnp.concatenate([words, *(x.astype("uint32") for x in slots)], -1)
 
 
-def filter_words(rig: Rig | None) -> int:
-    return 3 if rig is None else 4 + rig.links.shuns.shape[-1]
+def filter_words(multibody: Multibody | None) -> int:
+    return 3 if multibody is None else 4 + multibody.links.exclusions.shape[-1]
 
 
 def _either(both: Array, bit: int) -> Array:

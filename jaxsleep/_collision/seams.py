@@ -9,28 +9,28 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._active import holds, pair_ends, part_ends, swapped
-from jaxsleep._collision.measure import measure, touch_margin
-from jaxsleep._collision.placing import Ends, Mounted
-from jaxsleep._constants import SEAM_ALIKE, SEAM_PLANES, SEAM_TILT
-from jaxsleep._flags import Contact, has
-from jaxsleep._geometry.kinds import Geometry, bounding_radius, is_mesh, reach
-from jaxsleep._math import Scalar, Vec, best, dot, maximum, most, rotate, select, unrotate, unstacked
-from jaxsleep._pool.access import NOWHERE, combine, only, put, take, used
-from jaxsleep._pool.lanes import fused
-from jaxsleep._pool.lists import Rows, when
-from jaxsleep._pool.pool import Pool
-from jaxsleep._records import Manifold
-from jaxsleep._state import State, kit_of, with_pairs
+from jaxsleep._base.constants import SEAM_ALIKE, SEAM_PLANES, SEAM_TILT
+from jaxsleep._collision.collider_poses import Ends, MountedShape
+from jaxsleep._geometry.kinds import bounding_radius, is_mesh, is_plane, reach
+from jaxsleep._runtime.access import NOWHERE, combine, only, put, take, used
+from jaxsleep._runtime.lanes import fused
+from jaxsleep._runtime.lists import Rows, when
+from jaxsleep._runtime.math import Scalar, Vec, best, dot, maximum, most, rotate, select, unrotate, unstacked
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._state.active import holds, pair_ends, part_ends, swapped
+from jaxsleep._state.flags import PairFlag, has
+from jaxsleep._state.manifold import measure, touch_margin
+from jaxsleep._state.records import Manifold
+from jaxsleep._state.state import State, geometry_of, with_pairs
 
 _UNLOADED = 2**30  # added to a row, so that contacts which bear a load come first
 
 
-class _Meeting(NamedTuple):
+class _ObstacleContact(NamedTuple):
     """A pair of an obstacle and a shape that contacts move."""
 
-    obstacle: Mounted
-    own: Mounted
+    obstacle: MountedShape
+    own: MountedShape
     manifold: Manifold
     reverse: Scalar  # the obstacle is the incident body
     lead: Scalar
@@ -44,7 +44,7 @@ class _Meeting(NamedTuple):
         return select(self.reverse, (-measured.normal, -height), (measured.normal, height + depth))
 
 
-def _compare(tested: _Meeting, support: _Meeting) -> tuple[Scalar, Scalar]:
+def _compare(tested: _ObstacleContact, support: _ObstacleContact) -> tuple[Scalar, Scalar]:
     """Whether the two have one normal, and whether the first one's obstacle stays behind the plane of the second."""
     (normal, height), obstacle = support.plane(), tested.obstacle
     solid, direction = obstacle.part.solid, unrotate(obstacle.orientation, normal)
@@ -53,7 +53,7 @@ def _compare(tested: _Meeting, support: _Meeting) -> tuple[Scalar, Scalar]:
         top = select(is_mesh(solid.kind), most(dot(direction, corner) for corner in solid.corners[:3]), top)
     center = tested.own.body.to(obstacle.body) + rotate(obstacle.body.orientation, obstacle.origin)
     behind = dot(normal, center) + top - height < touch_margin(tested.own.body.width) + SEAM_TILT * size
-    return dot(normal, tested.plane()[0]) > SEAM_ALIKE, behind & (solid.kind != Geometry.PLANE)
+    return dot(normal, tested.plane()[0]) > SEAM_ALIKE, behind & ~is_plane(solid.kind)
 
 
 def _obstacle_first(worlds: State, pool: Pool, rows: Array) -> tuple[Ends, Array]:
@@ -61,18 +61,18 @@ def _obstacle_first(worlds: State, pool: Pool, rows: Array) -> tuple[Ends, Array
     bodies = pair_ends(pool, worlds.pairs.bodies, rows)
     first, second = take(worlds.bodies.mobile, bodies)
     ends = Ends(swapped(bodies, first), swapped(part_ends(pool, worlds.pairs, rows), first), first)
-    return ends, (first != second) & has(take(worlds.pairs.flags, rows), Contact.NEAR)
+    return ends, (first != second) & has(take(worlds.pairs.flags, rows), PairFlag.NEAR)
 
 
-def _meeting(worlds: State, pool: Pool, rows: Array) -> _Meeting:
+def _meeting(worlds: State, pool: Pool, rows: Array) -> _ObstacleContact:
     pairs, ends = worlds.pairs, _obstacle_first(worlds, pool, rows)[0]
     obstacle, own = ends.mounted(worlds.colliders, worlds.bodies.snapshot, worlds.bodies.center_of_mass)
     if pairs.triangle is not None:
-        solid = kit_of(worlds).triangle(obstacle.part.solid, take(pairs.triangle, rows))
+        solid = geometry_of(worlds).triangle(obstacle.part.solid, take(pairs.triangle, rows))
         obstacle = obstacle._replace(part=obstacle.part._replace(solid=solid))
-    lead = select(has(take(pairs.flags, rows), Contact.HIT), maximum(take(pairs.impact_time, rows), 0.0), 0.0)
+    lead = select(has(take(pairs.flags, rows), PairFlag.HIT), maximum(take(pairs.impact_time, rows), 0.0), 0.0)
     manifold = Manifold.unpack(unstacked(take(pairs.manifold, rows)))
-    return _Meeting(obstacle, own, manifold, ends.swapped ^ take(pairs.flipped, rows), lead)
+    return _ObstacleContact(obstacle, own, manifold, ends.swapped ^ take(pairs.flipped, rows), lead)
 
 
 def _at_seams(worlds: State, pool: Pool, listed: Rows, fresh: Rows) -> Rows:
@@ -101,14 +101,14 @@ def remove_ghosts(original: State, pool: Pool, listed: Rows, stale: Rows) -> Sta
 
     def is_fresh(rows: Array) -> Array:
         ends, wanted = _obstacle_first(worlds, pool, rows)
-        return wanted & (take(worlds.colliders.kind, ends.parts[0]) != Geometry.PLANE)
+        return wanted & ~is_plane(take(worlds.colliders.kind, ends.parts[0]))
 
     def own_of(rows: Array) -> Array:
         return _obstacle_first(worlds, pool, rows)[0].parts[1]
 
     def elect(rows: Array, chosen: Array) -> Array:
         key = rows + jnp.where(take(pairs.warm, rows)[:, 0] > 0, 0, _UNLOADED)
-        return combine("min", chosen, only(has(take(pairs.flags, rows), Contact.TOUCHING), own_of(rows)), key)
+        return combine("min", chosen, only(has(take(pairs.flags, rows), PairFlag.TOUCHING), own_of(rows)), key)
 
     def try_planes(state: tuple[Array, Rows, Array]) -> tuple[Array, Rows, Array]:
         rounds, untried, flags = state
@@ -119,7 +119,7 @@ def remove_ghosts(original: State, pool: Pool, listed: Rows, stale: Rows) -> Sta
             support = only(used(key), key & (_UNLOADED - 1))
             alike, behind = fused(_compare, _meeting(worlds, pool, rows), _meeting(worlds, pool, support))
             ghost = used(support) & behind & ~alike
-            return put(flags, only(ghost, rows), Contact.LIVE | Contact.STALE), used(support) & ~ghost & ~alike
+            return put(flags, only(ghost, rows), PairFlag.LIVE | PairFlag.STALE), used(support) & ~ghost & ~alike
 
         flags, untried = untried.sift(test, flags)
         return rounds + 1, untried, flags

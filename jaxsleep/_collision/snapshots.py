@@ -4,10 +4,12 @@ from typing import Any
 
 from jax import Array
 
-from jaxsleep._active import world_of
-from jaxsleep._flags import Health, Kind
-from jaxsleep._geometry.kinds import Geometry, bounding_radius, width
-from jaxsleep._math import (
+from jaxsleep._geometry.kinds import bounding_radius, is_plane, width
+from jaxsleep._runtime.access import only, used
+from jaxsleep._runtime.kernel import Groups, kernel
+from jaxsleep._runtime.lists import Rows
+from jaxsleep._runtime.loop import Pass, Visit
+from jaxsleep._runtime.math import (
     all_of,
     finite,
     inverse,
@@ -20,13 +22,12 @@ from jaxsleep._math import (
     symmetric,
     unit,
 )
-from jaxsleep._pool.access import only, used
-from jaxsleep._pool.kernel import Groups, kernel
-from jaxsleep._pool.lists import Rows
-from jaxsleep._pool.loop import Pass, Visit
-from jaxsleep._pool.pool import Pool
-from jaxsleep._records import Snapshot
-from jaxsleep._state import WRITABLE, State, with_bodies
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._state.active import world_of
+from jaxsleep._state.bodies import WRITABLE
+from jaxsleep._state.flags import Health, Kind
+from jaxsleep._state.records import Snapshot
+from jaxsleep._state.state import State, with_bodies
 
 
 @kernel(
@@ -50,7 +51,7 @@ def _snapshot(body: Any, world: Any, collider: Any) -> Groups:
     else:
         radius = bounding_radius(collider.kind, collider.size) + norm(body.center_of_mass)
         size, least_width = collider.size, width(collider.kind, collider.size)
-        surface, solid = (collider.friction, collider.restitution), collider.kind != Geometry.PLANE
+        surface, solid = (collider.friction, collider.restitution), ~is_plane(collider.kind)
     snapshot = Snapshot(
         position=body.position,
         offset=body.residual + rotation @ body.center_of_mass,

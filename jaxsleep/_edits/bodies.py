@@ -1,6 +1,6 @@
 """The public functions that read and change existing bodies."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -8,57 +8,44 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxsleep._batch import per_world
-from jaxsleep._devices import spans_hosts
-from jaxsleep._edits.arguments import VECTOR, Reader, Values, is_known, is_traced
-from jaxsleep._edits.handles import Body, look_up, require_distinct, select_bodies
-from jaxsleep._edits.pieces import PIECE_KEYWORDS, is_piece, kick_particles, rigid_only
-from jaxsleep._edits.rows import per_row
-from jaxsleep._edits.shapes import is_simple, read_body
-from jaxsleep._edits.trees import concerns_trees, edit_with_trees, forces_link
+from jaxsleep._base.rules import VECTOR
+from jaxsleep._base.status import Status
+from jaxsleep._edits.body_rows import per_row
+from jaxsleep._edits.joints.articulations import concerns_articulations, edit_with_articulations, forces_link
+from jaxsleep._edits.shape_rows import is_simple, read_body
+from jaxsleep._edits.soft.proxies import PIECE_KEYWORDS, is_piece, kick_particles, rigid_only
 from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
 from jaxsleep._edits.write import park, read_rows, report, resolve
-from jaxsleep._flags import Kind
 from jaxsleep._geometry.assets import Asset
-from jaxsleep._geometry.kinds import Geometry, is_scenery
-from jaxsleep._math import columns, cross, inverse, rotate, stacked, symmetric, unit, unrotate
-from jaxsleep._pool.access import add, only, put, take
-from jaxsleep._sleep.notice import fingerprint
-from jaxsleep._state import WRITABLE, State, check_state, has_parts, with_bodies
-from jaxsleep._status import Status
+from jaxsleep._geometry.kinds import SHAPE_TYPES, is_scenery
+from jaxsleep._geometry.shapes.box import BOX
+from jaxsleep._geometry.shapes.polytopes import MESH
+from jaxsleep._runtime.access import add, only, put, take
+from jaxsleep._runtime.math import columns, cross, inverse, rotate, stacked, symmetric, unit, unrotate
+from jaxsleep._sleep.detect_writes import fingerprint
+from jaxsleep._state.arguments import Reader, Values, is_known, is_traced
+from jaxsleep._state.batch import per_world
+from jaxsleep._state.bodies import KEYWORD_COLUMNS, WRITABLE
+from jaxsleep._state.devices import spans_hosts
+from jaxsleep._state.flags import Kind
+from jaxsleep._state.handles import Body, look_up, require_distinct, select_bodies
+from jaxsleep._state.state import State, check_state, has_parts, with_bodies
 
 
 class BodyView(struct.PyTreeNode):
-    """What `get_body` returns: the keywords of `set_body`, and the sleep state."""
+    """What `get_body` returns: the numeric keywords of `set_body`, and `size`, `island` and `alive`.
 
-    position: Array
-    orientation: Array
-    velocity: Array
-    angular_velocity: Array
-    force: Array
-    torque: Array
-    kind: Array  # 0 dynamic, 1 static, 2 kinematic
-    gravity_scale: Array
-    linear_damping: Array
-    angular_damping: Array
-    mass: Array
-    density: Array
-    center_of_mass: Array
-    inertia: Array  # (3, 3), kg m², in the body frame
-    friction: Array  # this and the other values of a collider are those of part 0
-    rolling_friction: Array
-    torsional_friction: Array
-    restitution: Array
-    ccd: Array
-    sensor: Array
-    collision_layer: Array
-    collision_mask: Array
-    can_sleep: Array
-    user_data: Array  # (4,), uint32, the lowest word first
-    size: Array  # (3,): half extents, (radius, half height, 0), (radius, 0, 0), or a plane's normal; see `Geometry`
-    awake: Array
-    island: Array
-    alive: Array
+    `kind` is 0 for dynamic, 1 for static and 2 for kinematic. `inertia` is a 3 × 3 matrix in kg m², in the body frame.
+    The values of a collider are those of part 0. `size` holds half extents, but (radius, half height, 0) for a capsule
+    or a sphere, and the normal for a plane.
+    """
+
+    __annotations__ = dict.fromkeys((*KEYWORD_COLUMNS, "density", "size", "island", "alive"), Array)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Array) -> None: ...
+        def __getattr__(self, name: str) -> Array: ...
 
 
 @per_world
@@ -108,7 +95,7 @@ def read_keywords(state: State, reader: Reader, keywords: Values) -> Values:
     if "parts" not in given:
         return given
     if lacking := set(np.unique(given["parts"]["kind"]).tolist()) - set(state.static.geometries):
-        kind = Geometry.NAMES[lacking.pop()]
+        kind = SHAPE_TYPES[lacking.pop()].name
         raise ValueError(
             f"shape of {reader.describe(0)} is a {kind}, but the scene was built without one. "
             f"Register any {kind} with Scene.add_shape."
@@ -125,13 +112,10 @@ def require_solid(reader: Reader, kind: Any, geometry: Any) -> None:
     """`geometry` holds the kinds of shape as (body, part)."""
     if is_traced((kind, geometry)):
         return
-    for shape, remedy in (
-        (Geometry.PLANE, ""),
-        (Geometry.HEIGHT_FIELD, ""),
-        (Geometry.MESH, ", which may be concave (for a dynamic body, use a ConvexHull, or a list of convex Colliders)"),
-    ):
-        solid = (kind != Kind.DYNAMIC) | (geometry != shape).all(1)
-        wants = f'"static" or "kinematic", since it is a {Geometry.NAMES[shape]}{remedy}'
+    concave = ", which may be concave (for a dynamic body, use a ConvexHull, or a list of convex Colliders)"
+    for shape in (shape for shape in SHAPE_TYPES if shape.scenery):
+        solid = (kind != Kind.DYNAMIC) | (geometry != shape.number).all(1)
+        wants = f'"static" or "kinematic", since it is a {shape.name}{concave if shape is MESH else ""}'
         reader.require("kind", np.full(solid.shape, "dynamic"), solid, wants)
 
 
@@ -145,21 +129,21 @@ def require_solid_body(state: State, handle: Body, reader: Reader, given: Values
     kinds, geometry, body, used = (x if x is None else np.asarray(x).reshape(-1, x.shape[-1])[0] for x in tables)
     worst = geometry
     if body is not None:
-        worst, scenery = np.full(len(kinds), Geometry.BOX), used & is_scenery(geometry)
+        worst, scenery = np.full(len(kinds), BOX.number), used & is_scenery(geometry)
         worst[body[scenery]] = geometry[scenery]
     geometry = given["parts"]["kind"] if "parts" in given else worst[handle.index][:, None]
     require_solid(reader, np.where(handle.index < 0, Kind.STATIC, given.get("kind", kinds[handle.index])), geometry)
 
 
-_edit, _forces_link = per_world(edit_with_trees), per_world(forces_link)
+_edit, _forces_link = per_world(edit_with_articulations), per_world(forces_link)
 
 
 def _require_free(state: State, handle: Body, reader: Reader, given: Values) -> None:
-    if concerns_trees(state, given) and is_known(forced := _forces_link(state, handle, given)):
+    if concerns_articulations(state, given) and is_known(forced := _forces_link(state, handle, given)):
         for *_, row in np.argwhere(forced):
             raise ValueError(
-                f"{reader.describe(row)} is a link of a reduced-coordinate tree, which sets its motion and its kind. "
-                "Use set_joint or set_coordinates, move the tree's base, or add its joints with reduced=False."
+                f"{reader.describe(row)} is a link of a reduced-coordinate articulation, which sets its motion and its kind. "
+                "Use set_joint or set_coordinates, move the articulation's base, or add its joints with reduced=False."
             )
 
 

@@ -7,25 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsleep._batch import per_world
-from jaxsleep._devices import spans_hosts
-from jaxsleep._edits.arguments import Reader, Values, is_traced, out_of_range, suggestion
+from jaxsleep._base.status import InvalidHandle, Status
 from jaxsleep._edits.bodies import read_keywords, require_solid_body
-from jaxsleep._edits.handles import Body, select_bodies
-from jaxsleep._edits.parts import Refit, belonging, lowest_free, release, spare_colliders, write_columns
-from jaxsleep._edits.pieces import is_piece, rigid_only
-from jaxsleep._edits.rows import collider_columns, density_of, differs, form_of
-from jaxsleep._edits.shapes import OWN, completed, posed, wrong_parts
+from jaxsleep._edits.body_rows import collider_columns, density_of, differs, form_of
+from jaxsleep._edits.collider_rows import Refit, belonging, lowest_free, release, spare_colliders, write_columns
+from jaxsleep._edits.shape_rows import OWN, completed, posed, wrong_parts
+from jaxsleep._edits.soft.proxies import is_piece, rigid_only
 from jaxsleep._edits.wake import Disturbance, disturbance, wake_neighbours
 from jaxsleep._edits.write import read_rows, registered, report, resolve, write_bodies
-from jaxsleep._flags import Kind
 from jaxsleep._geometry.kinds import is_scenery
-from jaxsleep._geometry.shapes import Collider
-from jaxsleep._math import any_of, columns, rotate, stacked
-from jaxsleep._pool.access import add, only, take, used
-from jaxsleep._pool.lists import arange
-from jaxsleep._state import State, check_state, has_parts, with_bodies
-from jaxsleep._status import InvalidHandle, Status
+from jaxsleep._geometry.shapes.compound import Collider
+from jaxsleep._runtime.access import add, only, take, used
+from jaxsleep._runtime.lists import arange
+from jaxsleep._runtime.math import any_of, columns, rotate, stacked
+from jaxsleep._state.arguments import Reader, Values, is_traced, out_of_range, suggestion
+from jaxsleep._state.batch import per_world
+from jaxsleep._state.devices import spans_hosts
+from jaxsleep._state.flags import Kind
+from jaxsleep._state.handles import Body, select_bodies
+from jaxsleep._state.state import State, check_state, has_parts, with_bodies
 
 _KEYWORDS = ("shape", "position", "orientation", *OWN)
 

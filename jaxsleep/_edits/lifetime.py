@@ -7,22 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsleep._batch import per_world
-from jaxsleep._edits.arguments import Reader, Values, is_known
+from jaxsleep._base.status import Status
 from jaxsleep._edits.bodies import read_keywords, require_solid
-from jaxsleep._edits.cuts import detach, needed_by_models
-from jaxsleep._edits.handles import Body, look_up, select_bodies
-from jaxsleep._edits.parts import belonging, has_room, lowest_free, release, write_colliders, write_columns
-from jaxsleep._edits.pieces import release_soft, whole_soft_bodies
-from jaxsleep._edits.rows import blank_body, blank_colliders, blank_rows, new_rows, shape_of_group, with_defaults
+from jaxsleep._edits.body_rows import blank_body, blank_colliders, blank_rows, new_rows, shape_of_group, with_defaults
+from jaxsleep._edits.collider_rows import belonging, has_room, lowest_free, release, write_colliders, write_columns
+from jaxsleep._edits.joints.remove import detach, needed_by_models
+from jaxsleep._edits.soft.proxies import release_soft, whole_soft_bodies
 from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, wake_neighbours, with_woken
 from jaxsleep._edits.write import checked, non_finite, relabelled, report, resolve, write_rows
-from jaxsleep._flags import Health, Kind, Pending
-from jaxsleep._pool.access import only, take, used
-from jaxsleep._pool.lists import arange
-from jaxsleep._sleep.notice import fingerprint
-from jaxsleep._state import State, check_state, has_parts, has_trees, with_bodies, with_fault
-from jaxsleep._status import Status
+from jaxsleep._runtime.access import only, take, used
+from jaxsleep._runtime.lists import arange
+from jaxsleep._sleep.detect_writes import fingerprint
+from jaxsleep._state.arguments import Reader, Values, is_known
+from jaxsleep._state.batch import per_world
+from jaxsleep._state.flags import Health, Kind, Pending
+from jaxsleep._state.handles import Body, look_up, select_bodies
+from jaxsleep._state.state import State, check_state, has_articulations, has_parts, with_bodies, with_fault
 
 
 @per_world
@@ -76,7 +76,7 @@ def spawn(
 @per_world
 def _remove(state: State, handle: Body, wake: Array) -> State:
     state, rows = resolve(state, handle)
-    if has_trees(state):
+    if has_articulations(state):
         needed = needed_by_models(state, rows)
         state, rows = report(state, Status.INVALID_VALUE, needed, rows), only(~needed, rows)
     if state.soft is not None:
@@ -104,10 +104,10 @@ def remove(state: State, body: Any, *, wake: Any = True) -> State:
     """
     check_state(state)
     handle, _, reader = select_bodies(state, body)
-    if has_trees(state) and is_known(needed := _needed_by_models(state, handle)):
+    if has_articulations(state) and is_known(needed := _needed_by_models(state, handle)):
         for *_, row in np.argwhere(needed):
             raise ValueError(
-                f"{reader.describe(row)} is part of a model's tree, which cannot be taken apart. "
+                f"{reader.describe(row)} is part of a model's articulation, which cannot be taken apart. "
                 "Remove all its links in one call, as in remove(state, model.bodies)."
             )
     return _remove(state, handle, reader.flags("wake", wake))

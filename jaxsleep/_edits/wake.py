@@ -7,16 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._active import owners, pairs_of, per_part
+from jaxsleep._base.config import Hooks
+from jaxsleep._base.constants import FAR, TOUCH_MOST
+from jaxsleep._collision.dynamic_bvh import search
 from jaxsleep._collision.filters import filters, may_pair, senses
-from jaxsleep._collision.measure import touch_margin
-from jaxsleep._collision.tree import search
-from jaxsleep._config import Hooks
-from jaxsleep._constants import FAR, TOUCH_MOST
 from jaxsleep._geometry.assets import Assets
-from jaxsleep._geometry.kinds import Geometry, reach, width
-from jaxsleep._geometry.support import Duo, Solid, least_gap
-from jaxsleep._math import (
+from jaxsleep._geometry.kinds import is_plane, reach, width
+from jaxsleep._geometry.support import ShapePair, Solid, least_gap
+from jaxsleep._pipeline.features import features_of
+from jaxsleep._pipeline.template import state_template
+from jaxsleep._runtime.access import only, put, take, used
+from jaxsleep._runtime.kernel import Groups
+from jaxsleep._runtime.lists import Rows, when
+from jaxsleep._runtime.math import (
     Pose,
     Vec,
     columns,
@@ -29,15 +32,14 @@ from jaxsleep._math import (
     stacked,
     unit,
 )
-from jaxsleep._pool.access import only, put, take, used
-from jaxsleep._pool.kernel import Groups
-from jaxsleep._pool.lists import Rows, when
-from jaxsleep._pool.pool import Mode, Pool
-from jaxsleep._pool.pooled import pooled
-from jaxsleep._pool.template import Template
+from jaxsleep._runtime.pool import Mode, Pool
+from jaxsleep._runtime.primitives.pooled import pooled
+from jaxsleep._runtime.primitives.template import Template
 from jaxsleep._sleep.islands import touched_by, whole_islands
-from jaxsleep._state import Bodies, State, batch_shape, flattened, has_parts, pool_of, stepped_part, with_bodies
-from jaxsleep._template import state_template
+from jaxsleep._state.active import owners, pairs_of, per_part
+from jaxsleep._state.bodies import Bodies
+from jaxsleep._state.manifold import touch_margin
+from jaxsleep._state.state import State, batch_shape, flattened, has_parts, pool_of, stepped_part, with_bodies
 
 _FEW = 8  # bodies; comparing each slot with so few labels beats a scatter and a gather
 
@@ -67,16 +69,16 @@ def _may_touch(sides: Any) -> Groups:
     """A near miss within the box around a cylinder or the like counts as touching."""
     solids = [Solid(kind, size, kind) for kind, size in zip(sides.kind, sides.size, strict=True)]
     both = [(solid, Pose(x, unit(q))) for solid, x, q in zip(solids, sides.position, sides.orientation, strict=True)]
-    (first, a), (second, b) = select(sides.kind[1] == Geometry.PLANE, both[::-1], both)
+    (first, a), (second, b) = select(is_plane(sides.kind[1]), both[::-1], both)
     margin, rotation = touch_margin(minimum(*map(width, sides.kind, sides.size))), compose(conjugate(a[1]), b[1])
-    duo = Duo(first, second, rotation_matrix(rotation), a.inside(b.position), margin)
-    return {"lane": {"touching": least_gap(duo, 0 * duo.center) <= margin}}
+    shapes = ShapePair(first, second, rotation_matrix(rotation), a.inside(b.position), margin)
+    return {"lane": {"touching": least_gap(shapes, 0 * shapes.center) <= margin}}
 
 
 def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Array:
     colliders = worlds.colliders
 
-    def shapes(rows: Array) -> dict[str, Array]:
+    def shapes_at(rows: Array) -> dict[str, Array]:
         poses = worlds.bodies.rows(owners(pool, colliders, rows), "position", "orientation")
         if has_parts(worlds):
             body, part = (Pose(*map(columns, x.values())) for x in (poses, colliders.rows(rows, *poses)))
@@ -88,12 +90,12 @@ def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Arr
     def test(own: Array, other: Array, found: Array) -> Array:
         ends = jnp.stack([own, other])
         both = filters(worlds, pool, ends)
-        touching = pool.lanes(_may_touch, sides=shapes(ends))["touching"] & may_pair(both) & ~senses(both)
+        touching = pool.lanes(_may_touch, sides=shapes_at(ends))["touching"] & may_pair(both) & ~senses(both)
         touching &= take(colliders.used, other) if has_parts(worlds) else True
         return put(found, only(touching, owners(pool, colliders, other)), True)
 
     def look(rows: Array, found: Array) -> Array:
-        return search(pool, worlds.tree, rows, pool.lanes(_box, body=shapes(rows))["box"], test, found)
+        return search(pool, worlds.bvh, rows, pool.lanes(_box, body=shapes_at(rows))["box"], test, found)
 
     placed = per_part(pool, colliders, placed) & (colliders.used if has_parts(worlds) else True)
     return Rows.of(placed, pool.width).fold(look, found)
@@ -106,7 +108,8 @@ def _find_neighbours(state: State, masks: tuple[Array, Any, Any], mode: Mode) ->
 
     def find(found: Array) -> Array:
         if changed is not None:
-            found = touched_by(worlds, pool, pairs_of(worlds, pool, changed.reshape(-1)), changed.reshape(-1))
+            mask = changed.reshape(-1)
+            found = touched_by(worlds, pool, features_of(state), pairs_of(worlds, pool, mask), mask)
         if placed is not None:
             found = _touching_now(worlds, pool, placed.reshape(-1), found)
         return whole_islands(pool, worlds.bodies.island, found & worlds.bodies.mobile)

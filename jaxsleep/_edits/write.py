@@ -3,25 +3,26 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._edits.arguments import FILTER, MATERIAL, RULES, SURFACE, Values, out_of_range
-from jaxsleep._edits.handles import Body, look_up
-from jaxsleep._edits.parts import Refit, has_room, holds_scenery, write_colliders
-from jaxsleep._edits.rows import differs, updated
-from jaxsleep._edits.shapes import wrong_parts
+from jaxsleep._base.status import Status
+from jaxsleep._edits.body_rows import differs, updated
+from jaxsleep._edits.collider_rows import Refit, has_room, holds_scenery, write_colliders
+from jaxsleep._edits.shape_rows import wrong_parts
 from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, slots_mask, with_woken
-from jaxsleep._flags import Health, Kind, Pending
 from jaxsleep._geometry.kinds import is_scenery
-from jaxsleep._math import any_of
-from jaxsleep._pool.access import NOWHERE, combine, only, put, take, used
-from jaxsleep._pool.lists import arange
-from jaxsleep._sleep.notice import fingerprint, moves
-from jaxsleep._sleep.rest import still_parts
-from jaxsleep._state import WRITABLE, Bodies, State, with_bodies, with_fault
-from jaxsleep._status import Status
+from jaxsleep._pipeline.features import features_of
+from jaxsleep._runtime.access import NOWHERE, combine, only, put, take, used
+from jaxsleep._runtime.lists import arange
+from jaxsleep._runtime.math import any_of
+from jaxsleep._sleep.detect_writes import fingerprint, moves
+from jaxsleep._state.arguments import RULES, Values, out_of_range
+from jaxsleep._state.bodies import SURFACE, WRITABLE, Bodies, fields_that_wake
+from jaxsleep._state.columns import Wakes
+from jaxsleep._state.flags import Health, Kind, Pending
+from jaxsleep._state.handles import Body, look_up
+from jaxsleep._state.state import State, with_bodies, with_fault
 
-_GEOMETRY = {"position", "orientation", "shape", "center_of_mass", "kind", *FILTER}
-_SURFACE = {*MATERIAL, "velocity", "angular_velocity"}  # what a static body can do to its neighbours
-_INERT = {"user_data", "mass_given", "can_sleep", "ccd", "parts_made"}
+_GEOMETRY = {"shape", *fields_that_wake(Wakes.NEIGHBOURS)}
+_SURFACE, _INERT = fields_that_wake(Wakes.SUPPORTED), fields_that_wake(Wakes.NOTHING)
 
 
 def report(state: State, bit: Status, wrong: Array, index: Array) -> State:
@@ -91,7 +92,7 @@ def park(state: State, rows: Array) -> State:
     moved = (seen[:, :7] != bodies.seen[:, :7]).any(1)  # by a `replace` that no step has noticed yet
     pending = bodies.pending & (255 - Pending.DISTURB) | Pending.VISIT | moved.astype("uint8") * Pending.REFRESH
     new |= {"seen": jnp.where(stops[:, None], seen, bodies.seen), "pending": jnp.where(stops, pending, bodies.pending)}
-    state = still_parts(state, stops)
+    state = features_of(state).stop(state, stops)
     return with_bodies(state, awake=bodies.awake & ~stops, quiet_time=jnp.where(stops, 0, bodies.quiet_time), **new)
 
 

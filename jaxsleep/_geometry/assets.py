@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsleep._geometry.hierarchy import Hierarchy, group_boxes, spatial_order
-from jaxsleep._geometry.hulls import BLOCK, CORNERS, Hull, make_hull
-from jaxsleep._geometry.kinds import Geometry, has_meshes
-from jaxsleep._geometry.triangles import clean_triangles, with_neighbours
+from jaxsleep._geometry.bvh import BVH, group_boxes, spatial_order
+from jaxsleep._geometry.convex_hull import BLOCK, CORNERS, Hull, make_hull
+from jaxsleep._geometry.shapes.shape_type import ShapeType
+from jaxsleep._geometry.trimesh import clean_triangles, with_neighbours
 
 # Under the meshes' trees lies one with a single leaf that is everywhere. It stands for any convex shape.
 WHOLE = 0
@@ -21,12 +21,13 @@ WHOLE = 0
 class Asset:
     """One such shape. Its own frame is moved to its middle, `center`, and each collider makes up for that."""
 
-    def __init__(self, kind: int, vertices: np.ndarray, faces: np.ndarray) -> None:
-        self.kind, self.source = kind, (np.array(vertices, "<f8") + 0.0, np.array(faces, "<i4"))
-        content = b"%d %d " % (kind, len(faces)) + b"".join(x.tobytes() for x in self.source)
+    def __init__(self, shape: ShapeType, vertices: np.ndarray, faces: np.ndarray) -> None:
+        self.name, self.kind = shape.name, shape.number
+        self.source = (np.array(vertices, "<f8") + 0.0, np.array(faces, "<i4"))
+        content = b"%d %d " % (self.kind, len(faces)) + b"".join(x.tobytes() for x in self.source)
         self.digest = hashlib.sha256(content).digest()
         self.hull: Hull | None = None
-        if kind == Geometry.HULL:
+        if not shape.triangles:
             self.hull = make_hull(self.source[0])
             self.center, self.vertices, self.faces = self.hull.center, self.hull.vertices, self.hull.triangles
         else:
@@ -42,7 +43,7 @@ class Asset:
         return hash(self.digest)
 
     def __repr__(self) -> str:
-        return f"{Geometry.NAMES[self.kind]}({len(self.vertices):,} vertices, {len(self.faces):,} triangles)"
+        return f"{self.name}({len(self.vertices):,} vertices, {len(self.faces):,} triangles)"
 
     @functools.cached_property
     def triangles(self) -> np.ndarray:
@@ -68,7 +69,7 @@ class HullTables(NamedTuple):
 
 class MeshTables(NamedTuple):
     roots: np.ndarray  # (asset,)
-    tree: Hierarchy
+    bvh: BVH
     vertices: np.ndarray  # (vertex, 3)
     triangles: np.ndarray  # (triangle, 6): the corners, and the vertex beyond the edge that starts at each
 
@@ -105,10 +106,10 @@ class Assets:
     def meshes(self, dtype: Any) -> MeshTables:
         return self._table(self._meshes, dtype)
 
-    def shared(self, kinds: tuple[int, ...], dtype: Any) -> list[tuple[np.ndarray, tuple[Any, ...]]]:
-        """The tables that these kinds of shape need, each with its shape, in which the rows have a name."""
-        tables = jax.tree.leaves(self.hulls(dtype)) if Geometry.HULL in kinds else []
-        tables += jax.tree.leaves(self.meshes(dtype)) if has_meshes(kinds) else []
+    def shared(self, dtype: Any) -> list[tuple[np.ndarray, tuple[Any, ...]]]:
+        """Returns the tables that are in use, each with its shape, in which the rows have a name."""
+        tables = jax.tree.leaves(self.hulls(dtype)) if any(asset.hull for asset in self.items) else []
+        tables += jax.tree.leaves(self.meshes(dtype)) if not all(asset.hull for asset in self.items) else []
         return [(x, (f"asset_rows{i}", *x.shape[1:])) for i, x in enumerate(tables)]
 
     def _hulls(self, dtype: Any) -> HullTables:
@@ -126,13 +127,13 @@ class Assets:
         corners = [points[mesh.faces] for points, mesh in zip(vertices, meshes, strict=True)]
         boxes = [np.full((1, 6), -np.inf, dtype), *(np.hstack([c.min(1), -c.max(1)]) for c in corners)]
         trees = [group_boxes(np, leaves) for leaves in boxes]
-        roots, leaves = _starts(tree.first for tree in trees), [0, *_starts(corners)]
+        roots, leaves = _starts(bvh.first for bvh in trees), [0, *_starts(corners)]
         first = [np.where(t.first < 0, t.first - n, t.first + r) for t, r, n in zip(trees, roots, leaves, strict=False)]
         own = dict(zip(meshes, roots[1:], strict=False))
         return MeshTables(
             np.array([own.get(asset, WHOLE) for asset in self.items], "int32"),
-            Hierarchy(
-                np.concatenate([tree.boxes for tree in trees]),
+            BVH(
+                np.concatenate([bvh.boxes for bvh in trees]),
                 np.concatenate(first).astype("int32"),
             ),
             np.concatenate(vertices),
@@ -153,4 +154,4 @@ class TracedAssets(Assets):
 
     def meshes(self, dtype: Any) -> MeshTables:
         roots, boxes, first, vertices, triangles = self.tables[-5:]
-        return MeshTables(roots, Hierarchy(boxes, first), vertices, triangles)
+        return MeshTables(roots, BVH(boxes, first), vertices, triangles)

@@ -10,19 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsleep._constants import FAR
-from jaxsleep._geometry.kinds import Geometry
-from jaxsleep._geometry.patch import Placement
-from jaxsleep._geometry.rounded import beyond_box, closest_to_box
-from jaxsleep._math import Scalar, Vec, cross, dot, norm, ratio, select, total, unit, vec
+from jaxsleep._base.constants import FAR
+from jaxsleep._geometry.kinds import is_plane
+from jaxsleep._geometry.manifolds.sphere_capsule import beyond_box, closest_to_box
+from jaxsleep._geometry.manifolds.types import Placement
+from jaxsleep._geometry.shapes.box import BOX
+from jaxsleep._geometry.shapes.capsule import CAPSULE
+from jaxsleep._geometry.shapes.plane import PLANE
+from jaxsleep._geometry.shapes.sphere import SPHERE
+from jaxsleep._runtime.math import Scalar, Vec, cross, dot, norm, ratio, select, total, unit, vec
 
+CLOSED_FORM = {PLANE.number, BOX.number, CAPSULE.number, SPHERE.number}  # the kinds that this serves
 # The middles of a cube's edges. Each runs along the axis on which it has a zero.
 _EDGES = np.array([place for place in itertools.product((-1, 0, 1), repeat=3) if place.count(0) == 1]).T
 
 
 def _core(kind: Scalar, size: Vec) -> tuple[Vec, Scalar]:
     zero = 0 * size[0]
-    return select(kind == Geometry.BOX, (size, zero), (vec(zero, zero, size[1]), size[0]))
+    return select(kind == BOX.number, (size, zero), (vec(zero, zero, size[1]), size[0]))
 
 
 def _reach(half_extents: Vec, direction: Vec) -> Scalar:
@@ -63,7 +68,7 @@ def between_planes(first: Vec, second: Vec, rotation: Vec, center: Vec) -> Scala
 def _from_plane(normal: Vec, p: Placement, kind: Scalar, size: Vec, radius: Scalar) -> Scalar:
     height, down = dot(normal, p.center), -(p.rotation.T @ normal)
     facing = between_planes(normal, size, p.rotation, p.center)
-    return select(kind == Geometry.PLANE, facing, height - _reach(p.second, down) - radius)
+    return select(is_plane(kind), facing, height - _reach(p.second, down) - radius)
 
 
 def signed_distance(kinds: Vec, sizes: Vec, rotation: Vec, center: Vec) -> Scalar:
@@ -73,4 +78,4 @@ def signed_distance(kinds: Vec, sizes: Vec, rotation: Vec, center: Vec) -> Scala
     gap, apart = _largest_gap(p), jnp.concatenate([_edges_to_box(p), _edges_to_box(p.reversed())]).min()
     cores = select((gap > 0) & (apart > p.tolerance), apart, gap)
     from_plane = _from_plane(sizes[0], p, kinds[1], sizes[1], radius)
-    return select(kinds[0] == Geometry.PLANE, from_plane, cores - own_radius - radius)
+    return select(is_plane(kinds[0]), from_plane, cores - own_radius - radius)

@@ -1,12 +1,17 @@
 """The volume, centre of mass and inertia of shapes, and of bodies made of several. `xp` is NumPy or `jax.numpy`."""
 
-import math
+import functools
+import operator
 from typing import Any, NamedTuple
 
-from jaxsleep._constants import FAR
+import jax
+
+from jaxsleep._base.constants import FAR
 from jaxsleep._geometry.assets import Assets
-from jaxsleep._geometry.kinds import Geometry, is_round, is_scenery
-from jaxsleep._math import UPPER, Vec, columns, dot, rotated_tensor, rotation_matrix, symmetric, vec
+from jaxsleep._geometry.kinds import cases_of, is_plane, is_round, is_scenery
+from jaxsleep._geometry.shapes.box import box_mass
+from jaxsleep._geometry.shapes.polytopes import HULL
+from jaxsleep._runtime.math import UPPER, Vec, columns, dot, rotated_tensor, rotation_matrix, symmetric
 
 
 class Mass(NamedTuple):
@@ -16,22 +21,17 @@ class Mass(NamedTuple):
 
 
 def shape_mass(xp: Any, kind: Any, size: Any) -> Mass:
-    """Scenery has no mass, and gets that of a unit box so that every number stays finite."""
-    x, y, z = (xp.where(is_scenery(kind), 0.5, size[..., i]) for i in range(3))
-    squares, zero = vec(y * y + z * z, x * x + z * z, x * x + y * y), xp.zeros_like(x)
-    tube = y / (y + 2 / 3 * x)  # of a capsule's mass
-    along = x * x * (tube / 2 + (1 - tube) * 2 / 5)
-    across = tube * (x * x / 4 + y * y / 3) + (1 - tube) * (2 / 5 * x * x + y * y + 3 / 4 * x * y)
-    cases = [
-        (is_round(kind), math.pi * x * x * (2 * y + 4 / 3 * x), across, across, along),
-        (kind == Geometry.CYLINDER, 2 * math.pi * x * x * z, *[x * x / 4 + z * z / 3] * 2, x * x / 2),
-        (kind == Geometry.CONE, 2 / 3 * math.pi * x * x * z, *[3 / 20 * squares[1]] * 2, 3 / 10 * x * x),
-        (kind == Geometry.ELLIPSOID, 4 / 3 * math.pi * x * y * z, *squares * (1 / 5)),
-    ]
-    values = [8 * x * y * z, *squares * (1 / 3)]
-    for chosen, *own in cases:
-        values = [xp.where(chosen, a, b) for a, b in zip(own, values, strict=True)]
-    center = xp.stack([zero, zero, xp.where(kind == Geometry.CONE, -z / 2, 0)], -1)
+    """Scenery has no mass, and gets that of a unit box so that every number stays finite. A hull gets its box's."""
+    sizes = [xp.where(is_scenery(kind), 0.5, size[..., i]) for i in range(3)]
+    zero = xp.zeros_like(sizes[0])
+
+    def chosen(function: str, otherwise: Any) -> Any:
+        for kinds, case in cases_of(function, *sizes).items():
+            matches = functools.reduce(operator.or_, (kind == number for number in kinds))
+            otherwise = jax.tree.map(functools.partial(xp.where, matches), case(), otherwise)
+        return otherwise
+
+    values, center = list(chosen("mass", box_mass(*sizes))), xp.stack([zero, zero, chosen("centroid_height", zero)], -1)
     return Mass(values[0], center, xp.stack(values[1:] + [zero] * 3, -1))
 
 
@@ -46,7 +46,7 @@ def body_mass(xp: Any, assets: Assets, parts: dict[str, Any]) -> tuple[Mass, Any
     """
     kind, size, used = parts["kind"], parts["size"], parts["used"]
     facts = type(facts := assets.facts(size.dtype))(*(xp.asarray(table)[parts["asset"]] for table in facts))
-    own, hull = shape_mass(xp, kind, size), kind == Geometry.HULL
+    own, hull = shape_mass(xp, kind, size), kind == HULL.number
     solid = used & ~parts["sensor"]
     counts = xp.where(solid.any(1, keepdims=True), solid, used)
     volumes = xp.where(counts, parts["weight"] * xp.where(hull, facts.volume, own.volume), 0)
@@ -64,7 +64,7 @@ def body_mass(xp: Any, assets: Assets, parts: dict[str, Any]) -> tuple[Mass, Any
     inertia = xp.stack([(shares * entry).sum(1) for entry in shifted], -1)
 
     radius = xp.where(hull, facts.radius, _length(xp, columns(size)))
-    radius = xp.where(is_round(kind), size[..., 0] + size[..., 1], xp.where(kind == Geometry.PLANE, FAR, radius))
+    radius = xp.where(is_round(kind), size[..., 0] + size[..., 1], xp.where(is_plane(kind), FAR, radius))
     width = xp.where(hull, facts.width, 2 * xp.where(is_round(kind), size[..., 0], size.min(-1)))
     bounds = (
         xp.where(used, _length(xp, position - center) + radius, 0).max(1),

@@ -11,9 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._geometry.assets import Assets
-from jaxsleep._geometry.hulls import BLOCK
-from jaxsleep._geometry.kinds import FACET, Geometry, has_meshes, is_round, reach
-from jaxsleep._math import (
+from jaxsleep._geometry.convex_hull import BLOCK
+from jaxsleep._geometry.kinds import FACET, TRIANGLE, Kinds, by_kind, cases_of, has_meshes, is_plane, is_round, reach
+from jaxsleep._geometry.shapes.polytopes import HULL
+from jaxsleep._runtime.access import take
+from jaxsleep._runtime.lanes import fused
+from jaxsleep._runtime.lists import count_up
+from jaxsleep._runtime.math import (
     Scalar,
     Vec,
     best,
@@ -22,7 +26,6 @@ from jaxsleep._math import (
     dot,
     minimum,
     most,
-    norm,
     select,
     sign,
     total,
@@ -30,12 +33,8 @@ from jaxsleep._math import (
     unstacked,
     vec,
 )
-from jaxsleep._pool.access import take
-from jaxsleep._pool.lanes import fused
-from jaxsleep._pool.lists import count_up
 
 T = TypeVar("T")
-Kinds = tuple[int, ...]
 
 
 class Solid(NamedTuple):
@@ -50,7 +49,7 @@ class Solid(NamedTuple):
         return select(is_round(self.kind), self.size[0], 0.0 if self.skin is None else self.skin)
 
 
-class Duo(NamedTuple):
+class ShapePair(NamedTuple):
     """Two shapes, with the second given in the frame of the first. Only the first may be a plane or a triangle."""
 
     first: Solid
@@ -69,53 +68,33 @@ def half_box(solid: Solid, rotation: Vec) -> Vec:
     return Vec(reach(solid.kind, solid.size, row) for row in rotation)
 
 
-def least_gap(duo: Duo, motion: Vec) -> Scalar:
+def least_gap(shapes: ShapePair, motion: Vec) -> Scalar:
     """A lower bound on the gap while the second shape moves, by the separating axes of the boxes around both."""
-    one, first, second = 1 + 0 * duo.tolerance, duo.first, duo.second
-    own, other = Vec(Vec(one * float(i == k) for k in range(3)) for i in range(3)), duo.rotation.T
+    one, first, second = 1 + 0 * shapes.tolerance, shapes.first, shapes.second
+    own, other = Vec(Vec(one * float(i == k) for k in range(3)) for i in range(3)), shapes.rotation.T
 
     def beyond(solid: Solid, point: Vec) -> Vec:
         half = select(is_round(solid.kind), own[2] * solid.size[1], solid.size)
         return Vec(x - clip(x, -h, h) for x, h in zip(point, half, strict=True))
 
     def gap(axis: Vec) -> Scalar:
-        normal = select(first.kind == Geometry.PLANE, first.size, axis * sign(dot(axis, duo.center)))
-        extents = (reach(solid.kind, solid.size, x) for solid, x in zip(duo[:2], duo.outwards(normal), strict=True))
-        return dot(normal, duo.center) + minimum(dot(normal, motion), 0.0) - total(extents)
+        normal = select(is_plane(first.kind), first.size, axis * sign(dot(axis, shapes.center)))
+        extents = (
+            reach(solid.kind, solid.size, x) for solid, x in zip(shapes[:2], shapes.outwards(normal), strict=True)
+        )
+        return dot(normal, shapes.center) + minimum(dot(normal, motion), 0.0) - total(extents)
 
-    corners = beyond(first, duo.center), duo.rotation @ beyond(second, other @ duo.center)
+    corners = beyond(first, shapes.center), shapes.rotation @ beyond(second, other @ shapes.center)
     return most(map(gap, (*own, *other, *map(unit, (*corners, *(cross(a, b) for a in own for b in other))))))
-
-
-def by_kind(kinds: Kinds, kind: Scalar, otherwise: T, cases: dict[Any, Callable[[], Any]]) -> T:
-    """Chooses among cases, each for a kind or a tuple of them. Those of kinds that are not in use are never traced."""
-    for key, case in cases.items():
-        if present := [k for k in (key if isinstance(key, tuple) else (key,)) if k in kinds]:
-            value = case()
-            for k in present:
-                otherwise = select(kind == k, value, otherwise)
-    return otherwise
-
-
-TRIANGLE = (Geometry.MESH, Geometry.HEIGHT_FIELD)
-
-
-def without_scenery(kinds: Kinds) -> Kinds:
-    return tuple(kind for kind in kinds if kind not in (Geometry.PLANE, *TRIANGLE))
 
 
 def furthest(kinds: Kinds, solid: Solid, direction: Vec, tip: Vec | None) -> Vec:
     """The point of the core that is furthest along a direction. That of a hull is given, as its `tip`."""
     size, corners = solid.size, solid.corners or Vec(())
-    zero, up, around = 0 * size[0], sign(direction[2]), unit(direction[:2]) * size[0]
-    apex = 2 * size[2] * direction[2] > size[0] * norm(direction[:2])
+    zero = 0 * size[0]
     cases = {
-        Geometry.BOX: lambda: size * Vec(map(sign, direction)),
-        Geometry.CAPSULE: lambda: vec(zero, zero, size[1] * up),
-        Geometry.CYLINDER: lambda: vec(*around, size[2] * up),
-        Geometry.CONE: lambda: select(apex, vec(zero, zero, size[2]), vec(*around, -size[2])),
-        Geometry.ELLIPSOID: lambda: size * unit(size * direction),
-        Geometry.HULL: lambda: tip,
+        **cases_of("support", size, direction),
+        HULL.number: lambda: tip,
         (*TRIANGLE, FACET): lambda: best((dot(corner - corners[0], direction), corner) for corner in corners[:3])[1],
     }
     return by_kind(kinds, solid.kind, vec(zero, zero, zero), cases)
@@ -125,7 +104,7 @@ def _highest(query: Vec, rows: Vec, start: Scalar, top: tuple[Scalar, Any]) -> t
     return best([top, *((dot(row, query), (start + i, row)) for i, row in enumerate(rows))])
 
 
-class Kit(NamedTuple):
+class GeometryContext(NamedTuple):
     """What is static about the shapes of a scene. Its methods work on arrays of lanes."""
 
     kinds: Kinds
@@ -145,7 +124,7 @@ class Kit(NamedTuple):
             block = first + jnp.minimum(k, count - 1)
             return body(unstacked(take(table, block)), block * BLOCK, carry)
 
-        return count_up(jnp.where(live & (solid.kind == Geometry.HULL), count, 0).max(), visit, carry)
+        return count_up(jnp.where(live & (solid.kind == HULL.number), count, 0).max(), visit, carry)
 
     def highest(self, solid: Solid, live: Array, query: Vec) -> tuple[Array, Vec]:
         """The row and the value of the hull's vertex, or for four numbers its plane, that has most of this vector."""
@@ -156,11 +135,11 @@ class Kit(NamedTuple):
 
         return self.over_hull(solid, live, len(query) == 4, search, start)[1]
 
-    def for_hulls(self, duo: Duo, live: Array, queries: tuple[Vec, ...]) -> Any:
+    def for_hulls(self, shapes: ShapePair, live: Array, queries: tuple[Vec, ...]) -> Any:
         """`highest` for both shapes, as two pairs; of `None` in a scene without hulls."""
-        if Geometry.HULL not in self.kinds:
+        if HULL.number not in self.kinds:
             return (None, None), (None, None)
-        solids = Solid(*duo.first[:3]), Solid(*duo.second[:3])
+        solids = Solid(*shapes.first[:3]), Solid(*shapes.second[:3])
         questions = zip(solids, (live, live), queries, strict=True)
         found = self.highest(*jax.tree.map(lambda a, b: jnp.concatenate([a, b]), *questions))
         sides = (jax.tree.map(lambda x, i=i: x.reshape(2, -1)[i], found) for i in range(2))

@@ -1,13 +1,14 @@
-"""The equations of motion of trees, at one pose."""
+"""The equations of motion of articulations, at one pose."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._joints.algebra import contract, picked
-from jaxsleep._joints.kinematics import Placed, Skeleton, shifted
-from jaxsleep._math import (
+from jaxsleep._joints.dense import contract, picked
+from jaxsleep._joints.kinematics import LinkFrames, Skeleton, shifted
+from jaxsleep._runtime.lanes import fused
+from jaxsleep._runtime.math import (
     Scalar,
     Vec,
     columns,
@@ -19,8 +20,7 @@ from jaxsleep._math import (
     symmetric,
     vec,
 )
-from jaxsleep._pool.lanes import fused
-from jaxsleep._rig import JointKind
+from jaxsleep._state.joints import JointKind
 
 
 class Inertia(NamedTuple):
@@ -58,15 +58,15 @@ def forces_of(jacobian: Array, wrenches: Array) -> Array:
 
 class Dynamics(NamedTuple):
     skeleton: Skeleton
-    placed: Placed
+    placed: LinkFrames
     inertia: Inertia
-    motions: Array  # (tree, freedom, 6)
-    jacobian: Array  # (tree, 6, node, freedom), to the twists of the links
+    motions: Array  # (articulation, freedom, 6)
+    jacobian: Array  # (articulation, 6, node, freedom), to the twists of the links
 
     @classmethod
-    def of(cls, skeleton: Skeleton, placed: Placed, mass: Array, inertia: Array) -> "Dynamics":
+    def of(cls, skeleton: Skeleton, placed: LinkFrames, mass: Array, inertia: Array) -> "Dynamics":
         motions = skeleton.motions(placed)
-        moves = picked(skeleton.tree.ancestry.swapaxes(1, 2), skeleton.nodes).swapaxes(1, 2)
+        moves = picked(skeleton.articulation.ancestry.swapaxes(1, 2), skeleton.nodes).swapaxes(1, 2)
         entries = shifted(columns(motions[:, None]), Vec(x[..., None] for x in placed.center))
         jacobian = jnp.stack([select(moves, x, 0.0) for x in entries], 1)
         return cls(

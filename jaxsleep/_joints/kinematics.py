@@ -1,6 +1,6 @@
-"""From the coordinates of trees to the poses and twists of their links. Arrays start with the axis of the trees.
+"""From the coordinates of articulations to the poses and twists of their links. Arrays start with the axis of the articulations.
 
-A *motion* is a twist whose linear part is that of the tree's origin, so that motions add along a chain.
+A *motion* is a twist whose linear part is that of the articulation's origin, so that motions add along a chain.
 """
 
 from typing import Any, NamedTuple
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._joints.algebra import contract, packed, picked, pose_of, times
-from jaxsleep._math import (
+from jaxsleep._joints.dense import contract, packed, picked, pose_of, times
+from jaxsleep._runtime.lanes import fused
+from jaxsleep._runtime.lists import arange
+from jaxsleep._runtime.math import (
     Pose,
     Scalar,
     Vec,
@@ -27,15 +29,13 @@ from jaxsleep._math import (
     unit,
     vec,
 )
-from jaxsleep._pool.lanes import fused
-from jaxsleep._pool.lists import arange
-from jaxsleep._rig import AXES, DERIVED, JointKind
+from jaxsleep._state.joints import AXES, DERIVED, JointKind
 
 LAYOUT = "links above ancestry coordinates axes coupling curved curve"
 
 
-class Placed(NamedTuple):
-    """For each node, from the tree's origin, along the axes of the world."""
+class LinkFrames(NamedTuple):
+    """For each node, from the articulation's origin, along the axes of the world."""
 
     pose: Pose  # of its link
     center: Vec  # m, of that link's mass
@@ -53,11 +53,11 @@ def _joined(follows: Scalar, before: Pose, pose: Pose) -> Pose:
     return select(follows, before.then(pose), pose)
 
 
-def _placed(kind: Scalar, pose: Pose, frame: Pose, center: Vec) -> Placed:
+def _placed(kind: Scalar, pose: Pose, frame: Pose, center: Vec) -> LinkFrames:
     pose, free = pose._replace(orientation=unit(pose.orientation)), kind == JointKind.FREE
     center, joint = pose.position + rotate(pose.orientation, center), pose.then(frame)
     axes = rotation_matrix(select(free, vec(1.0, 0.0, 0.0, 0.0), joint.orientation)).T
-    return Placed(pose, center, select(free, center, joint.position), axes)
+    return LinkFrames(pose, center, select(free, center, joint.position), axes)
 
 
 def _moved(kind: Scalar, position: Vec, travel: Vec) -> Vec:
@@ -78,12 +78,12 @@ def as_motions(twists: Array, centers: Vec) -> Array:
 class Skeleton(NamedTuple):
     """The rows of `Trees`, and those of `Joints` for their nodes, with zeros for nodes that they lack."""
 
-    tree: Any
+    articulation: Any
     joint: Any
 
     @property
-    def freedoms(self) -> int:
-        return self.tree.coupling.shape[-1]
+    def dofs(self) -> int:
+        return self.articulation.coupling.shape[-1]
 
     @property
     def dtype(self) -> Any:
@@ -92,76 +92,79 @@ class Skeleton(NamedTuple):
     @property
     def nodes(self) -> Array:
         """Of the degrees of freedom."""
-        return self.tree.coordinates[:, : self.freedoms] // AXES
+        return self.articulation.coordinates[:, : self.dofs] // AXES
 
     def by_node(self, values: Array) -> Array:
-        """From (tree, freedom) to (tree, node, 6)."""
-        trees, nodes = self.tree.above.shape
-        places = self.tree.coordinates[:, : self.freedoms]
+        """From (articulation, freedom) to (articulation, node, 6)."""
+        articulations, nodes = self.articulation.above.shape
+        places = self.articulation.coordinates[:, : self.dofs]
         places = jnp.where(places < 0, nodes * AXES, places)
-        table = jnp.zeros((trees, nodes * AXES), values.dtype).at[arange(trees)[:, None], places]
-        return table.add(values, mode="drop").reshape(trees, nodes, AXES)[..., :DERIVED]
+        table = jnp.zeros((articulations, nodes * AXES), values.dtype).at[arange(articulations)[:, None], places]
+        return table.add(values, mode="drop").reshape(articulations, nodes, AXES)[..., :DERIVED]
 
-    def by_freedom(self, values: Array) -> Array:
+    def by_dof(self, values: Array) -> Array:
         """The inverse of `by_node`."""
         padded = jnp.pad(values, ((0, 0), (0, 0), (0, 1))).reshape(len(values), -1)
-        return picked(padded, self.tree.coordinates[:, : self.freedoms])
+        return picked(padded, self.articulation.coordinates[:, : self.dofs])
 
     def downwards(self, values: Array) -> Array:
         """For each node, the sum over those that move it."""
-        return contract("tkm,tmc->tkc", self.tree.ancestry.astype(self.dtype), values)
+        return contract("tkm,tmc->tkc", self.articulation.ancestry.astype(self.dtype), values)
 
     def upwards(self, values: Array) -> Array:
         """For each node, the sum over those that it moves."""
-        return contract("tkm,tkc->tmc", self.tree.ancestry.astype(self.dtype), values)
+        return contract("tkm,tkc->tmc", self.articulation.ancestry.astype(self.dtype), values)
 
     def moved(self, position: Array, travel: Array) -> Array:
         both = (columns(self.by_node(x)) for x in (position, travel))
-        return self.by_freedom(stacked(fused(_moved, self.joint.kind, *both)))
+        return self.by_dof(stacked(fused(_moved, self.joint.kind, *both)))
 
     def origin(self, bases: Array) -> Array:
-        """A point near each tree, so that float32 works far from the world's. `bases` are the positions of those."""
+        """A point near each articulation, so that float32 works far from the world's. `bases` are the positions of those."""
         on_world = (self.joint.bodies[:, :1, :1] < 0) & (self.joint.kind[:, :1, None] != JointKind.FREE)
         return jnp.where(on_world, self.joint.frames[:, :1, 0, :3], bases[:, :1])
 
-    def placed(self, position: Array, bases: Pose, centers: Array) -> Placed:
+    def placed(self, position: Array, bases: Pose, centers: Array) -> LinkFrames:
         """Each round doubles the length of chain that a pose covers."""
-        above, frames = self.tree.above, (pose_of(self.joint.frames[:, :, 0]), pose_of(self.joint.frames[:, :, 1]))
+        above, frames = (
+            self.articulation.above,
+            (pose_of(self.joint.frames[:, :, 0]), pose_of(self.joint.frames[:, :, 1])),
+        )
         pose = fused(_across, above < 0, bases, frames, columns(self.by_node(position)))
         for _ in range((above.shape[1] - 1).bit_length()):
             pose = fused(_joined, above >= 0, pose_of(picked(packed(pose), above)), pose)
             above = picked(above + 1, above) - 1
         return fused(_placed, self.joint.kind, pose, frames[1], columns(centers))
 
-    def motions(self, placed: Placed) -> Array:
-        """(tree, freedom, 6), at unit speed."""
+    def motions(self, placed: LinkFrames) -> Array:
+        """(articulation, freedom, 6), at unit speed."""
         turns = [vec(*cross(placed.anchor, axis), *axis) for axis in placed.frame]
         slides = [vec(*axis, *0 * axis) for axis in placed.frame]
         every = jnp.stack([stacked(x) for x in (*slides, *turns, 0 * turns[0])], 2)
-        return picked(every.reshape(len(every), -1, 6), self.tree.coordinates[:, : self.freedoms])
+        return picked(every.reshape(len(every), -1, 6), self.articulation.coordinates[:, : self.dofs])
 
     def own_motions(self, motions: Array, velocity: Array) -> Array:
         """What each node adds to the motion of the one before."""
-        owns = self.nodes[:, None] == arange(self.tree.above.shape[1])[None, :, None]
+        owns = self.nodes[:, None] == arange(self.articulation.above.shape[1])[None, :, None]
         return contract("tkn,tnc->tkc", owns.astype(self.dtype), motions * velocity[..., None])
 
-    def twists(self, placed: Placed, own_motions: Array) -> Array:
+    def twists(self, placed: LinkFrames, own_motions: Array) -> Array:
         return stacked(shifted(columns(self.downwards(own_motions)), placed.center))
 
     def derived(self, position: Array) -> tuple[Array, Array]:
         """The positions of all coordinates, and the derivative of the derived ones in the others."""
-        tree = self.tree
-        if not tree.curved.shape[1]:
-            return position, tree.coupling
-        origin, a, b, c, d, e = columns(tree.curve)
-        x = picked(position, tree.curved) - origin
-        length = times(tree.coupling, position) - (a + x * (b + x * (c + x * (d + x * e))))
+        articulation = self.articulation
+        if not articulation.curved.shape[1]:
+            return position, articulation.coupling
+        origin, a, b, c, d, e = columns(articulation.curve)
+        x = picked(position, articulation.curved) - origin
+        length = times(articulation.coupling, position) - (a + x * (b + x * (c + x * (d + x * e))))
         slope = b + x * (2 * c + x * (3 * d + x * 4 * e))
-        rates = tree.coupling - select(
-            tree.curved[..., None] == arange(self.freedoms)[None, None], slope[..., None], 0.0
+        rates = articulation.coupling - select(
+            articulation.curved[..., None] == arange(self.dofs)[None, None], slope[..., None], 0.0
         )
 
-        balls = tree.coordinates[:, self.freedoms :] // AXES
+        balls = articulation.coordinates[:, self.dofs :] // AXES
         angle = picked(norm(columns(self.by_node(position)[..., 3:])), balls)
         own = (balls[..., None] == self.nodes[:, None]) & (balls >= 0)[..., None]
         tilt = select(own, position[:, None] * reciprocal(angle)[..., None], 0.0)
@@ -173,10 +176,10 @@ def with_derived(rates: Array, values: Array) -> Array:
     return jnp.concatenate([values, times(rates, values)], 1)
 
 
-def on_freedoms(rates: Array, impulses: Array) -> Array:
+def on_dofs(rates: Array, impulses: Array) -> Array:
     """The transpose of `with_derived`."""
-    freedoms = rates.shape[-1]
-    return impulses[:, :freedoms] + contract("txn,tx->tn", rates, impulses[:, freedoms:])
+    dofs = rates.shape[-1]
+    return impulses[:, :dofs] + contract("txn,tx->tn", rates, impulses[:, dofs:])
 
 
 def bases_of(above: Array, kind: Array, bodies: Array) -> Array:

@@ -10,24 +10,34 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxsleep._batch import each_world
-from jaxsleep._collision.placing import SHAPE, Part
-from jaxsleep._edits.arguments import RULES, VECTOR, Reader, Rule, Values, is_traced
-from jaxsleep._edits.handles import Body, look_up, select_bodies
-from jaxsleep._edits.shapes import completed, read_shape
+from jaxsleep._base.rules import VECTOR, Rule
+from jaxsleep._collision.collider_poses import SHAPE, PosedShape
+from jaxsleep._edits.shape_rows import completed, read_shape
 from jaxsleep._edits.wake import slots_mask
 from jaxsleep._geometry.assets import Assets
-from jaxsleep._geometry.hierarchy import rows_of
+from jaxsleep._geometry.bvh import rows_of
 from jaxsleep._geometry.kinds import is_scenery
-from jaxsleep._geometry.rays import Ray
-from jaxsleep._math import Vec, finite, nonzero, select, stacked, unit, unstacked
-from jaxsleep._pool.access import NOWHERE, only, take
-from jaxsleep._pool.lists import arange
-from jaxsleep._queries.contact import tolerance_of
-from jaxsleep._queries.rays import Strike, first_along
-from jaxsleep._queries.sight import Filter, Shaped, View, collider_of, kinds_of, owner_of, placed, sight_of
-from jaxsleep._queries.sweeps import Throw, first_in_way, overlapping
-from jaxsleep._state import State, check_state, has_parts, with_user
+from jaxsleep._geometry.ray_intervals import Ray
+from jaxsleep._queries.closest_points import tolerance_of
+from jaxsleep._queries.query_world import (
+    Filter,
+    QueryView,
+    Shaped,
+    collider_of,
+    kinds_of,
+    owner_of,
+    placed,
+    query_world_of,
+)
+from jaxsleep._queries.ray_cast import RayHit, first_along
+from jaxsleep._queries.shape_cast import Throw, first_in_way, overlapping
+from jaxsleep._runtime.access import NOWHERE, only, take
+from jaxsleep._runtime.lists import arange
+from jaxsleep._runtime.math import Vec, finite, nonzero, select, stacked, unit, unstacked
+from jaxsleep._state.arguments import RULES, Reader, Values, is_traced
+from jaxsleep._state.batch import each_world
+from jaxsleep._state.handles import Body, look_up, select_bodies
+from jaxsleep._state.state import State, check_state, has_parts, with_user
 
 EVERY_LAYER = 2**32 - 1
 _FEW = 8  # excluded bodies that each question carries itself
@@ -64,12 +74,12 @@ def _run(request: _Request, state: State, given: Values, exclude: Body, sensors:
     def in_world(state: State) -> Any:
         slots = only(look_up(state, exclude)[0], exclude.index)
         few, count = len(slots) <= _FEW, math.prod(request.shape)
-        sight = sight_of(state, sensors, None if few else slots_mask(state.bodies, slots))
+        query_world = query_world_of(state, sensors, None if few else slots_mask(state.bodies, slots))
         listed = (
             jnp.pad(slots, (0, _FEW - len(slots)), constant_values=NOWHERE) if few else jnp.full(_FEW, NOWHERE, "int32")
         )
         wanted = Filter(given["collision_mask"], None, jnp.tile(listed[None], (count, 1)))
-        result = request.function(View(state, sight, request.kinds, request.assets), given, wanted)
+        result = request.function(QueryView(state, query_world, request.kinds, request.assets), given, wanted)
         return jax.tree.map(lambda x: x.reshape(request.shape + x.shape[1:]), result)
 
     return each_world(in_world, state)
@@ -123,7 +133,7 @@ def _ask(function: Any, what: str, state: State, exclude: Any, sensors: Any, **a
     return _run(_Request(function, lead, kinds, assets), with_user(state, None), given, excluded, sensors)
 
 
-def _hit(state: State, strike: Strike, limit: Array) -> Hit:
+def _hit(state: State, strike: RayHit, limit: Array) -> Hit:
     hit, body = strike.collider >= 0, owner_of(state, strike.collider)
     part = take(state.colliders.number, collider_of(state, strike.collider)) if has_parts(state) else 0 * body
     handle = Body(jnp.where(hit, body, -1), jnp.where(hit, take(state.bodies.generation, body), 0))
@@ -131,7 +141,7 @@ def _hit(state: State, strike: Strike, limit: Array) -> Hit:
     return Hit(hit, distance, stacked(strike.point), stacked(strike.normal), handle, jnp.where(hit, part, 0))
 
 
-def _cast_rays(view: View, given: Values, wanted: Filter) -> Hit:
+def _cast_rays(view: QueryView, given: Values, wanted: Filter) -> Hit:
     ray = Ray(unstacked(given["origin"]), unit(unstacked(given["direction"])))
     limit = jnp.where(finite(ray) & nonzero(ray.direction), given["max_distance"], -1)
     return _hit(view.state, first_along(view, ray, limit, wanted), given["max_distance"])
@@ -157,7 +167,7 @@ def cast_ray(
     return _ask(_cast_rays, "ray", state, exclude, sensors, **given)
 
 
-def _each_part(view: View, given: Values) -> tuple[Shaped, Array, Array]:
+def _each_part(view: QueryView, given: Values) -> tuple[Shaped, Array, Array]:
     """The parts of all shapes in one list, the question of each, and whether it counts."""
     parts, known = given.get("parts"), jnp.bool_(True)
     if parts is None:
@@ -168,12 +178,12 @@ def _each_part(view: View, given: Values) -> tuple[Shaped, Array, Array]:
         )
     parts = jax.tree.map(jnp.asarray, completed(parts))
     question = jnp.repeat(arange(len(parts["kind"])), parts["kind"].shape[1])
-    part = Part.of({name: unstacked(parts[name].reshape(-1, *parts[name].shape[2:])) for name in SHAPE})
+    part = PosedShape.of({name: unstacked(parts[name].reshape(-1, *parts[name].shape[2:])) for name in SHAPE})
     shaped = placed(part, *(unstacked(take(given[name], question)) for name in ("position", "orientation")))
     return shaped, question, (known & parts["used"] & ~is_scenery(parts["kind"])).ravel() & finite(shaped.pose)
 
 
-def _cast_shapes(view: View, given: Values, wanted: Filter) -> Hit:
+def _cast_shapes(view: QueryView, given: Values, wanted: Filter) -> Hit:
     (shaped, question, counts), limit = _each_part(view, given), given["max_distance"]
     direction, slack = unit(unstacked(take(given["direction"], question))), tolerance_of(shaped.solid)
     reach = jnp.where(counts & finite(direction) & nonzero(direction), take(limit, question), -1)
@@ -207,7 +217,7 @@ def cast_shape(
     return _ask(_cast_shapes, "cast", state, exclude, sensors, **given, direction=direction, max_distance=max_distance)
 
 
-def _overlap(view: View, given: Values, wanted: Filter) -> Array:
+def _overlap(view: QueryView, given: Values, wanted: Filter) -> Array:
     shaped, question, counts = _each_part(view, given)
     found = overlapping(view, shaped, rows_of(wanted, question)) & counts[:, None]
     return jnp.zeros((len(wanted.mask), found.shape[1]), bool).at[question].max(found)

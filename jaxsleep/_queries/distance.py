@@ -8,23 +8,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsleep._active import swapped
-from jaxsleep._batch import per_world
-from jaxsleep._constants import FAR
-from jaxsleep._edits.handles import Body, look_up, select_bodies
-from jaxsleep._geometry.distance import between_planes, signed_distance
-from jaxsleep._geometry.hierarchy import Items, keep_lowest, rows_of
-from jaxsleep._geometry.kinds import Geometry, bounding_radius, is_scenery, rank
+from jaxsleep._base.constants import FAR
+from jaxsleep._geometry.bvh import Items, keep_lowest, rows_of
+from jaxsleep._geometry.distance import CLOSED_FORM, between_planes, signed_distance
+from jaxsleep._geometry.gjk import Separation, least_overlap
+from jaxsleep._geometry.kinds import Kinds, bounding_radius, is_plane, is_scenery, rank
 from jaxsleep._geometry.nearest import nearest_piece
-from jaxsleep._geometry.separation import Separation, least_overlap
-from jaxsleep._geometry.support import Duo, Kinds, Solid
-from jaxsleep._math import Vec, columns, compose, conjugate, norm, rotation_matrix, select, unit, unrotate
-from jaxsleep._pool.access import combine, only, take, used
-from jaxsleep._pool.lanes import with_derivative
-from jaxsleep._pool.lists import arange, ceil_divide, count_up
-from jaxsleep._queries.contact import Closest, around, between, blank_closest, closest_of, moving, with_piece
-from jaxsleep._queries.sight import Chunk, Shaped, View, kinds_of, shapes_of, sight_of
-from jaxsleep._state import State, check_state, has_parts, has_soft
+from jaxsleep._geometry.support import ShapePair, Solid
+from jaxsleep._queries.closest_points import (
+    ClosestPoints,
+    around,
+    between,
+    blank_closest,
+    closest_of,
+    moving,
+    with_piece,
+)
+from jaxsleep._queries.query_world import Chunk, QueryView, Shaped, kinds_of, query_world_of, shapes_of
+from jaxsleep._runtime.access import combine, only, take, used
+from jaxsleep._runtime.lanes import with_derivative
+from jaxsleep._runtime.lists import arange, ceil_divide, count_up
+from jaxsleep._runtime.math import Vec, columns, compose, conjugate, norm, rotation_matrix, select, unit, unrotate
+from jaxsleep._state.active import swapped
+from jaxsleep._state.batch import per_world
+from jaxsleep._state.handles import Body, look_up, select_bodies
+from jaxsleep._state.state import State, check_state, has_parts, has_soft
 
 
 def _closed_form(state: State, slots: Array) -> Array:
@@ -47,7 +55,7 @@ def _closed_form(state: State, slots: Array) -> Array:
     return jax.vmap(of_pair)(slots)
 
 
-class _Found(NamedTuple):
+class _NearestParts(NamedTuple):
     gap: Array
     first: Array
     second: Array
@@ -55,62 +63,60 @@ class _Found(NamedTuple):
     at: Separation
 
 
-def _search(chunk: Chunk, question: tuple[Array, Array], _: Any) -> tuple[Array, Closest]:
-    """Goes through all pairs of parts of all lanes. The `order` of the sight lists the colliders by body."""
-    (starts, counts), kit, sight, width = question, chunk.kit, chunk.sight, len(chunk.world)
+def _search(chunk: Chunk, question: tuple[Array, Array], _: Any) -> tuple[Array, ClosestPoints]:
+    """Goes through all pairs of parts of all lanes. The `order` of the query_world lists the colliders by body."""
+    (starts, counts), geometry, query_world, width = question, chunk.geometry, chunk.query_world, len(chunk.world)
     pairs = jnp.where(used(chunk.world), counts[:, 0] * counts[:, 1], 0)
     ends = jnp.cumsum(pairs, dtype="int32")
 
-    def ask(piece: Solid, duo: Duo, live: Array, bound: Array) -> tuple[Array, Separation]:
-        found = least_overlap(kit, with_piece(duo, piece), live, bound)
+    def ask(piece: Solid, shapes: ShapePair, live: Array, bound: Array) -> tuple[Array, Separation]:
+        found = least_overlap(geometry, with_piece(shapes, piece), live, bound)
         return found.gap, found
 
-    def visit(k: Array, kept: _Found) -> _Found:
+    def visit(k: Array, kept: _NearestParts) -> _NearestParts:
         item = k * width + arange(width)
         lane = only(item < ends[-1], (item[:, None] >= ends[None]).sum(1, dtype="int32"))
         places = jnp.stack(jnp.divmod(item - take(ends - pairs, lane), take(counts[:, 1], lane)))
         offset = (take(chunk.world, lane) * chunk.colliders)[None]
-        rows = offset + take(sight.order, offset + take(starts, lane).T + places)
-        rows = swapped(rows, jnp.greater(*rank(take(sight.shapes.solid.kind, rows))))
-        duo, bound = kit.run(between, *(rows_of(sight.shapes, row) for row in rows)), take(kept.gap, lane)
-        radii = sum(bounding_radius(solid.kind, solid.size) for solid in duo[:2])
-        live = used(lane) & ~is_scenery(duo.second.kind) & (norm(duo.center) - radii < bound)
-        probe = functools.partial(around, duo.second, duo.center, duo.rotation)
-        found = nearest_piece(kit, duo.first, live, probe, bound, duo, ask)
-        return keep_lowest(Items(lane, lane, lane), _Found(found.score, rows[0], rows[1], *found[1:]), kept)
+        rows = offset + take(query_world.order, offset + take(starts, lane).T + places)
+        rows = swapped(rows, jnp.greater(*rank(take(query_world.shapes.solid.kind, rows))))
+        shapes, bound = geometry.run(between, *(rows_of(query_world.shapes, row) for row in rows)), take(kept.gap, lane)
+        radii = sum(bounding_radius(solid.kind, solid.size) for solid in shapes[:2])
+        live = used(lane) & ~is_scenery(shapes.second.kind) & (norm(shapes.center) - radii < bound)
+        probe = functools.partial(around, shapes.second, shapes.center, shapes.rotation)
+        found = nearest_piece(geometry, shapes.first, live, probe, bound, shapes, ask)
+        return keep_lowest(Items(lane, lane, lane), _NearestParts(found.score, rows[0], rows[1], *found[1:]), kept)
 
-    zero, nothing = jnp.zeros(width, sight.tree.boxes.dtype), jnp.full(width, -1, "int32")
-    blank = _Found(zero + FAR, nothing, nothing, nothing, Separation(zero, Vec([zero] * 3), Vec([zero] * 3)))
+    zero, nothing = jnp.zeros(width, query_world.bvh.boxes.dtype), jnp.full(width, -1, "int32")
+    blank = _NearestParts(zero + FAR, nothing, nothing, nothing, Separation(zero, Vec([zero] * 3), Vec([zero] * 3)))
     found = count_up(ceil_divide(ends[-1], width), visit, blank)
-    duo = kit.run(between, *(rows_of(sight.shapes, jnp.maximum(row, 0)) for row in found[1:3]))
-    return found.second % chunk.colliders, closest_of(chunk, duo, found.first, found.triangle, found.at)
+    shapes = geometry.run(between, *(rows_of(query_world.shapes, jnp.maximum(row, 0)) for row in found[1:3]))
+    return found.second % chunk.colliders, closest_of(chunk, shapes, found.first, found.triangle, found.at)
 
 
-def _exactly(kinds: Kinds, first: Shaped, second: Shaped, closest: Closest) -> Array:
+def _exactly(kinds: Kinds, first: Shaped, second: Shaped, closest: ClosestPoints) -> Array:
     return moving(kinds, between(kinds, first, second), closest)[0]
 
 
 def _by_search(state: State, slots: Array) -> Array:
-    sight, kinds = sight_of(state, sensors=True), kinds_of(state)
-    owner = only(sight.body >= 0, sight.body)
+    query_world, kinds = query_world_of(state, sensors=True), kinds_of(state)
+    owner = only(query_world.body >= 0, query_world.body)
     counts = combine("add", jnp.zeros(len(state.bodies.alive), "int32"), owner, 1)
-    view = View(state, sight._replace(order=jnp.argsort(owner).astype("int32")), kinds, state.static.assets)
+    view = QueryView(state, query_world._replace(order=jnp.argsort(owner).astype("int32")), kinds, state.static.assets)
     question = take(jnp.cumsum(counts, dtype="int32") - counts, slots), take(counts, slots)
     second, closest = view.ask(_search, question, (slots[:, 0], blank_closest(jnp.zeros(len(slots), state.dt.dtype))))
     pieces = view.piece(closest.collider, closest.triangle), shapes_of(state, second)
     gap = with_derivative(_exactly, (kinds,), closest.gap, *pieces, closest)
     # No search serves two pieces of scenery.
     a, b = (shapes_of(state, slot) for slot in slots.T)
-    duo, planes = between(kinds, a, b), (a.solid.kind == Geometry.PLANE) & (b.solid.kind == Geometry.PLANE)
-    otherwise = jnp.where(planes, between_planes(a.solid.size, b.solid.size, duo.rotation, duo.center), jnp.inf)
+    shapes, planes = between(kinds, a, b), is_plane(a.solid.kind) & is_plane(b.solid.kind)
+    otherwise = jnp.where(planes, between_planes(a.solid.size, b.solid.size, shapes.rotation, shapes.center), jnp.inf)
     return jnp.where(closest.collider >= 0, gap, otherwise)
 
 
 @per_world
 def _distance(state: State, a: Body, b: Body) -> Array:
-    simple = not (has_parts(state) or has_soft(state)) and all(
-        kind <= Geometry.SPHERE for kind in state.static.geometries
-    )
+    simple = not (has_parts(state) or has_soft(state)) and set(state.static.geometries) <= CLOSED_FORM
     gaps = (_closed_form if simple else _by_search)(state, jnp.stack([a.index, b.index], -1).reshape(-1, 2))
     return select(look_up(state, a)[0] & look_up(state, b)[0], gaps.reshape(a.index.shape), 0.0)
 

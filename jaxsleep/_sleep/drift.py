@@ -9,9 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import has_piece, holds, island_rows, pair_ends, swapped, world_of
-from jaxsleep._collision.materials import MIXES
-from jaxsleep._constants import (
+from jaxsleep._base.constants import (
     DRIFT_RATE,
     EARTH_GRAVITY,
     GRIP,
@@ -20,8 +18,10 @@ from jaxsleep._constants import (
     SWINGING_DRIFT,
     WEAKEST_GRAVITY,
 )
-from jaxsleep._flags import Contact, has
-from jaxsleep._math import (
+from jaxsleep._runtime.access import combine, only, put, take
+from jaxsleep._runtime.kernel import Groups
+from jaxsleep._runtime.lists import Rows
+from jaxsleep._runtime.math import (
     Scalar,
     Vec,
     clip,
@@ -38,12 +38,12 @@ from jaxsleep._math import (
     unit,
     vec,
 )
-from jaxsleep._pool.access import combine, only, put, take
-from jaxsleep._pool.kernel import Groups
-from jaxsleep._pool.lists import Rows
-from jaxsleep._pool.pool import Pool
-from jaxsleep._records import Load, Manifold, Material, Snapshot
-from jaxsleep._state import State
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._state.active import Active, has_end_in, holds, island_rows, pair_ends, swapped, world_of
+from jaxsleep._state.flags import PairFlag, has
+from jaxsleep._state.mixing import MIXES
+from jaxsleep._state.records import Load, Manifold, Material, Snapshot
+from jaxsleep._state.state import State
 
 _WEDGED = 3  # points that hold a body without slipping
 _SEATED = 2**16  # what so many count for if they are those of one face below it
@@ -79,7 +79,7 @@ def _support(mix: str, pair: Any, sides: Any) -> Groups:
     return {"lane": {"points": Vec(select(x & (points >= _WEDGED), _SEATED, points) for x in carried)}}
 
 
-def _allowed_drift(worlds: State, pool: Pool, pairs: Rows, mask: Array) -> Array:
+def _allowed_drift(worlds: State, pool: Pool, active: Active, mask: Array) -> Array:
     """For the bodies in a mask, in the units of `drift_of`. One that sits on a face moves only as its support does."""
     table = worlds.pairs
 
@@ -87,23 +87,23 @@ def _allowed_drift(worlds: State, pool: Pool, pairs: Rows, mask: Array) -> Array
         ends = swapped(pair_ends(pool, table.bodies, rows), take(table.flipped, rows))
         pair, sides = table.rows(rows, "warm", "manifold", "material"), worlds.bodies.rows(ends, "snapshot")
         own = pool.lanes(_support, worlds.static.friction_mix, pair=pair, sides=sides)["points"].T
-        if worlds.soft is not None:
-            own = jnp.where(has_piece(worlds, pool, rows)[None], _WEDGED, own)
-        return combine("add", points, only(has(take(table.flags, rows), Contact.TOUCHING)[None], ends), own)
+        for proxies in active.features.proxies(worlds):
+            own = jnp.where(has_end_in(worlds, pool, proxies, rows)[None], _WEDGED, own)
+        return combine("add", points, only(has(take(table.flags, rows), PairFlag.TOUCHING)[None], ends), own)
 
-    near = pairs.filter(lambda rows: holds(mask, pair_ends(pool, table.bodies, rows)).any(0))
+    near = active.pairs.filter(lambda rows: holds(mask, pair_ends(pool, table.bodies, rows)).any(0))
     points = near.fold(count, jnp.zeros(pool.size, "int32"))
-    if worlds.soft is not None:
-        points += worlds.soft.pieces.pinned.astype("int32") * _WEDGED
+    for pinned in active.features.pinned(worlds):
+        points += pinned.astype("int32") * _WEDGED
     return jnp.where(points >= _SEATED, jnp.inf, take(jnp.asarray(HELD_DRIFT, worlds.dt.dtype), points))
 
 
 def restart_drifters(
-    worlds: State, pool: Pool, pairs: Rows, drifters: Rows, drift: Array, carry: tuple[dict[str, Array], Array]
+    worlds: State, pool: Pool, active: Active, drifters: Rows, drift: Array, carry: tuple[dict[str, Array], Array]
 ) -> tuple[dict[str, Array], Array]:
     """One that went too far must stay where it is for half of the time. The carry is the timers and busy islands."""
     mask = drifters.fold(lambda rows, mask: put(mask, rows, True), jnp.zeros(pool.size, bool))
-    allowed = _allowed_drift(worlds, pool, pairs, mask)
+    allowed = _allowed_drift(worlds, pool, active, mask)
 
     def restart(rows: Array, carry: tuple[dict[str, Array], Array]) -> tuple[dict[str, Array], Array]:
         (tables, busy), most = carry, take(allowed, rows)

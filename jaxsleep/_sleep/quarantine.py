@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._active import Active
-from jaxsleep._flags import Health, Pending
-from jaxsleep._pool.lists import when
-from jaxsleep._pool.pool import Pool
+from jaxsleep._base.status import Status
+from jaxsleep._runtime.lists import when
+from jaxsleep._runtime.pool import Pool
 from jaxsleep._sleep.islands import whole_islands
-from jaxsleep._state import State, with_bodies, with_fault
-from jaxsleep._status import Status
+from jaxsleep._state.active import Active
+from jaxsleep._state.flags import Health, Pending
+from jaxsleep._state.state import State, with_bodies, with_fault
 
 
 def quarantine(worlds: State, pool: Pool, active: Active) -> State:

@@ -9,28 +9,28 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._active import holds, world_of
-from jaxsleep._flags import Pending
-from jaxsleep._graph.union_find import components
-from jaxsleep._math import columns, norm
-from jaxsleep._matter import CLUSTER
-from jaxsleep._pool.access import Span, only, put, take, used
-from jaxsleep._pool.lists import Rows, arange, when
-from jaxsleep._pool.pool import Pool
-from jaxsleep._soft.rows import Atlas
-from jaxsleep._soft.weights import weigh
-from jaxsleep._state import State, with_bodies, with_fault, with_soft
-from jaxsleep._status import Status
+from jaxsleep._base.status import Status
+from jaxsleep._runtime.access import Span, only, put, take, used
+from jaxsleep._runtime.graph.union_find import components
+from jaxsleep._runtime.lists import Rows, arange, when
+from jaxsleep._runtime.math import columns, norm
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._soft.indexing import IndexMap
+from jaxsleep._soft.masses import weigh
+from jaxsleep._state.active import holds, world_of
+from jaxsleep._state.flags import Pending
+from jaxsleep._state.soft import CLUSTER
+from jaxsleep._state.state import State, with_bodies, with_fault, with_soft
 
 Arrays = dict[str, Any]
 
 
-def _worst_edge(lattice: Arrays, members: Arrays, limit: Array) -> tuple[Array, Array]:
+def _worst_edge(fem_mesh: Arrays, members: Arrays, limit: Array) -> tuple[Array, Array]:
     """Of one soft body, with a row for each member: the member to split or -1, and the cells that then leave it.
 
     They are those beyond the plane across the edge. Failing that, the edge's own cell leaves alone.
     """
-    cells, real, position, rest = lattice["cells"], lattice["measure"] > 0, members["position"], members["rest"]
+    cells, real, position, rest = fem_mesh["cells"], fem_mesh["measure"] > 0, members["position"], members["rest"]
     counts = jnp.zeros(len(rest), "int32").at[cells].add(real[None].astype("int32"))
     ends = jnp.stack([cells[jnp.array(x)] for x in zip(*itertools.combinations(range(len(cells)), 2), strict=True)])
     now, before = (norm(columns(take(x, ends[1]) - take(x, ends[0]))) for x in (position, rest))
@@ -49,26 +49,26 @@ def _worst_edge(lattice: Arrays, members: Arrays, limit: Array) -> tuple[Array, 
     return jnp.where(strain.max() > limit, edge[side], -1), sides[side]
 
 
-def _split(lattice: Arrays, member: Array, new: Array, leaving: Array) -> Arrays:
-    cells, hinges, sides = lattice["cells"], lattice["hinges"], lattice["hinge_cells"]
+def _split(fem_mesh: Arrays, member: Array, new: Array, leaving: Array) -> Arrays:
+    cells, hinges, sides = fem_mesh["cells"], fem_mesh["hinges"], fem_mesh["hinge_cells"]
     had, left = take((cells == member).any(0), sides), take(leaving, sides)
     broken = had.all(0) & (left[0] != left[1])
     return {
         "cells": jnp.where(leaving[None] & (cells == member), new, cells),
         "hinges": jnp.where(left.any(0)[None] & (hinges == member), new, hinges),
-        "hinge_weights": jnp.where(broken[None], 0, lattice["hinge_weights"]),
+        "hinge_weights": jnp.where(broken[None], 0, fem_mesh["hinge_weights"]),
     }
 
 
-def _cut_off(lattice: Arrays, member: Array, new: Array) -> Array:
+def _cut_off(fem_mesh: Arrays, member: Array, new: Array) -> Array:
     """The members on the smaller side, if nothing joins these two any more."""
-    cells, size = lattice["cells"], len(lattice["members"])
-    edges = Rows.of(lattice["measure"] > 0, cells.shape[1])
+    cells, size = fem_mesh["cells"], len(fem_mesh["members"])
+    edges = Rows.of(fem_mesh["measure"] > 0, cells.shape[1])
 
     def ends(corner: int, rows: Array) -> Array:
         return only(used(rows)[None], take(cells.T, rows).T[jnp.array([0, corner])])
 
-    nodes = Rows.of(lattice["members"] >= 0, size)
+    nodes = Rows.of(fem_mesh["members"] >= 0, size)
     root = components(arange(size), nodes, [(edges, functools.partial(ends, i)) for i in range(1, len(cells))])
     a, b = root == root[member], root == root[new]
     return jnp.where(a.sum() < b.sum(), a, b) & (root[member] != root[new])
@@ -79,13 +79,16 @@ def _copied(tables: Arrays, source: Array, target: Array) -> Arrays:
 
 
 def _tear(pool: Pool, name: str, rows: Array, worlds: State) -> State:
-    """For a list of one row of a lattice."""
-    atlas, soft, (row,) = Atlas(worlds, pool), worlds.soft, rows
-    table, count = soft.lattices[name], atlas.per_world(soft.particles.soft)
-    lattice, world = table.rows(row, *table.tables()), world_of(row, atlas.per_world(table.soft))
-    number, own = atlas.follow(table.soft, row, soft.matter.mass), atlas.follow(table.members, row, soft.particles.soft)
+    """For a list of one row of a fem_mesh."""
+    index_map, soft, (row,) = IndexMap(worlds, pool), worlds.soft, rows
+    table, count = soft.fem_meshes[name], index_map.per_world(soft.particles.soft)
+    fem_mesh, world = table.rows(row, *table.tables()), world_of(row, index_map.per_world(table.soft))
+    number, own = (
+        index_map.follow(table.soft, row, soft.materials.mass),
+        index_map.follow(table.members, row, soft.particles.soft),
+    )
     member, leaving = _worst_edge(
-        lattice, soft.particles.rows(own, "position", "rest"), soft.matter.tear_strain[number]
+        fem_mesh, soft.particles.rows(own, "position", "rest"), soft.materials.tear_strain[number]
     )
 
     spare = take(soft.particles.soft, Span(world * count, count)) < 0
@@ -94,11 +97,11 @@ def _tear(pool: Pool, name: str, rows: Array, worlds: State) -> State:
         worlds, Status.BODY_OVERFLOW, (arange(pool.worlds) == world) & lacking, take(soft.particles.piece, own[member])
     )
     tears, new, added = (member >= 0) & ~lacking, used(own).sum(dtype="int32"), spare.argmax().astype("int32")
-    source, target, old = own[member], only(tears, world * count + added), lattice["members"][member]
-    changes = _split(lattice, member, new, leaving & tears)
-    changes["members"] = put(lattice["members"], only(tears, new), added)
-    lattice, own = lattice | changes, put(own, only(tears, new), target)
-    shares, rates = weigh(jnp, lattice)
+    source, target, old = own[member], only(tears, world * count + added), fem_mesh["members"][member]
+    changes = _split(fem_mesh, member, new, leaving & tears)
+    changes["members"] = put(fem_mesh["members"], only(tears, new), added)
+    fem_mesh, own = fem_mesh | changes, put(own, only(tears, new), target)
+    shares, rates = weigh(jnp, fem_mesh)
 
     particles = _copied(
         soft.particles.pick("position", "residual", "velocity", "rest", "soft", "piece"), source, target
@@ -107,28 +110,33 @@ def _tear(pool: Pool, name: str, rows: Array, worlds: State) -> State:
         "member": put(soft.particles.member, target, new),
         "share": put(soft.particles.share, only(tears, own), shares),
     }
-    faces = Span(world * atlas.per_world(soft.facets.cell), worlds.static.soft.faces)
+    faces = Span(world * index_map.per_world(soft.facets.cell), worlds.static.soft.faces)
     corners, cell = soft.facets.rows(faces, "particles", "cell").values()
     corners = jnp.where((corners == old) & (tears & take(leaving, cell))[:, None], added, corners)
-    clusters = soft.matter.clusters
+    clusters = soft.materials.clusters
     place = number * math.prod(clusters.shape[1:]) + worlds.static.soft.face_clusters * CLUSTER + new
-    matter = {
+    materials = {
         "clusters": put(clusters.ravel(), only(tears, place), worlds.static.soft.faces + added).reshape(clusters.shape)
     }
-    matter |= {
-        n: put(getattr(soft.matter, n), only(tears, number), x)
+    materials |= {
+        n: put(getattr(soft.materials, n), only(tears, number), x)
         for n, x in (("rates", rates), ("torn", jnp.stack([old, added])))
     }
 
     # Without a free slot, the two sides stay one node of the island graph.
     free = ~take(worlds.bodies.alive, world * pool.slots + arange(pool.slots))
-    parted = when(tears & free.any(), lambda _: _cut_off(lattice, member, new), jnp.zeros(len(own), bool))
+    parted = when(tears & free.any(), lambda _: _cut_off(fem_mesh, member, new), jnp.zeros(len(own), bool))
     slot, parent = free.argmax().astype("int32"), take(soft.particles.piece, source)
     particles["piece"] = put(particles["piece"], only(parted, own), slot)
-    lattices = soft.lattices | {name: table.replace(**{n: put(getattr(table, n), row, x) for n, x in changes.items()})}
-    worlds = worlds.replace(soft=soft.replace(lattices=lattices))
+    fem_meshes = soft.fem_meshes | {
+        name: table.replace(**{n: put(getattr(table, n), row, x) for n, x in changes.items()})
+    }
+    worlds = worlds.replace(soft=soft.replace(fem_meshes=fem_meshes))
     worlds = with_soft(
-        worlds, particles=particles, matter=matter, facets={"particles": put(soft.facets.particles, faces, corners)}
+        worlds,
+        particles=particles,
+        materials=materials,
+        facets={"particles": put(soft.facets.particles, faces, corners)},
     )
     return _with_piece(worlds, pool, world, parent, slot, parted.any())
 
@@ -143,29 +151,29 @@ def _with_piece(worlds: State, pool: Pool, world: Array, parent: Array, slot: Ar
     part = only(happens, world * pool.parts + slot)
     parts = _copied(colliders.tables(), world * pool.parts + parent, part)
     parts |= {"body": put(parts["body"], part, slot)} if "body" in parts else {}
-    worlds = with_soft(worlds, pieces=_copied(worlds.soft.pieces.tables(), source, target))
+    worlds = with_soft(worlds, proxies=_copied(worlds.soft.proxies.tables(), source, target))
     return with_bodies(worlds.replace(colliders=colliders.replace(**parts)), **new)
 
 
 def follow_tears(worlds: State, pool: Pool, torn: Array) -> State:
     """The part of `tear` that has derivatives: each new particle starts as the one that it was split from."""
     particles = worlds.soft.particles
-    source, target = Atlas(worlds, pool).follow(torn, arange(torn.shape[0]), particles.soft).T
+    source, target = IndexMap(worlds, pool).follow(torn, arange(torn.shape[0]), particles.soft).T
     return with_soft(worlds, particles=_copied(particles.pick("position", "velocity"), source, target))
 
 
 def tear(original: State, pool: Pool, moving: Array) -> State:
     """Once, at most, for each soft body that moved."""
     worlds = lax.stop_gradient(original)
-    atlas = Atlas(worlds, pool)
-    chosen = atlas.having(moving) & (worlds.soft.matter.tear_strain < jnp.inf)
-    for name, lattice in worlds.soft.lattices.items():
-        listed = Rows.of(holds(chosen, atlas.follow(lattice.soft, arange(lattice.soft.shape[0]), chosen)), 1)
+    index_map = IndexMap(worlds, pool)
+    chosen = index_map.having(moving) & (worlds.soft.materials.tear_strain < jnp.inf)
+    for name, fem_mesh in worlds.soft.fem_meshes.items():
+        listed = Rows.of(holds(chosen, index_map.follow(fem_mesh.soft, arange(fem_mesh.soft.shape[0]), chosen)), 1)
 
         def is_strained(rows: Array, name: str = name, worlds: State = worlds) -> Array:
-            soft, table = worlds.soft, worlds.soft.lattices[name]
-            own = soft.particles.rows(atlas.follow(table.members, rows[0], soft.particles.soft), "position", "rest")
-            limit = take(soft.matter.tear_strain, atlas.follow(table.soft, rows[0], chosen))
+            soft, table = worlds.soft, worlds.soft.fem_meshes[name]
+            own = soft.particles.rows(index_map.follow(table.members, rows[0], soft.particles.soft), "position", "rest")
+            limit = take(soft.materials.tear_strain, index_map.follow(table.soft, rows[0], chosen))
             return (_worst_edge(table.rows(rows[0], "cells", "measure"), own, limit)[0] >= 0)[None]
 
         worlds = listed.filter(is_strained).fold(functools.partial(_tear, pool, name), worlds)
@@ -175,4 +183,4 @@ def tear(original: State, pool: Pool, moving: Array) -> State:
     def with_derivative(new: Array, old: Array) -> Array:
         return new + (old - lax.stop_gradient(old)) if jnp.issubdtype(new.dtype, jnp.floating) else new
 
-    return jax.tree.map(with_derivative, worlds, follow_tears(original, pool, worlds.soft.matter.torn))
+    return jax.tree.map(with_derivative, worlds, follow_tears(original, pool, worlds.soft.materials.torn))

@@ -5,20 +5,22 @@ solver tells how much kinetic energy each body gained beyond the work of its for
 have gained in all, their velocities are scaled back. Joints, soft bodies and moving obstacles do work, and are exempt.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import Active, bonds, has_piece, holds, pair_ends
-from jaxsleep._graph.union_find import components
-from jaxsleep._math import columns, dot, maximum, nonzero, ratio, root, select, symmetric, unrotate, vec
-from jaxsleep._pool.access import add, only, put, take, used
-from jaxsleep._pool.kernel import Groups
-from jaxsleep._pool.lists import Rows, arange, when
-from jaxsleep._pool.pool import Pool
-from jaxsleep._records import Material
-from jaxsleep._state import State, with_bodies
+from jaxsleep._runtime.access import add, only, put, take, used
+from jaxsleep._runtime.graph.union_find import components
+from jaxsleep._runtime.kernel import Groups
+from jaxsleep._runtime.lists import Rows, arange, when
+from jaxsleep._runtime.math import columns, dot, maximum, nonzero, ratio, root, select, symmetric, unrotate, vec
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._state.active import Active, has_end_in, holds, pair_ends, with_ends
+from jaxsleep._state.records import Material
+from jaxsleep._state.state import State, with_bodies
 
 
 def _terms(body: Any) -> Groups:
@@ -50,13 +52,17 @@ def _exempt(worlds: State, pool: Pool, active: Active, solved: Rows) -> tuple[Ar
         return put(masks[0], only(driven[None], ends), True), put(masks[1], only(fixed.any(0)[None], ends), True)
 
     driven, grounded = solved.fold(mark, (jnp.zeros(pool.size, bool), jnp.zeros(pool.size, bool)))
-    others = bonds(worlds, pool, active.joints, active.ties)
-    if worlds.soft is not None:
-        soft = active.pairs.filter(lambda rows: has_piece(worlds, pool, rows))
-        others.append((soft, lambda rows: pair_ends(pool, pairs.bodies, rows)))
-        driven |= worlds.soft.pieces.soft >= 0
+    others = with_ends(worlds, pool, active.edges)
+    for proxies in active.features.proxies(worlds):
+        listed = active.pairs.filter(functools.partial(has_end_in, worlds, pool, proxies))
+        others.append((listed, functools.partial(pair_ends, pool, pairs.bodies)))
+        driven |= proxies
+
+    def mark_ends(ends_of: Callable[[Array], Array], rows: Array, mask: Array) -> Array:
+        return put(mask, ends_of(rows), True)
+
     for listed, ends_of in others:
-        driven = listed.fold(lambda rows, mask, ends_of=ends_of: put(mask, ends_of(rows), True), driven)  # type: ignore[misc]
+        driven = listed.fold(functools.partial(mark_ends, ends_of), driven)
     return driven, grounded
 
 

@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._active import holds, island_rows, pair_ends, part_ends, swapped, world_of
-from jaxsleep._constants import COLOURS, FIRM_SWEEPS, IMPACT_WAVES
-from jaxsleep._pool.access import Block, Span, only, put, scratch, take, used
-from jaxsleep._pool.kernel import Kernel
-from jaxsleep._pool.lists import count_up
-from jaxsleep._pool.loop import Pass, Visit
-from jaxsleep._pool.pool import Pool
+from jaxsleep._base.constants import COLOURS, FIRM_SWEEPS, IMPACT_WAVES
+from jaxsleep._runtime.access import Block, Span, only, put, scratch, take, used
+from jaxsleep._runtime.kernel import Kernel
+from jaxsleep._runtime.lists import count_up
+from jaxsleep._runtime.loop import Pass, Visit
+from jaxsleep._runtime.math import any_of
+from jaxsleep._runtime.pool import Pool
 from jaxsleep._solver.schedule import Schedule
-from jaxsleep._state import Pairs, State, pair_capacity
+from jaxsleep._state.active import holds, island_rows, pair_ends, part_ends, swapped, world_of
+from jaxsleep._state.state import Pairs, State, pair_capacity
 
 
 def _ends(pool: Pool, columns: dict[str, Array], rows: Array) -> Array:
@@ -21,8 +22,8 @@ def _ends(pool: Pool, columns: dict[str, Array], rows: Array) -> Array:
     return swapped(pair_ends(pool, columns["bodies"], rows), take(columns["flipped"], rows))
 
 
-def _is_jointed(jointed: Array | None, bodies: Array) -> Array:
-    return jnp.zeros(bodies.shape, bool) if jointed is None else holds(jointed, bodies)
+def _is_jointed(jointed: tuple[Array, ...], bodies: Array) -> Array:
+    return any_of(holds(mask, bodies) for mask in jointed) if jointed else jnp.zeros(bodies.shape, bool)
 
 
 class Passes(NamedTuple):
@@ -33,7 +34,7 @@ class Passes(NamedTuple):
     schedule: Schedule
     seats: Array  # (chunk, 2, lane), the solver's rows of each pair's bodies
     islands: Array  # (chunk, lane), in the chunks with impacts; nowhere for a pair between two islands
-    jointed: Array | None = None  # (body,)
+    jointed: tuple[Array, ...] = ()  # masks of the bodies that cannot move by themselves
 
     @classmethod
     def of(cls, worlds: State, pool: Pool, schedule: Schedule) -> "Passes":

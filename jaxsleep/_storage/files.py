@@ -17,25 +17,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsleep._assemble import assemble
-from jaxsleep._collision.materials import MIXES
-from jaxsleep._config import Hooks, Sleep, read_hooks
-from jaxsleep._devices import gathered
-from jaxsleep._edits.arguments import check_concrete
-from jaxsleep._edits.rows import blank_colliders, blank_rows
-from jaxsleep._edits.shapes import completed
+from jaxsleep._base.config import Hooks, Sleep, read_hooks
+from jaxsleep._base.status import FormatError
+from jaxsleep._edits.body_rows import blank_colliders, blank_rows
+from jaxsleep._edits.shape_rows import completed
 from jaxsleep._geometry.assets import Assets
-from jaxsleep._geometry.kinds import Geometry
-from jaxsleep._geometry.shapes import checked_asset
-from jaxsleep._math import wide_floats
-from jaxsleep._matter import LATTICES, Outline, Softness
-from jaxsleep._rig import Sites
-from jaxsleep._rigging.layout import Sizes, blank_rig
-from jaxsleep._state import State, Static, batch_shape, check_state, has_parts, pair_capacity, with_user
-from jaxsleep._status import FormatError
+from jaxsleep._geometry.kinds import ALL_KINDS, SHAPE_TYPES, has_asset
+from jaxsleep._geometry.shapes.polytopes import checked_asset
+from jaxsleep._runtime.math import wide_floats
+from jaxsleep._scene.joints.layout import Sizes, blank_multibody
+from jaxsleep._scene.make_state import assemble
+from jaxsleep._scene.soft.layout import blank_soft
+from jaxsleep._state.arguments import check_concrete
+from jaxsleep._state.devices import gathered
+from jaxsleep._state.joints import Sites
+from jaxsleep._state.mixing import MIXES
+from jaxsleep._state.soft import FEM_DIMENSIONS, SoftSizes, SoftStatic
+from jaxsleep._state.state import State, Static, batch_shape, check_state, has_parts, pair_capacity, with_user
 from jaxsleep._storage.migrations import migrated
 from jaxsleep._storage.user import NeedsExample, describe_user, restore_user
-from jaxsleep._weaving.layout import blank_soft
 
 FORMAT = "jaxsleep state"
 VERSION = 5
@@ -61,13 +61,13 @@ _DAMAGE = (
 _CACHES = (
     "pairs.",
     "backlog",
-    "tree.",
+    "bvh.",
     "bodies.snapshot",
     "bodies.pending",
     "ledger.pairs",
     "ledger.backlog",
     "ledger.pair_reach",
-    "ledger.tree_moves",
+    "ledger.bvh_moves",
 )
 
 
@@ -78,12 +78,12 @@ _WITNESSES = {
     "cache/pairs.flags.npy": "pairs",
     "data/shapes.kind.npy": "shapes shape_parts",
 }
-_RIG_WITNESSES = {
-    "data/rig.joints.kind.npy": "joints",
-    "data/rig.trees.ancestry.npy": "trees nodes nodes",
-    "data/rig.trees.coupling.npy": "trees derived freedoms",
-    "data/rig.paths.joints.npy": "paths places",
-    "data/rig.links.shuns.npy": "slots shuns",
+_MULTIBODY_WITNESSES = {
+    "data/multibody.joints.kind.npy": "joints",
+    "data/multibody.articulations.ancestry.npy": "articulations nodes nodes",
+    "data/multibody.articulations.coupling.npy": "articulations derived dofs",
+    "data/multibody.chains.joints.npy": "chains places",
+    "data/multibody.links.exclusions.npy": "slots exclusions",
 }
 
 
@@ -141,7 +141,7 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         "parts": has_parts(state),
         "shapes": state.shapes["kind"].shape[-2],
         "shape_parts": state.shapes["kind"].shape[-1],
-        "rig": None if state.rig is None else Sizes.of(state.rig)._asdict(),
+        "multibody": None if state.multibody is None else Sizes.of(state.multibody)._asdict(),
         "sites": 0 if state.sites is None else state.sites.body.shape[-1],
         "particles": state.particles.alive.shape[-1],
         "static": vars(static) | {"assets": [asset.kind for asset in static.assets.items], "hooks": static.hooks.names},
@@ -207,24 +207,24 @@ def _read_header(archive: zipfile.ZipFile) -> dict[str, Any]:
     return header
 
 
-def _softness(header: dict[str, Any]) -> Softness:
+def _soft_static(header: dict[str, Any]) -> SoftStatic:
     bodies, tears, meets = header["static"]["soft"]
-    return Softness(tuple(Outline(*map(int, body)) for body in bodies), bool(tears), bool(meets))
+    return SoftStatic(tuple(SoftSizes(*map(int, body)) for body in bodies), bool(tears), bool(meets))
 
 
 def _check_soft(header: dict[str, Any], member: Any) -> None:
     """Like the witnesses, for sizes that follow from those of the soft bodies."""
-    soft, count = _softness(header), header["particles"]
+    soft, count = _soft_static(header), header["particles"]
     spare = count - sum(body.vertices for body in soft.bodies)
     sizes: dict[str, tuple[int, ...]] = {"facets.cell": (soft.faces + count,)}
-    for name, dimension in LATTICES.items():
+    for name, dimension in FEM_DIMENSIONS.items():
         if own := [body for body in soft.bodies if body.dimension == dimension]:
             _, _, vertices, cells, hinges, _ = np.max(own, 0).tolist()
             sizes |= {
-                f"lattices.{name}.members": (len(own), vertices + spare),
-                f"lattices.{name}.measure": (len(own), cells),
+                f"fem_meshes.{name}.members": (len(own), vertices + spare),
+                f"fem_meshes.{name}.measure": (len(own), cells),
             }
-            sizes |= {f"lattices.{name}.hinge_cells": (len(own), 2, hinges)}
+            sizes |= {f"fem_meshes.{name}.hinge_cells": (len(own), 2, hinges)}
     sound = spare >= 0 and all(min(x) >= 0 and x.slot < header["slots"] and 1 <= x.dimension <= 3 for x in soft.bodies)
     if not sound or any(member(f"data/soft.{name}.npy").shape[-len(shape) :] != shape for name, shape in sizes.items()):
         raise FormatError("it is damaged: its soft bodies do not match its header")
@@ -233,7 +233,7 @@ def _check_soft(header: dict[str, Any], member: Any) -> None:
 def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
     """One world with the shapes and types that the file must have."""
     dtype, settings = {"float32": np.float32, "float64": np.float64}[header["dtype"]], header["static"]
-    parts, sizes, sites = bool(header["parts"]), header["rig"] and Sizes(**header["rig"]), header["sites"]
+    parts, sizes, sites = bool(header["parts"]), header["multibody"] and Sizes(**header["multibody"]), header["sites"]
     counts = {"names": header["slots"], "joint_names": sizes.joints if sizes else 0, "site_names": sites}
     names: Any = {key: tuple((str(name), int(row)) for name, row in settings[key]) for key in counts}
     geometries = tuple(settings["geometries"])
@@ -244,16 +244,16 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
         assets=assets,
         hooks=hooks,
         frictionless=bool(settings["frictionless"]),
-        soft=_softness(header),
+        soft=_soft_static(header),
         **names,
     )
-    known = static.friction_mix in MIXES and set(geometries) <= set(range(len(Geometry.NAMES)))
+    known = static.friction_mix in MIXES and set(geometries) <= set(ALL_KINDS)
     if (
         not known
         or static.substeps < 1
         or header["version"] < 1
         or not all(0 <= row < count for key, count in counts.items() for _, row in names[key])
-        or {kind for kind in geometries if kind >= Geometry.HULL} != {asset.kind for asset in assets.items}
+        or set(filter(has_asset, geometries)) != {asset.kind for asset in assets.items}
         or not (header["colliders"] >= header["slots"] if parts else header["colliders"] == header["slots"])
     ):
         raise FormatError("it is damaged: its settings are out of range")
@@ -269,7 +269,7 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
         sleep=Sleep(enabled=np.True_, linear=zero, angular=zero, time=zero),
         shapes=completed(shapes) if parts else shapes,
         static=static,
-        rig=blank_rig(sizes, header["slots"], dtype) if sizes else None,
+        multibody=blank_multibody(sizes, header["slots"], dtype) if sizes else None,
         soft=blank_soft(static.soft, header["particles"], header["slots"], dtype) if static.soft.bodies else None,
         sites=Sites(*(np.zeros(*x) for x in ((sites, "int32"), ((sites, 7), dtype)))) if sites else None,  # type: ignore[arg-type]
     )
@@ -278,21 +278,21 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
 def _read(archive: zipfile.ZipFile, hooks: Hooks | None, user_like: Any) -> State:
     header, member = migrated(_read_header(archive), functools.partial(_read_array, archive))
     witnesses = _WITNESSES | ({"data/sites.body.npy": "sites"} if header["sites"] else {})
-    for name, counts in (witnesses | (_RIG_WITNESSES if header["rig"] else {})).items():
-        shape = tuple((header | (header["rig"] or {}))[count] for count in counts.split())
+    for name, counts in (witnesses | (_MULTIBODY_WITNESSES if header["multibody"] else {})).items():
+        shape = tuple((header | (header["multibody"] or {}))[count] for count in counts.split())
         if member(name).shape[-len(shape) :] != shape or math.prod(shape) > min(member(name).size, MOST_BYTES // 128):
             raise FormatError(f"it is damaged: {name} does not match its header")
-    if _softness(header).bodies:
+    if _soft_static(header).bodies:
         _check_soft(header, member)
     if hooks is None and (lacking := header["static"]["hooks"]):
         raise _NeedsHooks(" and ".join(map(str, lacking)))
     kinds = enumerate(header["static"]["assets"])
-    assets = Assets(tuple(checked_asset(kind, *map(member, _asset_members(i))) for i, kind in kinds))
+    assets = Assets(tuple(checked_asset(SHAPE_TYPES[kind], *map(member, _asset_members(i))) for i, kind in kinds))
 
     def read(path: Any, like: Any) -> Any:
         name, shape = _member(path), (*header["worlds"], *like.shape)
         gains_hooks = name == "cache/pairs.material.npy" and name not in archive.namelist()
-        if gains_hooks or name.removesuffix(".npy") in header.get("blank", ()):
+        if gains_hooks or name.removesuffix(".npy") in header["blank"]:
             return jnp.broadcast_to(like, shape)
         array = member(name)
         if array.shape != shape or array.dtype != like.dtype:

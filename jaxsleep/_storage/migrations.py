@@ -1,18 +1,37 @@
 """Presents a file of an earlier format version as one of the present version."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxsleep._collision.filters import CONVEX, DYNAMIC, MOVABLE
-from jaxsleep._collision.materials import RESISTANCES
-from jaxsleep._flags import Kind
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._geometry.mass import shape_mass
+from jaxsleep._state.bodies import BODY_COLUMNS, COLLIDER_COLUMNS
+from jaxsleep._state.flags import Kind
 
 Header = dict[str, Any]
 Members = Callable[[str], np.ndarray]
+
+# The names that tables, columns and sizes had up to version 4.
+_NAMES_IN_VERSION_4 = {
+    "bvh": "tree",
+    "bvh_moves": "tree_moves",
+    "multibody": "rig",
+    "articulations": "trees",
+    "articulation": "tree",
+    "chains": "paths",
+    "dofs": "freedoms",
+    "drive": "law",
+    "exclusions": "shuns",
+    "exclusion": "shun",
+    "materials": "matter",
+    "fem_meshes": "lattices",
+    "contacts": "touches",
+    "proxies": "pieces",
+}
 
 
 def _from_version_1(header: Header, read: Members) -> tuple[Header, Members]:
@@ -23,12 +42,7 @@ def _from_version_1(header: Header, read: Members) -> tuple[Header, Members]:
     role += MOVABLE * (read("data/bodies.kind.npy") != Kind.STATIC)
     new = {
         "data/bodies.volume": shape_mass(np, kinds, sizes).volume,
-        "data/bodies.ccd": np.zeros(kinds.shape, bool),
-        "data/bodies.character": np.full((*kinds.shape, 2), -1, sizes.dtype),
         "data/bodies.was_awake": read("data/bodies.awake.npy").astype("uint8") * 3,
-        "data/colliders.sensor": np.zeros(kinds.shape, bool),
-        "data/colliders.collision_layer": everything & 1,
-        "data/colliders.collision_mask": everything,
         "data/shapes.kind": read("data/shapes.kind.npy")[..., None],
         "data/shapes.size": read("data/shapes.size.npy")[..., None, :],
         "data/ledger.eventful": np.zeros(kinds.shape[:-1], bool),
@@ -56,10 +70,8 @@ def _from_version_3(header: Header, read: Members) -> tuple[Header, Members]:
 
 
 def _from_version_4(header: Header, read: Members) -> tuple[Header, Members]:
-    """It had no backlog, rolling friction, firmness or drift. `blank` lists what starts as in a new state."""
+    """Version 4 had no backlog, rolling torques or firmness, and other names for some tables."""
     blank = ["cache/backlog", "cache/ledger.backlog", "cache/pairs.torque", "cache/pairs.firmness"]
-    blank += ["data/bodies.quiet_travel", "data/bodies.last_drift"]
-    blank += [f"data/{x}{name}" for x in ("colliders.", "shapes.", "shapes.own_") for name in RESISTANCES]
     count = header["colliders"]
     default = max(1, min(count * (count - 1) // 2, 14 * count))
     chosen = header["pairs"] - default not in (0, 5 * count, 10 * count)  # with no mesh, one, or more
@@ -67,15 +79,25 @@ def _from_version_4(header: Header, read: Members) -> tuple[Header, Members]:
     def member(name: str) -> np.ndarray:
         if name == "data/ledger.chosen.npy":
             return np.full(read("data/steps.npy").shape, chosen)
-        array = read(name)
+        array = read(re.sub(r"\w+", lambda word: _NAMES_IN_VERSION_4.get(word[0], word[0]), name))
         if name == "cache/pairs.manifold.npy":  # its points had one radius
             return array[..., np.r_[:16, 16, 16, 16, 16:21]]
         return np.concatenate([array, 0 * array[..., :2]], -1) if name == "cache/pairs.material.npy" else array
 
-    return header | {"blank": blank}, member
+    renamed = {old: new for new, old in _NAMES_IN_VERSION_4.items()}
+    sizes = header["rig"] and {renamed.get(name, name): size for name, size in header["rig"].items()}
+    return header | {"multibody": sizes, "blank": header["blank"] + blank}, member
+
+
+def _later_columns(version: int) -> list[str]:
+    """Lists the columns of bodies, colliders and registered shapes that a version did not have."""
+    tables = {"bodies.": BODY_COLUMNS} | dict.fromkeys(("colliders.", "shapes.", "shapes.own_"), COLLIDER_COLUMNS)
+    return [f"data/{table}{name}" for table, own in tables.items() for name, x in own.items() if x.since > version]
 
 
 def migrated(header: Header, read: Members) -> tuple[Header, Members]:
+    """Applies each later migration in turn. The header's `blank` then lists the arrays that start as in a new state."""
+    header = header | {"blank": _later_columns(header["version"])}
     for version, migrate in enumerate((_from_version_1, _from_version_2, _from_version_3, _from_version_4), 1):
         if 1 <= header["version"] <= version:
             header, read = migrate(header, read)

@@ -5,9 +5,9 @@ import json
 
 import numpy as np
 
-from jaxsleep._status import Status
+from jaxsleep._base.status import Status
+from jaxsleep._viewer.colors import census, legend
 from jaxsleep._viewer.recording import Recording
-from jaxsleep._viewer.tints import census, legend
 
 _STYLE = """
 #caption { position: fixed; z-index: 2; top: 12px; left: 50%; transform: translateX(-50%); pointer-events: none;

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxsleep._geometry.assets import Asset
-from jaxsleep._geometry.kinds import Geometry
+from jaxsleep._geometry.kinds import is_plane
 from jaxsleep._viewer.recording import Recording
 from jaxsleep._viewer.rotations import compose, rotate, unit
 
 Index = tuple[int | np.ndarray, int | np.ndarray]  # frames and colliders
 
 
-class Placed(NamedTuple):
+class PlacedColliders(NamedTuple):
     """Every array starts with the axes (frame, collider), and means nothing where the collider is not visible."""
 
     visible: np.ndarray  # whether it is in use, and has a place and a size
@@ -32,7 +32,7 @@ def of_bodies(field: np.ndarray, body: np.ndarray) -> np.ndarray:
     return field[np.arange(len(field))[:, None], body]
 
 
-def place(recording: Recording) -> Placed:
+def place(recording: Recording) -> PlacedColliders:
     position, orientation, present = recording.position, recording.orientation, recording.alive
     if (parts := recording.parts) is None:
         body, asset = (np.broadcast_to(x, present.shape) for x in (np.arange(present.shape[1]), -1))
@@ -45,7 +45,7 @@ def place(recording: Recording) -> Placed:
             position = of_bodies(position, body) + rotate(turn, parts["position"])
             orientation = compose(turn, parts["orientation"])
     finite = (np.isfinite(x).all(-1) for x in (position, orientation, recording.size))
-    return Placed(
+    return PlacedColliders(
         visible=np.logical_and.reduce([present, *finite]),
         body=body,
         kind=of_bodies(recording.kind, body),
@@ -59,9 +59,9 @@ def place(recording: Recording) -> Placed:
     )
 
 
-def planes(placed: Placed) -> np.ndarray:
-    return placed.visible & (placed.shape_kind == Geometry.PLANE)
+def planes(placed: PlacedColliders) -> np.ndarray:
+    return placed.visible & is_plane(placed.shape_kind)
 
 
-def plane_normals(placed: Placed, at: Index) -> np.ndarray:
+def plane_normals(placed: PlacedColliders, at: Index) -> np.ndarray:
     return unit(rotate(unit(placed.orientation[at].astype(float)), placed.size[at]))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxsleep._flags import Kind
+from jaxsleep._state.flags import Kind
 from jaxsleep._viewer.colliders import of_bodies
 from jaxsleep._viewer.recording import Recording
 from jaxsleep._viewer.rotations import rotate, unit

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxsleep._viewer.colliders import Placed, planes
+from jaxsleep._viewer.colliders import PlacedColliders, planes
 from jaxsleep._viewer.meshes import half_extents
 from jaxsleep._viewer.recording import Recording
 from jaxsleep._viewer.rotations import inverse, rotate, unit
@@ -10,7 +10,7 @@ from jaxsleep._viewer.rotations import inverse, rotate, unit
 _MOST_LABELS = 12  # more would hide the bodies
 
 
-def chosen_names(recording: Recording, placed: Placed, labels: bool | None) -> list[tuple[str, int]]:
+def chosen_names(recording: Recording, placed: PlacedColliders, labels: bool | None) -> list[tuple[str, int]]:
     """A body that is nothing but planes has no top to put a name on."""
     flat = planes(placed)[0]
     endless = set(placed.body[0, flat].tolist()) - set(placed.body[0, placed.visible[0] & ~flat].tolist())
@@ -18,7 +18,7 @@ def chosen_names(recording: Recording, placed: Placed, labels: bool | None) -> l
     return names if (len(names) <= _MOST_LABELS if labels is None else labels) else []
 
 
-def anchors(placed: Placed, frame: int, slots: list[int], up: np.ndarray) -> dict[int, np.ndarray]:
+def anchors(placed: PlacedColliders, frame: int, slots: list[int], up: np.ndarray) -> dict[int, np.ndarray]:
     """A point a little above all parts of each of these bodies, if it has any."""
     at = frame, np.flatnonzero(placed.visible[frame] & np.isin(placed.body[frame], slots))
     bodies, owner, counts = np.unique(placed.body[at], return_inverse=True, return_counts=True)

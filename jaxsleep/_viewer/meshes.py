@@ -1,5 +1,6 @@
 """How each kind of shape is drawn: as a few stretched copies of meshes, which all colliders share."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,36 +8,48 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxsleep._geometry.assets import Asset
-from jaxsleep._geometry.kinds import Geometry, is_mesh
+from jaxsleep._geometry.convex_hull import make_hull
+from jaxsleep._geometry.kinds import SHAPE_TYPES, has_asset, is_mesh
+from jaxsleep._geometry.shapes.box import BOX
+from jaxsleep._geometry.shapes.capsule import CAPSULE
+from jaxsleep._geometry.shapes.cone import CONE
+from jaxsleep._geometry.shapes.cylinder import CYLINDER
+from jaxsleep._geometry.shapes.ellipsoid import ELLIPSOID
+from jaxsleep._geometry.shapes.plane import PLANE
+from jaxsleep._geometry.shapes.shape_type import ShapeType
+from jaxsleep._geometry.shapes.sphere import SPHERE
+from jaxsleep._runtime.math import Vec, columns
 
 _SIDES = 24  # around a round shape
 _BEVEL = 0.06  # of a half extent
 _BEVELLED_ASPECT = 4  # a bevel stretches with its box, and on a longer one it would misstate the shape
 
 
-class Mesh(NamedTuple):
+class RenderMesh(NamedTuple):
     vertices: np.ndarray  # (vertex, 3)
     faces: np.ndarray  # (face, 3), counter-clockwise from outside
     flat: bool  # whether its edges are sharp
 
 
-class Piece(NamedTuple):
+class MeshInstances(NamedTuple):
     """One copy of a mesh for each chosen collider."""
 
-    mesh: str | int  # a key of MESHES, or the index of an asset
+    mesh: str | int  # a key of MESHES, the name of a shape, or the index of an asset
     chosen: np.ndarray  # (collider,)
     scale: np.ndarray  # (collider, 3)
     lift: np.ndarray | float = 0.0  # along the collider's z axis
     shade: float = 1.0  # multiplies the body's colour
 
 
-def _convex(vertices: np.ndarray, faces: np.ndarray, flat: bool) -> Mesh:
+def _convex(vertices: np.ndarray, faces: np.ndarray, flat: bool) -> RenderMesh:
     """Winds each face of a convex mesh around the origin outwards."""
     inward = np.linalg.det(vertices[faces]) < 0
-    return Mesh(vertices.astype("float32"), np.where(inward[:, None], faces[:, ::-1], faces).astype("uint32"), flat)
+    return RenderMesh(
+        vertices.astype("float32"), np.where(inward[:, None], faces[:, ::-1], faces).astype("uint32"), flat
+    )
 
 
-def _box(bevel: float) -> Mesh:
+def _box(bevel: float) -> RenderMesh:
     """Each corner has three vertices: one on each face that meets there."""
     corners = np.array(list(itertools.product((-1, 1), repeat=3)))
     vertices = (corners[:, None] * (1 - bevel * (1 - np.eye(3)))).reshape(-1, 3)
@@ -50,21 +63,21 @@ def _box(bevel: float) -> Mesh:
     return _convex(vertices, np.r_[faces, np.arange(24).reshape(8, 3)] if bevel else faces, flat=True)
 
 
-def _lathe(radii: np.ndarray, heights: np.ndarray) -> Mesh:
+def _lathe(radii: np.ndarray, heights: np.ndarray) -> RenderMesh:
     """A profile turned about z."""
     angles = np.linspace(0, 2 * np.pi, _SIDES, endpoint=False)
     vertices = np.stack(np.broadcast_arrays(*(np.outer(radii, f(angles)) for f in (np.cos, np.sin)), heights[:, None]))
     here = np.arange(len(radii) * _SIDES).reshape(-1, _SIDES)
     beside = np.roll(here, -1, 1)
     faces = np.stack([here[:-1], beside[:-1], here[1:], beside[:-1], beside[1:], here[1:]], -1)
-    return Mesh(vertices.reshape(3, -1).T.astype("float32"), faces.reshape(-1, 3).astype("uint32"), flat=False)
+    return RenderMesh(vertices.reshape(3, -1).T.astype("float32"), faces.reshape(-1, 3).astype("uint32"), flat=False)
 
 
-def _closed(radii: list[float], heights: list[float]) -> Mesh:
+def _closed(radii: list[float], heights: list[float]) -> RenderMesh:
     """A profile from the axis to the axis. A point that is given twice makes a sharp rim, with two sets of normals."""
     vertices, faces, flat = _lathe(np.array(radii, float), np.array(heights, float))
     corners = vertices[faces]
-    return Mesh(vertices, faces[(corners != np.roll(corners, 1, 1)).any(-1).all(-1)], flat)
+    return RenderMesh(vertices, faces[(corners != np.roll(corners, 1, 1)).any(-1).all(-1)], flat)
 
 
 _LATITUDES = np.linspace(-np.pi / 2, np.pi / 2, _SIDES // 2 + 1) * 0.999  # a ring of radius 0 would have no normals
@@ -78,8 +91,26 @@ MESHES = {
 }
 
 
-def mesh_of(key: str | int, assets: tuple[Asset, ...]) -> Mesh:
-    return MESHES[key] if isinstance(key, str) else Mesh(assets[key].vertices, assets[key].faces, flat=True)
+# Any other shape without an asset is drawn from its support function.
+_STYLED = PLANE, BOX, CAPSULE, SPHERE, CYLINDER, CONE, ELLIPSOID
+_PLAIN = {shape.name: shape for shape in SHAPE_TYPES if not shape.has_asset and shape not in _STYLED}
+
+
+@functools.cache
+def support_mesh(shape: ShapeType) -> RenderMesh:
+    """Returns the convex hull of a shape's support points at unit size."""
+    assert shape.support is not None
+    directions = columns(MESHES["ball"].vertices)
+    hull = make_hull(np.stack(list(shape.support(Vec(0 * x + 1 for x in directions), directions)), -1).astype(float))
+    return RenderMesh(
+        (hull.vertices + hull.center).astype("float32"), hull.triangles.astype("uint32"), shape.polyhedral
+    )
+
+
+def mesh_of(key: str | int, assets: tuple[Asset, ...]) -> RenderMesh:
+    if isinstance(key, str):
+        return MESHES[key] if key in MESHES else support_mesh(_PLAIN[key])
+    return RenderMesh(assets[key].vertices, assets[key].faces, flat=True)
 
 
 def is_sheet(key: str | int, assets: tuple[Asset, ...]) -> bool:
@@ -87,41 +118,45 @@ def is_sheet(key: str | int, assets: tuple[Asset, ...]) -> bool:
     return isinstance(key, int) and is_mesh(assets[key].kind)
 
 
-def _primitives(kind: np.ndarray, size: np.ndarray) -> Iterator[Piece]:
-    box, sphere, capsule = (kind == k for k in (Geometry.BOX, Geometry.SPHERE, Geometry.CAPSULE))
+def _primitives(kind: np.ndarray, size: np.ndarray) -> Iterator[MeshInstances]:
+    box, sphere, capsule = (kind == k for k in (BOX.number, SPHERE.number, CAPSULE.number))
     # Without bevels, a stack of boxes in one colour looks like a single column.
     compact = size.max(-1) <= _BEVELLED_ASPECT * size.min(-1)
-    yield Piece("bevelled box", box & compact, size)
-    yield Piece("box", box & ~compact, size)
+    yield MeshInstances("bevelled box", box & compact, size)
+    yield MeshInstances("box", box & ~compact, size)
 
     radii, half_height = size[:, [0, 0, 0]], size[:, 1]
-    yield Piece("ball", sphere, radii)
-    yield Piece("tube", sphere, radii * (1.004, 1.004, 0.09), shade=0.6)  # a stripe, to tell rolling from sliding
-    yield Piece("tube", capsule, size[:, [0, 0, 1]])
-    yield Piece("ball", capsule, radii, half_height)
-    yield Piece("ball", capsule, radii, -half_height)
+    yield MeshInstances("ball", sphere, radii)
+    yield MeshInstances(
+        "tube", sphere, radii * (1.004, 1.004, 0.09), shade=0.6
+    )  # a stripe, to tell rolling from sliding
+    yield MeshInstances("tube", capsule, size[:, [0, 0, 1]])
+    yield MeshInstances("ball", capsule, radii, half_height)
+    yield MeshInstances("ball", capsule, radii, -half_height)
 
-    cylinder, cone = kind == Geometry.CYLINDER, kind == Geometry.CONE
-    yield Piece("cylinder", cylinder, size)
-    yield Piece("cone", cone, size)
-    yield Piece("ball", kind == Geometry.ELLIPSOID, size)
+    cylinder, cone = kind == CYLINDER.number, kind == CONE.number
+    yield MeshInstances("cylinder", cylinder, size)
+    yield MeshInstances("cone", cone, size)
+    yield MeshInstances("ball", kind == ELLIPSOID.number, size)
     # A stripe around these would not show them roll, so each flat end gets one across it.
     stripe = size * (0.9, 0.07, 0)
     stripe[:, 2] = 0.004 * size.min(-1)
-    yield Piece("box", cylinder, stripe, size[:, 2], shade=0.6)
-    yield Piece("box", cylinder | cone, stripe, -size[:, 2], shade=0.6)
+    yield MeshInstances("box", cylinder, stripe, size[:, 2], shade=0.6)
+    yield MeshInstances("box", cylinder | cone, stripe, -size[:, 2], shade=0.6)
+    for name, shape in _PLAIN.items():
+        yield MeshInstances(name, kind == shape.number, size)
 
 
-def pieces(kind: np.ndarray, size: np.ndarray, asset: np.ndarray) -> Iterator[Piece]:
+def pieces(kind: np.ndarray, size: np.ndarray, asset: np.ndarray) -> Iterator[MeshInstances]:
     """What colliders with these shapes are drawn as, in metres. A plane has no pieces, because it is a grid."""
     yield from _primitives(kind, size)
     for index in np.unique(asset[asset >= 0]).tolist():
-        yield Piece(index, asset == index, np.ones_like(size))
+        yield MeshInstances(index, asset == index, np.ones_like(size))
 
 
 def half_extents(kind: np.ndarray, size: np.ndarray) -> np.ndarray:
     """(collider, 3): a box in each collider's frame that holds all its pieces."""
-    result = np.where((kind >= Geometry.HULL)[:, None], size, 0.0)
+    result = np.where(has_asset(kind)[:, None], size, 0.0)
     for piece in _primitives(kind, size):
         reach = piece.scale + np.abs(piece.lift)[..., None] * np.array([0, 0, 1])
         result = np.where(piece.chosen[:, None], np.maximum(result, reach), result)

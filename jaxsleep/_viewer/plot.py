@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsleep._flags import Kind
-from jaxsleep._frames import Frames
-from jaxsleep._viewer.extra import require
+from jaxsleep._pipeline.frames import Frames
+from jaxsleep._state.flags import Kind
+from jaxsleep._viewer.colors import Activity, activity, census
+from jaxsleep._viewer.optional import require
 from jaxsleep._viewer.recording import Recording, check_frames, one_world
-from jaxsleep._viewer.tints import Activity, activity, census
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

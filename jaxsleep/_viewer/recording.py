@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsleep._config import whole_number
-from jaxsleep._edits.arguments import check_concrete
-from jaxsleep._frames import Frames, default_frame
-from jaxsleep._state import State, batch_shape, check_state, has_parts
+from jaxsleep._base.config import whole_number
+from jaxsleep._pipeline.frames import Frames, default_frame
+from jaxsleep._state.arguments import check_concrete
+from jaxsleep._state.state import State, batch_shape, check_state, has_parts
 
 # The fields of `Frames`, as NumPy arrays whose first axis counts the frames of one world.
 Recording = Any
@@ -57,7 +57,9 @@ def _check_match(state: State, frames: Frames) -> None:
         raise ValueError(f"state has {colliders} colliders, but the frames have {recorded}. {remedy}")
     if frames.assets != state.static.assets or has_parts(state) != (frames.parts is not None):
         raise ValueError(f"state and frames were built with different shapes, so they are of two scenes. {remedy}")
-    if (frames.joints and frames.joints["shown"].shape[-1]) != (state.rig and state.rig.joints.kind.shape[-1]):
+    if (frames.joints and frames.joints["shown"].shape[-1]) != (
+        state.multibody and state.multibody.joints.kind.shape[-1]
+    ):
         raise ValueError(f"state and frames were built with different joints, so they are of two scenes. {remedy}")
     if (0 if frames.soft is None else frames.soft["piece"].shape[-1]) != state.particles.alive.shape[-1]:
         raise ValueError(f"state and frames have different particles, so they are of two scenes. {remedy}")

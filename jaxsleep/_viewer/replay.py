@@ -5,14 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxsleep._frames import Frames
-from jaxsleep._state import State
+from jaxsleep._pipeline.frames import Frames
+from jaxsleep._state.state import State
 from jaxsleep._viewer.caption import with_caption
 from jaxsleep._viewer.colliders import place
+from jaxsleep._viewer.colors import TINTS, collider_colors
 from jaxsleep._viewer.labels import chosen_names
 from jaxsleep._viewer.recording import playback_times, recording_of
-from jaxsleep._viewer.stage import viser_page
-from jaxsleep._viewer.tints import TINTS, collider_colors
+from jaxsleep._viewer.viser_scene import viser_page
 
 
 class Replay:

@@ -1,0 +1,228 @@
+"""Motion clamping: takes back the travel with which the solver has carried a body through another.
+
+Manifolds foresee the impacts of free flight. They cannot foresee where a body goes that bounces or is struck within the
+step, so its shape is swept along that way afterwards. If it sinks deep into something, both islands go back to that
+place. They keep their velocities, and the impact is foreseen in the next step.
+
+A sweep does not turn the shapes, and a light body can be squeezed by a heavy one. So as a last resort, the centre of a
+body never crosses the surface of a static or kinematic one.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsleep._base.constants import SWIFT
+from jaxsleep._collision.collider_poses import MountedShape, parts_at, shape_pair
+from jaxsleep._collision.dynamic_bvh import search
+from jaxsleep._collision.filters import may_pair, senses
+from jaxsleep._geometry.bvh import Beam
+from jaxsleep._geometry.gjk import sweep
+from jaxsleep._geometry.kinds import is_height_field
+from jaxsleep._geometry.nearest import first_entry, nearest_piece
+from jaxsleep._geometry.ray_intervals import Ray
+from jaxsleep._geometry.support import ShapePair, Solid, half_box
+from jaxsleep._runtime.access import combine, only, put, take, used
+from jaxsleep._runtime.lanes import fused
+from jaxsleep._runtime.lists import Rows, when
+from jaxsleep._runtime.math import (
+    Pose,
+    Scalar,
+    Vec,
+    dot,
+    maximum,
+    minimum,
+    norm,
+    ratio,
+    root,
+    rotate,
+    rotation_matrix,
+    select,
+    stacked,
+    unit,
+    unrotate,
+    unstacked,
+)
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._state.active import Active, holds, island_rows, listed_parts, owners, pair_ends, rigid_pairs
+from jaxsleep._state.flags import PairFlag, has
+from jaxsleep._state.records import Material, Snapshot
+from jaxsleep._state.state import State, geometry_of, with_bodies
+
+
+class _SweptCollider(NamedTuple):
+    """Of a collider over the step."""
+
+    before: MountedShape
+    pose: Pose  # of its body afterwards
+    dt: Scalar
+
+    @classmethod
+    def of(cls, worlds: State, pool: Pool, parts: Array) -> "_SweptCollider":
+        rows = owners(pool, worlds.colliders, parts)
+        snapshot, center, *pose = map(
+            unstacked, worlds.bodies.rows(rows, "snapshot", "center_of_mass", "position", "orientation").values()
+        )
+        before = MountedShape(parts_at(worlds.colliders, parts), Snapshot.unpack(snapshot), center)
+        return cls(before, Pose(*pose), take(worlds.dt, rows // pool.slots))
+
+    @property
+    def frames(self) -> tuple[Pose, Pose]:
+        """Of the shape, before and after."""
+        start, part = self.before.body, self.before.part.pose
+        return Pose(start.position, start.orientation).then(part), self.pose.then(part)
+
+    @property
+    def after(self) -> MountedShape:
+        orientation = unit(self.pose.orientation)
+        offset = rotate(orientation, self.before.center_of_mass)
+        body = self.before.body.replace(position=self.pose.position, offset=offset, orientation=orientation)
+        return self.before._replace(body=body)
+
+    @property
+    def travel(self) -> Vec:
+        """Of the centre of mass."""
+        return self.before.body.to(self.after.body)
+
+    @property
+    def leeway(self) -> Scalar:
+        return SWIFT * self.before.body.width
+
+    @property
+    def is_deflected(self) -> Scalar:
+        start = self.before.body
+        change = self.travel - (start.velocity + start.acceleration * (0.5 * self.dt)) * self.dt
+        return dot(change, change) > self.leeway**2
+
+
+def _went_far(way: _SweptCollider) -> Scalar:
+    start, end = (frame.position for frame in way.frames)
+    return way.is_deflected | (dot(end - start, end - start) > way.leeway**2)
+
+
+def _swept_box(way: _SweptCollider) -> Vec:
+    start, end = (frame.position for frame in way.frames)
+    half = select(way.is_deflected, half_box(way.before.part.solid, rotation_matrix(way.after.orientation)), 0.0)
+    return Vec([*(Vec(map(minimum, start, end)) - half), *(-Vec(map(maximum, start, end)) - half)])
+
+
+def _centre_ray(own: _SweptCollider, other: _SweptCollider) -> Ray:
+    start, end = (frame.inside(mine.position) for frame, mine in zip(other.frames, own.frames, strict=True))
+    return Ray(start, end - start)
+
+
+def _approach(own: _SweptCollider, other: _SweptCollider) -> tuple[ShapePair, Vec, Scalar, Scalar]:
+    """The shapes at their first places with their last orientations, their motion, and how deep they may sink."""
+    shapes, motion = shape_pair(other.after, own.after), unrotate(other.after.orientation, own.travel - other.travel)
+    return shapes._replace(center=shapes.center - motion), motion, minimum(own.leeway, other.leeway), own.is_deflected
+
+
+def _entry_share(worlds: State, own: _SweptCollider, other: _SweptCollider, live: Array) -> Array:
+    ray = fused(_centre_ray, own, other)
+    live &= ~is_height_field(other.before.part.solid.kind) | (ray.direction[2] < 0)  # what is below it rises
+    time = first_entry(geometry_of(worlds), other.before.part.solid, ray, live, jnp.ones_like(own.dt), jnp.inf).score
+    return maximum(time - ratio(own.leeway, norm(ray.direction)), 0.0)
+
+
+def _sweep_share(worlds: State, own: _SweptCollider, other: _SweptCollider, live: Array) -> Array:
+    geometry, (shapes, motion, depth, deflected) = geometry_of(worlds), fused(_approach, own, other)
+
+    def ask(piece: Solid, question: Any, live: Array, bound: Array) -> tuple[Array, None]:
+        shapes, motion, depth = question
+        path = sweep(geometry, shapes._replace(first=piece), live, motion, bound, -depth)
+        return jnp.where((path.time - 1) * dot(path.at.normal, motion) > depth / 2, path.time, jnp.inf), None
+
+    def beam() -> Beam:
+        return Beam.of(shapes.center, half_box(shapes.second, shapes.rotation), motion)
+
+    return nearest_piece(
+        geometry, shapes.first, live & deflected, beam, jnp.ones_like(depth), (shapes, motion, depth), ask
+    ).score
+
+
+def _held_back(start: Snapshot, position: Vec, velocity: Vec, share: Scalar) -> tuple[Vec, Vec]:
+    """A body that is lifted by that pays for it with its speed."""
+    back = (start.position - position) * (1 - share)
+    return position + back, velocity * root(
+        1 + minimum(ratio(2 * dot(start.acceleration, back), dot(velocity, velocity)), 0.0)
+    )
+
+
+def _marked(worlds: State, pool: Pool, pairs: Rows, test: Any) -> Array:
+    """The bodies of the pairs that pass a test."""
+
+    def mark(rows: Array, marked: Array) -> Array:
+        return put(marked, pair_ends(pool, worlds.pairs.bodies, rows), True)
+
+    return pairs.filter(test, grain=pool.grain(256)).fold(mark, jnp.zeros(pool.size, bool))
+
+
+def _watched(worlds: State, pool: Pool, active: Active) -> Array:
+    """A link or a proxy cannot be moved by itself, and a hook may let a body pass through something."""
+
+    def is_muted(rows: Array) -> Array:
+        return Material.unpack(unstacked(take(worlds.pairs.material, rows))).muted > 0
+
+    watched = worlds.bodies.mobile
+    if worlds.static.hooks.names:
+        watched &= ~_marked(worlds, pool, rigid_pairs(worlds, pool, active), is_muted)
+    for placed in (*active.features.links(worlds), *active.features.proxies(worlds)):
+        watched &= ~placed
+    return watched
+
+
+def clamp_motion(worlds: State, pool: Pool, active: Active) -> State:
+    if pool.mode.derivative:
+        return worlds
+    bodies, colliders, watched = worlds.bodies, worlds.colliders, _watched(worlds, pool, active)
+    squeezed = _marked(worlds, pool, active.pairs, lambda rows: has(take(worlds.pairs.flags, rows), PairFlag.RESTLESS))
+
+    def is_suspect(parts: Array) -> Array:
+        rows, present = owners(pool, colliders, parts), True if colliders.used is None else take(colliders.used, parts)
+        return (
+            present
+            & take(watched, rows)
+            & (take(squeezed, rows) | fused(_went_far, _SweptCollider.of(worlds, pool, parts)))
+        )
+
+    def cross(own: Array, other: Array, shares: tuple[Array, Array]) -> tuple[Array, Array]:
+        """The shares of their travel that bodies keep, and that islands keep."""
+        ends = jnp.stack([own, other])
+        both, rows = take(worlds.bvh.paired_filter, ends), owners(pool, colliders, ends)
+        live = used(own) & may_pair(both) & ~senses(both) & (rows[0] != rows[1])
+        for proxies in active.features.proxies(worlds):
+            live &= ~take(proxies, rows[1])
+        ways = _SweptCollider.of(worlds, pool, own), _SweptCollider.of(worlds, pool, other)
+        entry = _entry_share(worlds, *ways, live & (~take(bodies.mobile, rows[1]) | take(bodies.ccd, rows).any(0)))
+        swept, labels = _sweep_share(worlds, *ways, live), island_rows(pool, bodies.island, rows)
+        of_bodies = combine("min", shares[0], rows[0], jnp.minimum(entry, swept))
+        return of_bodies, combine("min", shares[1], labels, jnp.stack([swept, swept]))
+
+    def look(parts: Array, shares: tuple[Array, Array]) -> tuple[Array, Array]:
+        return search(
+            pool, worlds.bvh, parts, stacked(fused(_swept_box, _SweptCollider.of(worlds, pool, parts))), cross, shares
+        )
+
+    def clamp(motion: tuple[Array, Array]) -> tuple[Array, Array]:
+        of_bodies, of_islands = suspects.fold(look, (jnp.ones_like(bodies.mass), jnp.ones_like(bodies.mass)))
+        needed = ((of_bodies < 1) | (of_islands < 1)).any()
+
+        def release(rows: Array, of_islands: Array) -> Array:
+            return put(of_islands, only(~take(watched, rows), island_rows(pool, bodies.island, rows)), 1)
+
+        def hold_back(rows: Array, motion: tuple[Array, Array]) -> tuple[Array, Array]:
+            share = jnp.minimum(take(of_bodies, rows), take(of_islands, island_rows(pool, bodies.island, rows)))
+            start, *old = (unstacked(take(x, rows)) for x in (bodies.snapshot, *motion))
+            held, new = (
+                only(holds(watched, rows) & (share < 1), rows),
+                fused(_held_back, Snapshot.unpack(start), *old, share),
+            )
+            return put(motion[0], held, stacked(new[0])), put(motion[1], held, stacked(new[1]))
+
+        of_islands = active.bodies.fold(release, of_islands, needed)
+        return active.bodies.fold(hold_back, motion, needed)
+
+    suspects = listed_parts(worlds, pool, active).filter(is_suspect, grain=pool.grain(32))
+    position, velocity = when(suspects.count > 0, clamp, (bodies.position, bodies.velocity))
+    return with_bodies(worlds, position=position, velocity=velocity)

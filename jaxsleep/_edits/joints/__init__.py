@@ -1,0 +1,1 @@
+"""Reads, changes and removes joints between steps."""

@@ -1,0 +1,1 @@
+"""Computes the contact manifold of two convex shapes."""

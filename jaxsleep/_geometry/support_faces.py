@@ -1,0 +1,192 @@
+"""The faces with which two convex shapes meet, once the direction between them is known."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsleep._geometry.convex_hull import CORNERS
+from jaxsleep._geometry.gjk import Separation, triangle_normal
+from jaxsleep._geometry.kinds import (
+    FACET,
+    SHAPE_TYPES,
+    TRIANGLE,
+    Kinds,
+    by_kind,
+    cases_of,
+    has_meshes,
+    is_height_field,
+    is_mesh,
+    is_polyhedron,
+    without_scenery,
+)
+from jaxsleep._geometry.shapes.polytopes import HULL
+from jaxsleep._geometry.shapes.revolution import azimuth, cap
+from jaxsleep._geometry.shapes.shape_type import Face, FaceCorner
+from jaxsleep._geometry.support import GeometryContext, ShapePair, Solid, furthest
+from jaxsleep._runtime.access import take
+from jaxsleep._runtime.math import (
+    UPPER,
+    Scalar,
+    Vec,
+    any_of,
+    columns,
+    cross,
+    dot,
+    minimum,
+    norm,
+    ratio,
+    select,
+    unit,
+    vec,
+)
+
+_SNAP = math.cos(0.01)  # a normal this close to that of a flat face is that normal
+_LEAN = 0.01  # radians by which a normal may lean over an edge into the next triangle
+_THIN = 0.01  # tolerances; the line along a round side is an outline this wide
+_LEVEL = 0.015  # radians; an edge this level touches along its length. Round shapes blur a normal by a third of it
+_KINK = 1e6  # tolerances; a straight edge bends like an arc of this radius
+_ANGLES = np.arange(CORNERS) * 2 * np.pi / CORNERS
+_PATTERNS = np.array([np.cos(_ANGLES), np.sin(_ANGLES), [1, -1, -1] + [1] * 5, [1, 1] + [-1] * 6, range(CORNERS)])
+
+
+class FacePair(NamedTuple):
+    normal: Vec  # from the first shape to the second, in the frame of the first
+    locked: Scalar  # it is the normal of a flat face
+    flipped: Scalar  # the second shape is the reference: it has that face, or else it is the straighter one
+    inner: Scalar  # the shapes are closest at an edge inside a mesh, and the triangle's own normal stands in
+    faces: tuple[Face, Face]
+
+
+def _face(kinds: Kinds, solid: Solid, direction: Vec, plane: Vec | None, triangle: Any) -> Face:
+    zero = 0 * direction[0]
+    yes = zero == 0
+    cases = {
+        **cases_of("face", solid.size, direction),
+        FACET: lambda: cap(direction),
+        HULL.number: lambda: Face(plane[:3], yes),  # type: ignore[index]
+        TRIANGLE: lambda: Face(triangle(), yes),
+    }
+    return by_kind(kinds, solid.kind, Face(vec(zero, zero, zero), ~yes), cases)
+
+
+def is_inner(_: Kinds, shapes: ShapePair, normal: Vec) -> Scalar:
+    """Whether a normal leans over an edge of a triangle so far that the next triangle rises above its plane."""
+    assert shapes.first.corners is not None
+    corners, beyond, up = shapes.first.corners[:3], shapes.first.corners[3:], triangle_normal(shapes)
+    # Over a sharp corner, a slight tilt is shared between two edges, and is slighter still over each.
+    leans, most_lean = [], minimum(0.03 * norm(cross(normal, up)), _LEAN)
+    for i in range(3):
+        along = unit(corners[(i + 1) % 3] - corners[i])
+        inward, wing = (unit(x - along * dot(x, along)) for x in (corners[i - 1] - corners[i], beyond[i] - corners[i]))
+        leans.append((dot(normal, inward) < 0) & (dot(normal, wing) > most_lean))
+    below = is_height_field(shapes.first.kind) & (dot(normal, up) < -_LEAN)
+    return is_mesh(shapes.first.kind) & (any_of(leans) | below) & (dot(normal, up) < _SNAP)
+
+
+def is_curved(kind: Scalar, face: Face) -> Scalar:
+    return ~face.flat & ~is_polyhedron(kind) & (kind != FACET)
+
+
+def _meet(kinds: Kinds, shapes: ShapePair, normal: Vec, inner: Scalar, planes: Any) -> FacePair:
+    directions = shapes.outwards(normal)
+    own = _face(kinds, shapes.first, directions[0], planes[0], lambda: triangle_normal(shapes))
+    other = _face(without_scenery(kinds), shapes.second, directions[1], planes[1], None)
+    locks = [face.flat & (dot(face.normal, d) > _SNAP) for face, d in zip((own, other), directions, strict=True)]
+    flipped = ~locks[0] & (locks[1] | (is_curved(shapes.first.kind, own) & ~is_curved(shapes.second.kind, other)))
+    normal = select(locks[0], own.normal, select(locks[1], -(shapes.rotation @ other.normal), normal))
+    return FacePair(normal, locks[0] | locks[1], flipped, inner, (own, other))
+
+
+def _outline(kinds: Kinds, solid: Solid, direction: Vec, face: Face, tolerance: Scalar, pattern: Vec, hull: Any) -> Vec:
+    """One corner of a face, in its shape's frame."""
+    around, size, number = azimuth(direction), solid.size, pattern[4]
+    aside = vec(-around[1], around[0], 0 * around[0]) * (pattern[3] * _THIN * tolerance)
+    faceless = tuple(shape.number for shape in SHAPE_TYPES if shape.support and not shape.face_corner)
+
+    def triangle() -> Vec:
+        assert solid.corners is not None
+        return select(number == 0, solid.corners[0], select(number == 1, solid.corners[1], solid.corners[2]))
+
+    cases = {
+        **cases_of("face_corner", size, face, FaceCorner(pattern[:2], pattern[2:4], around, aside)),
+        faceless: lambda: furthest(tuple(kind for kind in kinds if kind in faceless), solid, direction, None),
+        HULL.number: lambda: hull,
+        (*TRIANGLE, FACET): triangle,
+    }
+    return by_kind(kinds, solid.kind, 0 * size, cases) + direction * solid.radius
+
+
+def _outlines(kinds: Kinds, shapes: ShapePair, meeting: FacePair, pattern: Vec, hulls: Any) -> tuple[Vec, Vec]:
+    directions, faces = shapes.outwards(meeting.normal), meeting.faces
+    return (
+        _outline(kinds, shapes.first, directions[0], faces[0], shapes.tolerance, pattern, hulls[0]),
+        _outline(without_scenery(kinds), shapes.second, directions[1], faces[1], shapes.tolerance, pattern, hulls[1]),
+    )
+
+
+def _plane_queries(_: Kinds, shapes: ShapePair, normal: Vec, tips: Any) -> tuple[Vec, ...]:
+    """The best face has the normal nearest to a direction, among those that hold the furthest vertex."""
+    weight = 0.05 / shapes.tolerance
+    return tuple(vec(*(d + tip * weight), -weight) for d, tip in zip(shapes.outwards(normal), tips, strict=True))
+
+
+def _past_inner_edges(kinds: Kinds, shapes: ShapePair, normal: Vec) -> tuple[Vec, Scalar, tuple[Vec, Vec]]:
+    inner = shapes.tolerance < 0
+    if has_meshes(kinds):
+        inner = is_inner(kinds, shapes, normal)
+        normal = select(inner, triangle_normal(shapes), normal)
+    return normal, inner, shapes.outwards(normal)
+
+
+def meet(
+    geometry: GeometryContext, shapes: ShapePair, live: Array, found: Separation, smooth: bool = True
+) -> tuple[FacePair, tuple[Vec, Vec]]:
+    """Also returns the outlines of both faces, as (corner, lane) arrays in their shapes' frames.
+
+    If `smooth`, the edges inside a mesh do not count.
+    """
+    normal, inner, directions = (geometry if smooth else geometry._replace(kinds=())).run(
+        _past_inner_edges, shapes, found.normal
+    )
+    planes, hulls, dtype = (None, None), [None, None], shapes.tolerance.dtype
+    if HULL.number in geometry.kinds:
+        tips = geometry.for_hulls(shapes, live, directions)[1]
+        rows, planes = geometry.for_hulls(shapes, live, geometry.run(_plane_queries, shapes, normal, tips))
+        table = jnp.asarray(geometry.assets.hulls(dtype).outlines)
+        hulls = [columns(take(table, row).swapaxes(0, 1)) for row in rows]  # type: ignore[misc]
+    meeting = geometry.run(_meet, shapes, normal, inner, planes)
+    return meeting, geometry.run(
+        _outlines, shapes, meeting, Vec(jnp.asarray(row[:, None], dtype) for row in _PATTERNS), hulls
+    )
+
+
+def following(outline: Any) -> Any:
+    """The next corner of each."""
+    return jax.tree.map(lambda x: jnp.roll(x, -1, 0), outline)
+
+
+def _kink(_: Kinds, start: Vec, end: Vec, direction: Vec, top: Scalar, tolerance: Scalar) -> tuple[Scalar, Vec]:
+    """How far an edge is from lying level at the top, in radians, and its matrix."""
+    length, along = norm(end - start), unit(end - start)
+    tilt, drop = dot(along, direction), ratio(top - dot(start, direction), length)
+    level = (length > tolerance) & (abs(tilt) < _LEVEL) & (drop < 2 * _LEVEL)
+    along -= direction * tilt  # sliding must not change the gap
+    matrix = Vec(select(level, along[i] * along[j] * _KINK * tolerance, 0.0) for i, j in UPPER)
+    return select(level, abs(tilt) + drop, 1.0), matrix
+
+
+def kinks(geometry: GeometryContext, shapes: ShapePair, meeting: FacePair, outlines: tuple[Vec, Vec]) -> Vec:
+    """For each shape, how its furthest point slides along a straight edge as the normal turns: a symmetric matrix."""
+
+    def of(outline: Vec, direction: Vec) -> Vec:
+        top = dot(outline, (x[None] for x in direction)).max(0)
+        misfit, matrix = geometry.run(_kink, outline, following(outline), direction, top, shapes.tolerance)
+        # Two edges of a narrow face can both be nearly level while the face is not.
+        chosen = jnp.arange(len(misfit))[:, None] == misfit.argmin(0)[None]
+        return Vec(jnp.where(chosen, x, 0).sum(0) for x in matrix)
+
+    return Vec(map(of, outlines, shapes.outwards(meeting.normal)))

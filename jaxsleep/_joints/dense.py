@@ -1,0 +1,104 @@
+"""Small dense matrices, in batches."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._runtime.lanes import fused
+from jaxsleep._runtime.lists import arange, count_up
+from jaxsleep._runtime.math import Pose, Vec, columns, maximum, reciprocal, root, select, stacked, total, vec
+
+
+def contract(indices: str, *arrays: Array) -> Array:
+    # By default an accelerator would round the factors to 8 or 11 bits.
+    return jnp.einsum(indices, *arrays, precision="highest")
+
+
+def times(matrix: Array, vector: Array) -> Array:
+    return contract("...ij,...j->...i", matrix, vector)
+
+
+def combined(weights: Array, rows: Array) -> Array:
+    """The sum of a matrix's rows, with these weights."""
+    return contract("...i,...ij->...j", weights, rows)
+
+
+def product(a: Array, b: Array) -> Array:
+    return contract("...ij,...jk->...ik", a, b)
+
+
+def diagonal(entries: Array) -> Array:
+    return entries[..., None] * identity(entries.shape[:-1], entries.shape[-1], entries.dtype)
+
+
+def identity(batch: tuple[int, ...], size: int, dtype: jnp.dtype) -> Array:
+    return jnp.broadcast_to(jnp.eye(size, dtype=dtype), (*batch, size, size))
+
+
+@jax.custom_jvp
+def inverted(matrix: Array) -> Array:
+    """Inverts (lane, n, n) symmetric positive definite matrices as LᵀL, where L is the inverse of the Cholesky factor.
+
+    Eliminating each column from the rows below it turns the identity into L. Rounding cannot make a pivot negative.
+    """
+    rows = arange(matrix.shape[-1])
+    least = jnp.finfo(matrix.dtype).eps * jnp.diagonal(matrix, axis1=1, axis2=2)
+
+    def eliminate(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        own, done, floor = (
+            lax.dynamic_index_in_dim(x, j, 1, False, allow_negative_indices=False) for x in (*carry, least)
+        )
+        scale = reciprocal(
+            root(maximum(lax.dynamic_index_in_dim(own, j, 1, allow_negative_indices=False), floor[:, None]))
+        )
+        below, done = jnp.where((rows > j)[None], own * scale, 0), done * scale
+        rest, lower = carry[0] - below[..., None] * below[:, None], carry[1] - below[..., None] * done[:, None]
+        return rest, lax.dynamic_update_index_in_dim(lower, done, j, 1, allow_negative_indices=False)
+
+    _, lower = count_up(len(rows), eliminate, (matrix, identity(matrix.shape[:1], len(rows), matrix.dtype)))
+    return product(lower.mT, lower)
+
+
+@inverted.defjvp
+def _inverted_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = inverted(*primals)
+    return inverse, -product(inverse, product(*tangents, inverse))
+
+
+def _whitening(matrix: Vec, least: Vec) -> Vec:
+    size = len(matrix)
+    lower, result = ([[0 * least[0]] * size for _ in range(size)] for _ in range(2))
+    for j in range(size):
+        column = [total([matrix[i][j], *(-lower[i][k] * lower[j][k] for k in range(j))]) for i in range(size)]
+        result[j][j] = reciprocal(root(maximum(column[j], least[j])))
+        for i in range(j + 1, size):
+            lower[i][j] = column[i] * result[j][j]
+        for k in range(j):
+            result[j][k] = -total(lower[j][i] * result[i][k] for i in range(k, j)) * result[j][j]
+    return Vec(map(Vec, result))
+
+
+def whitening(matrix: Array, least: Array) -> Array:
+    """The inverse of a small matrix's Cholesky factor. No pivot falls below its `least`, even if rounding would."""
+    rows = fused(_whitening, Vec(columns(matrix[..., i, :]) for i in range(matrix.shape[-1])), columns(least))
+    return jnp.stack(list(map(stacked, rows)), -2)
+
+
+def picked(table: Array, index: Array) -> Array:
+    """For each lane, these entries of its second axis, and zeros for -1."""
+    rows = jnp.take_along_axis(table, index.reshape(index.shape + (1,) * (table.ndim - 2)), 1, mode="clip")
+    return jnp.where((index >= 0).reshape(index.shape + (1,) * (table.ndim - 2)), rows, jnp.zeros((), table.dtype))
+
+
+def upright(orientation: Vec) -> Vec:
+    """A row of zeros stands for the world, or for nothing."""
+    w, x, y, z = orientation
+    return vec(select((w == 0) & (x == 0) & (y == 0) & (z == 0), 1.0, w), x, y, z)
+
+
+def pose_of(packed: Array) -> Pose:
+    return Pose(columns(packed[..., :3]), upright(columns(packed[..., 3:])))
+
+
+def packed(pose: Pose) -> Array:
+    return stacked(vec(*pose.position, *pose.orientation))

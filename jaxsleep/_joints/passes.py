@@ -1,0 +1,227 @@
+"""Packs the articulations and chains that move into chunks, and says where their kernels go among the solver's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._joints import articulation_solver, chain_solver
+from jaxsleep._joints.kinematics import bases_of
+from jaxsleep._joints.limits_motors import SweepKind
+from jaxsleep._runtime.access import Block, combine, only, put, scratch, take, used
+from jaxsleep._runtime.kernel import Kernel
+from jaxsleep._runtime.lists import Rows, arange, ceil_divide, count_up
+from jaxsleep._runtime.loop import Pass, Visit
+from jaxsleep._runtime.math import any_of
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._solver import integrate
+from jaxsleep._solver.spatial_inverse_mass import SpatialInverseMass
+from jaxsleep._state.active import holds, island_rows, pair_ends, pooled_rows, world_of
+from jaxsleep._state.feature import SolverContext, SolverPasses
+from jaxsleep._state.joints import AXES
+from jaxsleep._state.state import State, has_articulations
+
+_MOST_NODES = (
+    48  # of an articulation or a chain that shares its chunk with others in native code; idle lanes would cost too much
+)
+
+
+class _Chunks(NamedTuple):
+    """For each chunk of articulations or chains, the rows of each group of tables, and the values of its lanes."""
+
+    group: str  # of the scratch tables
+    chunks: Array
+    rows: dict[str, Array]
+    lane: dict[str, Array]
+
+    @classmethod
+    def of(cls, group: str, listed: Rows, locate: Callable[[Array], Visit]) -> "_Chunks":
+        def blank(x: Any) -> Array:
+            return scratch((listed.limit, *x.shape), x.dtype)
+
+        def note(k: Array, tables: Any) -> Any:
+            return jax.tree.map(lambda table, x: put(table, Block(k), x), tables, locate(listed.chunk(k)))
+
+        tables = count_up(listed.chunks, note, jax.tree.map(blank, jax.eval_shape(locate, listed.chunk(jnp.int32(0)))))
+        return cls(group, listed.chunks, tables.rows, tables.lane)
+
+    def blank(self, shapes: dict[str, tuple[int, ...]], dtype: Any) -> dict[str, Array]:
+        return {
+            name: scratch((*self.rows["world"].shape, *shape), dtype, self.chunks) for name, shape in shapes.items()
+        }
+
+    def run(self, kernel: Kernel, moved: int = 0) -> Pass:
+        group = self.group
+
+        def locate(context: Any, k: Array, substep: Array) -> Visit:
+            rows, lane = jax.tree.map(lambda table: take(table, Block(k)), context)
+            elapsed = jnp.full(rows["world"].shape, substep + moved, lane["shares"].dtype)
+            return Visit(rows | {group: Block(k)}, lane | {"elapsed": elapsed})
+
+        return Pass(kernel, locate, (self.rows, self.lane), self.chunks, self.rows["world"].shape[0])
+
+
+def _listed(pool: Pool, mask: Array, nodes: int) -> Rows:
+    if pool.mode.native:
+        return Rows.of(mask, pool.width if nodes <= _MOST_NODES else 1)
+    return Rows.of(mask, ceil_divide(len(mask), ceil_divide(len(mask), pool.width)))
+
+
+class _Finder(NamedTuple):
+    """From rows of the multibody to those of other tables."""
+
+    worlds: State
+    pool: Pool
+    context: SolverContext
+
+    def follow(self, table: Array, rows: Array, into: Array) -> Array:
+        return pooled_rows(table, rows, self.pool.worlds, into.shape[0] // self.pool.worlds)
+
+    def seats(self, bodies: Array) -> Array:
+        return only(used(bodies), take(self.context.solver_rows, bodies))
+
+    def struck_island(self, bodies: Array) -> Array:
+        """Of those along the last axis that move."""
+        label = island_rows(self.pool, self.worlds.bodies.island, only(used(self.seats(bodies)), bodies)).min(-1)
+        return self.context.impact_rows(label)
+
+    def ends(self, joints: Array) -> Array:
+        return self.follow(self.worlds.multibody.joints.bodies, joints, self.context.solver_rows)
+
+    def acting(self, joints: Array) -> Array:
+        """Those that act through impulses on a body that moves."""
+        table, ends = self.worlds.multibody.joints, self.ends(joints)
+        moves = used(self.seats(ends))
+        waits = (holds(self.worlds.bodies.mobile, ends) & ~moves).any(-1)
+        return only(
+            holds(table.alive, joints) & (take(table.articulation, joints) < 0) & moves.any(-1) & ~waits, joints
+        )
+
+    def chain_joints(self, rows: Array) -> Array:
+        multibody = self.worlds.multibody
+        return self.acting(self.follow(multibody.chains.joints, rows, multibody.joints.kind))
+
+    def visits(self, listed: Rows) -> Array:
+        """For each body, how often a chain passes it or ends at it."""
+
+        def count(rows: Array, visits: Array) -> Array:
+            joints = self.chain_joints(rows)
+            ends, forward = self.ends(joints), take(self.worlds.multibody.chains.forward, rows)
+            entry, exit = (jnp.where(forward, ends[..., i], ends[..., 1 - i]) for i in range(2))
+            starts = ~jnp.pad(used(joints)[:, :-1], ((0, 0), (1, 0)))
+            return combine("add", visits, jnp.stack([only(starts, entry), exit]), 1)
+
+        return listed.fold(count, jnp.zeros(self.pool.size, "int32"))
+
+    def chain(self, visits: Array, rows: Array) -> Visit:
+        multibody, joints = self.worlds.multibody, self.chain_joints(rows)
+        ends = self.ends(joints)
+        axes = only(used(joints)[..., None], joints[..., None] * AXES + arange(AXES)[None, None])
+        world = world_of(rows, multibody.chains.closed.shape[0] // self.pool.worlds)
+        lane = multibody.chains.rows(rows, "forward", "closed") | {
+            "active": used(joints),
+            "moves": used(self.seats(ends)),
+        }
+        index: dict[str, Any] = {"joint": joints, "axis": axes, "sides": ends, "body": ends, "world": world}
+        island, shares = self.struck_island(ends), take(visits, ends).astype(self.worlds.dt.dtype)
+        return Visit(
+            index | {"solver": self.seats(ends), "island": island}, lane | {"struck": used(island), "shares": shares}
+        )
+
+    def articulation(self, held: Array, rows: Array) -> Visit:
+        multibody, slots = self.worlds.multibody, self.pool.slots
+        joints, links = (
+            self.follow(multibody.articulations.joints, rows, multibody.joints.kind),
+            self.follow(multibody.articulations.links, rows, held),
+        )
+        world, island = (
+            world_of(rows, multibody.articulations.alive.shape[0] // self.pool.worlds),
+            self.struck_island(links),
+        )
+        bases = bases_of(
+            take(multibody.articulations.above, rows),
+            take(multibody.joints.kind, joints),
+            take(multibody.joints.bodies, joints),
+        )
+        index: dict[str, Any] = {
+            "articulation": rows,
+            "joint": joints,
+            "axis": self.follow(multibody.articulations.axes, rows, multibody.axes.position),
+        }
+        index |= {"sides": links, "body": links, "solver": self.seats(links), "world": world, "island": island}
+        index["base"] = only(used(joints) & (bases >= 0), world[:, None] * slots + bases)
+        shares = jnp.maximum(holds(held, links).sum(1), 1).astype(self.worlds.dt.dtype)
+        return Visit(index, {"struck": used(island), "shares": shares})
+
+
+def _chain_passes(finder: _Finder) -> tuple[SolverPasses, Array]:
+    worlds, pool, context = finder
+    table, substeps, dense = worlds.multibody.chains, worlds.static.substeps, pool.mode.dense
+    listed = _listed(pool, used(finder.chain_joints(arange(table.closed.shape[0]))).any(1), table.joints.shape[1])
+    visits = finder.visits(listed)
+    chunks = _Chunks.of("chain", listed, lambda rows: finder.chain(visits, rows))
+
+    def sweep(kernel: Kernel, moved: int = 0) -> tuple[Pass, ...]:
+        return chunks.run(kernel, moved), context.each_body(integrate.apply_deferred).only_if(listed.count > 0)
+
+    work = SolverPasses(
+        {"chain": chunks.blank(chain_solver.scratch_shapes(table), worlds.dt.dtype)},
+        load=(chunks.run(chain_solver.load_chain.given(substeps)),),
+        impact=sweep(chain_solver.strike_chain.given(dense)),
+        biased=sweep(chain_solver.sweep_chain.given(SweepKind.BIASED, substeps, dense)),
+        relax=sweep(chain_solver.sweep_chain.given(SweepKind.RELAX, substeps, dense), moved=1),
+        store=(chunks.run(chain_solver.store_chain),),
+    )
+    return work, visits > 0
+
+
+def _articulation_passes(finder: _Finder, held: Array) -> SolverPasses:
+    worlds, pool, context = finder
+    table = worlds.multibody.articulations
+    lead = pooled_rows(table.links.max(1), arange(table.alive.shape[0]), pool.worlds, pool.slots)
+    listed = _listed(pool, table.alive & used(finder.seats(lead)), table.links.shape[1])
+    held = context.pairs.fold(lambda rows, held: put(held, pair_ends(pool, worlds.pairs.bodies, rows), True), held)
+    chunks = _Chunks.of("system", listed, lambda rows: finder.articulation(held, rows))
+    return SolverPasses(
+        {"system": chunks.blank(articulation_solver.scratch_shapes(table), worlds.dt.dtype)},
+        load=(chunks.run(articulation_solver.load_articulation.given(worlds.static.substeps)),),
+        impact=(chunks.run(articulation_solver.strike_articulation),),
+        rewind=(chunks.run(articulation_solver.rewind_articulation),),
+        accelerate=(chunks.run(articulation_solver.accelerate_articulation),),
+        biased=(chunks.run(articulation_solver.settle_articulation.given(SweepKind.BIASED)),),
+        relax=(chunks.run(articulation_solver.settle_articulation.given(SweepKind.RELAX)),),
+        store=(chunks.run(articulation_solver.store_articulation),),
+    )
+
+
+def joint_passes(worlds: State, pool: Pool, context: SolverContext) -> SolverPasses:
+    """Schedules the chains and then the articulations, which come last in each sweep to take in all impulses."""
+    finder, multibody, body_table = (
+        _Finder(lax.stop_gradient(worlds), pool, context),
+        worlds.multibody,
+        context.body_table,
+    )
+    solver = {name: body_table(6) for name in ("deferred", "impulse", "impact_impulse")}
+    tables = {
+        "joint": multibody.joints.tables(),
+        "axis": multibody.axes.tables(),
+        "articulation": multibody.articulations.tables(),
+    }
+    tables |= {
+        "base": worlds.bodies.tables(),
+        "solver": solver | {"response": body_table(SpatialInverseMass.size())},
+    }
+    by_chains = by_articulations = SolverPasses({})
+    held = jnp.zeros(pool.size, bool)
+    if multibody.chains.closed.size:
+        by_chains, held = _chain_passes(finder)
+    if has_articulations(worlds):
+        by_articulations = _articulation_passes(finder, any_of([held, *context.held]))
+    passes = (
+        SolverPasses(tables, jointed=(held | (multibody.links.articulation >= 0),))
+        .then(by_chains)
+        .then(by_articulations)
+    )
+    return passes._replace(load=(context.each_body(integrate.load_response), *passes.load))

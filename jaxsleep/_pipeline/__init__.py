@@ -1,0 +1,1 @@
+"""Runs the stages of a step in order, and runs many steps as a rollout."""

@@ -1,0 +1,75 @@
+"""Tells the native back end what in a state is a feature, which it compiles in, and what is only a size or data."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxsleep._base.config import Hooks
+from jaxsleep._collision.dynamic_bvh import FAN
+from jaxsleep._collision.materials import hook_digests
+from jaxsleep._geometry.assets import Assets, TracedAssets
+from jaxsleep._runtime.codegen.call import WorldGroups
+from jaxsleep._runtime.lists import WORD, ceil_divide
+from jaxsleep._runtime.primitives.template import Dimensions, Template, paths_of
+from jaxsleep._state.joints import AXES
+from jaxsleep._state.state import State, has_articulations, has_parts, has_soft
+
+_AWAKE = 512  # bodies in a group of worlds; the solver's tables for so many stay in the second cache
+_LEAST, _MOST = 128, 8192  # bodies in a group, awake or not
+_GROUPS = 6  # that a batch is cut into at least, if it is large enough, so that threads share even a quiet one
+
+
+def _row_names(state: State) -> dict[int, str]:
+    """The name of the number of rows, for each table by its `id`."""
+    colliders = "colliders" if has_parts(state) else "slots"
+    tables: dict[str, Any] = {"slots": [state.bodies], "pairs": [state.pairs], "entries": [state.backlog]}
+    tables.setdefault(colliders, []).extend([state.colliders, state.bvh])
+    tables[f"{FAN}*branches"] = state.bvh.nodes
+    if (multibody := state.multibody) is not None:
+        tables |= {
+            "joints": multibody.joints,
+            f"{AXES}*joints": multibody.axes,
+            "articulations": multibody.articulations,
+            "chains": multibody.chains,
+        }
+        tables["slots"].append(multibody.links)
+    if has_soft(state):
+        tables["slots"].append(state.soft.proxies)
+    return {id(x): name for name, own in tables.items() for x in jax.tree.leaves(own)}
+
+
+def _groups(state: State, skips: bool) -> WorldGroups:
+    """A group pays a fixed cost, so it grows as fewer bodies are awake. With articulations it fills the lanes of a chunk."""
+    worlds, slots = state.bodies.awake.shape
+    load = slots + (state.soft.particles.soft.shape[1] if has_soft(state) else 0)
+    most = min(
+        max(ceil_divide(worlds, _GROUPS), ceil_divide(_LEAST, load)), ceil_divide(_MOST if skips else _AWAKE, load)
+    )
+    if has_articulations(state):
+        return WorldGroups(ceil_divide(min(most, ceil_divide(_AWAKE, load)), WORD) * WORD)
+    return WorldGroups(most, _AWAKE, next(i for i, x in enumerate(jax.tree.leaves(state)) if x is state.bodies.awake))
+
+
+def state_template(title: str, state: State, notes: Any, rows: Any, modes: Sequence[str] | None) -> Template:
+    """For a batch of `stepped_part`s. For each note, `rows` has the state's table with as many rows, if any."""
+    names, static = _row_names(state), state.static
+
+    def shape(x: Array, like: Array) -> Dimensions:
+        return (names[id(like)], *x.shape[2:]) if id(like) in names and x.shape[1] else x.shape[1:]
+
+    def restore(tree: tuple[State, Any], shared: Sequence[Array]) -> tuple[State, Any]:
+        own = dataclasses.replace(static, assets=TracedAssets(tables=shared))
+        return dataclasses.replace(tree[0], static=own), tree[1]
+
+    features = dataclasses.replace(static, assets=Assets(), hooks=Hooks())
+    return Template(
+        identity=(paths_of((state, notes)), features, hook_digests(state, modes or ())),
+        shapes=list(map(shape, jax.tree.leaves((state, notes)), jax.tree.leaves((state, rows)))),
+        groups=_groups(state, modes is None),
+        title=title,
+        shared=static.assets.shared(state.dt.dtype),
+        restore=restore,
+    )

@@ -1,0 +1,76 @@
+"""Where two shapes of a query are closest, and how that changes with them."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsleep._base.constants import FEATURE_MARGIN
+from jaxsleep._geometry.bvh import Ball
+from jaxsleep._geometry.curvature import CurvedSide, turning_normal
+from jaxsleep._geometry.gjk import Separation
+from jaxsleep._geometry.kinds import Kinds, bounding_radius, width
+from jaxsleep._geometry.support import ShapePair, Solid, half_box
+from jaxsleep._geometry.support_faces import kinks, meet
+from jaxsleep._queries.query_world import Chunk, Shaped
+from jaxsleep._runtime.math import Vec, compose, conjugate, dot, minimum, rotation_matrix, select
+
+
+def tolerance_of(solid: Solid) -> Array:
+    return FEATURE_MARGIN * width(solid.kind, solid.size)
+
+
+def between(_: Kinds, first: Shaped, second: Shaped) -> ShapePair:
+    rotation = rotation_matrix(compose(conjugate(first.pose.orientation), second.pose.orientation))
+    if first.solid.skin is not None and second.solid.corners is None:  # both sides are searched for all kinds
+        second = second._replace(solid=second.solid._replace(corners=Vec([second.solid.size] * 3)))
+    tolerance = minimum(tolerance_of(first.solid), tolerance_of(second.solid))
+    return ShapePair(first.solid, second.solid, rotation, first.pose.inside(second.pose.position), tolerance)
+
+
+def with_piece(shapes: ShapePair, piece: Solid) -> ShapePair:
+    return shapes._replace(first=piece)
+
+
+def around(solid: Solid, center: Vec, rotation: Vec) -> Ball:
+    return Ball(center, half_box(solid, rotation), bounding_radius(solid.kind, solid.size))
+
+
+class ClosestPoints(NamedTuple):
+    """Along the axes of the first shape, from the centre of the second."""
+
+    collider: Array  # the first, or -1
+    triangle: Array
+    gap: Array
+    normal: Vec
+    point: Vec  # on the second
+    locked: Array
+    flipped: Array
+    kinks: Vec
+
+
+def blank_closest(like: Array) -> ClosestPoints:
+    zero, none = jnp.zeros_like(like), jnp.zeros(like.shape, "int32")
+    return ClosestPoints(
+        none, none, zero, Vec([zero] * 3), Vec([zero] * 3), none > 0, none > 0, Vec([Vec([zero] * 6)] * 2)
+    )
+
+
+def closest_of(chunk: Chunk, shapes: ShapePair, row: Array, triangle: Array, found: Separation) -> ClosestPoints:
+    shapes, hit = with_piece(shapes, chunk.geometry.triangle(shapes.first, triangle)), row >= 0
+    meeting, outlines = meet(chunk.geometry, shapes, hit, found, smooth=False)
+    point, bends = found.point - meeting.normal * shapes.second.radius, kinks(chunk.geometry, shapes, meeting, outlines)
+    closest = ClosestPoints(row % chunk.colliders, triangle, found.gap, meeting.normal, point, *meeting[1:3], bends)
+    return select(hit, closest, blank_closest(found.gap)._replace(collider=row))
+
+
+def moving(kinds: Kinds, shapes: ShapePair, closest: ClosestPoints) -> tuple[Array, Vec, Vec]:
+    """The gap, the normal and the point, with their derivatives."""
+    first, second = (CurvedSide(kinds, shapes, i, closest.normal, closest.kinks[i]) for i in range(2))
+    normal = turning_normal(first, second, closest.point, closest.gap, closest.locked, closest.flipped)
+    own = second.shift(closest.point, normal, ~closest.locked)
+    apart = own - first.shift(closest.point - closest.normal * closest.gap, normal, ~closest.locked)
+    # To first order the gap changes along the normal alone, so this has the right second derivative too.
+    gap = closest.gap * dot(normal, closest.normal) + dot(normal, apart)
+    on_first = own - apart + (normal * gap - closest.normal * closest.gap)
+    return gap, normal, closest.point + select(closest.locked & closest.flipped, on_first, own)

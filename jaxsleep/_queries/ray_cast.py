@@ -1,0 +1,70 @@
+"""The first collider along each of many rays."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._geometry.bvh import Beam, Items, keep_lowest, rows_of
+from jaxsleep._geometry.kinds import Kinds
+from jaxsleep._geometry.nearest import first_entry
+from jaxsleep._geometry.ray_cast import stretch_in
+from jaxsleep._geometry.ray_intervals import Ray, below
+from jaxsleep._queries.query_world import Chunk, Filter, QueryView, Shaped
+from jaxsleep._runtime.access import used
+from jaxsleep._runtime.lanes import with_derivative
+from jaxsleep._runtime.math import Pose, Vec, dot, rotate, select, unit, unrotate
+
+
+class RayHit(NamedTuple):
+    """What a ray or a swept shape meets, in the world frame. For a miss the collider is -1, and the rest is zero."""
+
+    collider: Array
+    distance: Array
+    point: Vec
+    normal: Vec
+
+
+class _NearestHit(NamedTuple):
+    distance: Array
+    collider: Array
+    triangle: Array
+    normal: Vec  # in the collider's frame
+
+
+def _in_frame(_: Kinds, ray: Ray, pose: Pose) -> Ray:
+    return Ray(pose.inside(ray.origin), unrotate(pose.orientation, ray.direction))
+
+
+def _search(chunk: Chunk, question: tuple[Ray, Filter], blank: _NearestHit) -> _NearestHit:
+    ray, wanted = question
+
+    def visit(items: Items, rows: Array, kept: _NearestHit) -> _NearestHit:
+        (solid, pose), (own, bound) = rows_of(chunk.query_world.shapes, rows), rows_of((ray, kept.distance), items.lane)
+        found = first_entry(
+            chunk.geometry, solid, chunk.geometry.run(_in_frame, own, pose), used(items.lane), bound, 0.0
+        )
+        return keep_lowest(items, _NearestHit(found.score, rows % chunk.colliders, *found[1:]), kept)
+
+    probe = Beam.of(ray.origin, 0 * ray.origin, ray.direction)
+    return chunk.walk(wanted, probe, lambda kept: kept.distance, visit, blank)
+
+
+def _exactly(kinds: Kinds, shaped: Shaped, ray: Ray, found: _NearestHit) -> tuple[Array, Vec]:
+    own = _in_frame(kinds, ray, shaped.pose)
+    face = below(own, found.normal, lax.stop_gradient(dot(found.normal, own.at(found.distance))))
+    distance, _, normal = stretch_in(kinds, shaped.solid, own, face)
+    return distance, rotate(shaped.pose.orientation, unit(normal))
+
+
+def first_along(view: QueryView, ray: Ray, limit: Array, wanted: Filter) -> RayHit:
+    """A ray that starts inside a shape hits it at once, head on. Nothing is hit within a negative limit."""
+    nothing = jnp.full(limit.shape, -1, "int32")
+    blank = _NearestHit(jnp.nextafter(lax.stop_gradient(limit), jnp.inf) + 1e-30, nothing, nothing, 0 * ray.origin)
+    found = view.ask(_search, (ray, wanted), blank)
+    hit, shaped = found.collider >= 0, view.piece(found.collider, found.triangle)
+    found = found._replace(distance=jnp.where(hit, found.distance, 0))
+    values = found.distance, rotate(lax.stop_gradient(shaped.pose.orientation), unit(found.normal))
+    values = with_derivative(_exactly, (view.kinds,), values, shaped, ray, found)
+    distance, normal = select(found.distance > 0, values, (0 * found.distance, -ray.direction))
+    return RayHit(found.collider, *select(hit, (distance, ray.at(distance), normal), 0.0))

@@ -1,0 +1,166 @@
+"""From a function of arrays to a program that XLA can call: traces it, emits it, keeps it on disk and loads it."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import hashlib
+import marshal
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jaxlib
+import numpy as np
+
+from jaxsleep._runtime.codegen import cache, toolchain
+from jaxsleep._runtime.codegen.arrays import Affine, Buffer, Pointer, Table, dense_strides
+from jaxsleep._runtime.codegen.control import emit
+from jaxsleep._runtime.codegen.frames import Frame, Module
+from jaxsleep._runtime.codegen.ir import Op, OpBlock, Var, remove_dead_code
+from jaxsleep._runtime.codegen.operations import RULES
+from jaxsleep._runtime.codegen.reader import JaxprReader, variable
+from jaxsleep._runtime.codegen.scope import Scope
+
+WORLDS = "worlds"  # the size along which a call is cut into groups
+
+
+def _source() -> tuple[str, ...]:
+    """A hash of the package's source, and the versions of the libraries that trace it."""
+    paths = sorted(path for path in Path(__file__).parents[2].rglob("*") if path.suffix in (".py", ".ll"))
+    text = b"".join(path.read_bytes() for path in paths)
+    return hashlib.sha256(text).hexdigest(), jax.__version__, jaxlib.__version__, np.__version__
+
+
+# It is taken on import, so that it is that of the code which runs, even if the files are changed later.
+_SOURCE = _source()
+
+
+class Signature(NamedTuple):
+    """Each dimension is a number or an expression in named sizes."""
+
+    shapes: tuple[tuple[int | str, ...], ...]
+    dtypes: tuple[Any, ...]
+    symbols: tuple[str, ...]  # `WORLDS` comes first
+    in_place: bool  # each result overwrites the argument with its number
+
+
+class Code(NamedTuple):
+    """What is kept on disk."""
+
+    objects: list[bytes]
+    read: list[int]  # the arguments that it needs, apart from those that it overwrites
+    written: list[int]  # the results that it makes; any other is the argument that it would overwrite
+    stack: list[str]  # the largest of these sizes is the scratch that one thread needs, in bytes
+
+
+class NativeProgram(NamedTuple):
+    target: str  # its name in XLA, which is its key, so that JAX's own cache cannot confuse two
+    code: Code
+    handler: int
+    library: Any
+
+
+def _trace(function: Callable[..., Sequence[Any]], signature: Signature) -> tuple[list[Var], OpBlock]:
+    scope = jax.export.SymbolicScope()
+    shape_of = functools.cache(lambda shape: jax.export.symbolic_shape(", ".join(map(str, shape)), scope=scope))
+    avals = map(jax.ShapeDtypeStruct, map(shape_of, signature.shapes), signature.dtypes)
+    jaxpr, reader = jax.make_jaxpr(function)(*avals), JaxprReader({})
+    arguments = list(map(variable, jaxpr.in_avals))
+    return arguments, OpBlock(reader.ops, reader.read(jaxpr, arguments))
+
+
+def _argument(v: Var, number: int) -> Table:
+    strides = dense_strides(v.shape, v.dtype.itemsize)
+    return Table(v.shape, Affine(v.dtype, 0, strides, Buffer(math.prod(v.shape) * v.dtype.itemsize), Pointer(number)))
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes millions of objects that all live to its end. A quarter of it would go to the collector."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _compile(function: Callable[..., Sequence[Any]], signature: Signature) -> Code:
+    with _without_collections(), toolchain.Compiler() as compiler:
+        arguments, block = _trace(function, signature)
+        written = [i for i, v in enumerate(block.results) if not (signature.in_place and v.resolved() is arguments[i])]
+        block.results = [block.results[i] for i in written]
+        remove_dead_code(block)
+        free, overwritten = set(block.free), written * signature.in_place
+        read = [i for i, v in enumerate(arguments) if v in free and i not in overwritten]
+        targets = [_argument(v, number) for number, v in enumerate(block.results)]
+        given = {arguments[i]: _argument(arguments[i], number) for number, i in enumerate(read, len(targets))}
+        given |= {arguments[i]: table for i, table in zip(overwritten, targets, strict=False)}
+        f = Frame(Module(signature.symbols, toolchain.processor().vector_bytes, compiler.define))
+        emit(Scope(f, block, given, [table.buffers[0] for table in targets]), block).deliver(block.results, targets)
+        return Code(compiler.finish(f.finish()), read, written, sorted(map(str, f.peaks | {f.used})))
+
+
+class ProgramOutline(NamedTuple):
+    digest: str  # of what it computes, constants included; it stands for a function that has no name in the package
+    operations: int
+    has_rules: bool  # for all its primitives
+
+
+def outline(jaxpr: Any) -> ProgramOutline:
+    reader, names = JaxprReader({}), list[str]()
+    numbers = {variable(aval): i for i, aval in enumerate(jaxpr.in_avals)}
+
+    def value(v: Var) -> Any:
+        v = v.resolved()
+        return (
+            numbers.setdefault(v, len(numbers)),
+            v.shape,
+            v.dtype.name,
+            None if v.constant is None else v.constant.tobytes(),
+        )
+
+    def operation(op: Op) -> Any:
+        names.append(op.name)
+        # A scatter's function follows from its name, and a kernel prints only its size.
+        params = {key: x is None if "jaxpr" in key else getattr(x, "digest", x) for key, x in op.params.items()}
+        return op.name, params, *map(value, op.inputs + op.variables + op.outputs), *map(described, op.blocks)
+
+    def described(block: OpBlock) -> Any:
+        return list(map(operation, block.ops)), list(map(value, block.results))
+
+    whole = OpBlock(reader.ops, reader.read(jaxpr, list(numbers)))
+    return ProgramOutline(toolchain.key_of(described(whole)), len(names), RULES.keys() >= set(names))
+
+
+_loaded: dict[str, NativeProgram] = {}
+_lock = threading.RLock()
+
+
+def program_of(
+    function: Callable[..., Sequence[Any]], signature: Signature, identity: Any, title: str
+) -> NativeProgram:
+    """The `repr` of `identity` must tell this function from any other of the package. A `title` is announced."""
+    key = toolchain.key_of(_SOURCE, jax.dtypes.canonicalize_dtype(np.float64), signature, identity)
+    with _lock:
+        if key in _loaded:
+            return _loaded[key]
+        if (content := cache.read(key)) is not None:
+            code = Code(*marshal.loads(content))
+        else:
+            if title and sys.stderr is not None and sys.stderr.isatty():
+                print(f"jaxsleep: compiling {title}, once for this set of features ...", file=sys.stderr, flush=True)
+            code = _compile(function, signature)
+            cache.write(key, marshal.dumps(tuple(code), 2))
+            cache.trim()
+        library, handler = toolchain.link(key, code.objects)
+        program = _loaded[key] = NativeProgram(f"jaxsleep_{key}", code._replace(objects=[]), handler, library)
+        pointer = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler)
+        jax.ffi.register_ffi_target(program.target, jax.ffi.pycapsule(pointer), platform="cpu")
+        return program

@@ -1,0 +1,55 @@
+"""Colours edges so that no two of one colour share a node."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._runtime.access import combine, integer, only, put, take, used
+from jaxsleep._runtime.lists import Rows
+
+BLANK = -2  # an edge that waits for a colour
+
+
+def colour_edges(
+    colour: Array, edges: Rows, blank: Rows, ends: Callable[[Array], Array], nodes: int, colours: int, period: int
+) -> Array:
+    """Gives each BLANK edge, all of which are listed in `blank`, the lowest colour that is free at both its ends.
+
+    The last colour is for edges that find none, and may be shared. An edge's turn depends on its row modulo `period`
+    alone, so a world's colours do not depend on the worlds beside it.
+    """
+    last = colours - 1
+
+    def occupy(taken: Array, nodes: Array, chosen: Array) -> Array:
+        bit = jnp.where((chosen >= 0) & (chosen < last), jnp.left_shift(1, chosen.astype("int32")), 0)
+        return combine("add", taken, nodes, jnp.stack([bit, bit]))
+
+    def waiting(colour: Array, rows: Array) -> tuple[Array, Array, Array]:
+        waits = used(rows) & (take(colour, rows) == BLANK)
+        # Scrambling the turns lets a third of a chain go at once. An odd factor keeps them distinct.
+        turn = lax.rem(rows, integer(period)).astype("uint32") * jnp.uint32(0x9E3779B1)
+        return waits, only(waits[None], ends(rows)), turn
+
+    def play_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def claim(rows: Array, first: Array) -> Array:
+            _, nodes, turn = waiting(carry[0], rows)
+            return combine("min", first, nodes, jnp.stack([turn, turn]))
+
+        first = blank.fold(claim, jnp.full(nodes, 2**32 - 1, "uint32"))
+
+        def choose(rows: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            colour, taken, unfinished = carry
+            waits, nodes, turn = waiting(colour, rows)
+            wins = (~used(nodes) | (take(first, nodes) >= turn[None])).all(0)
+            a, b = jnp.where(used(nodes), take(taken, nodes), 0)
+            lowest = lax.population_count((a | b) & ~((a | b) + 1))
+            done = waits & (wins | (lowest == last))
+            taken = occupy(taken, only(done[None], nodes), lowest)
+            return put(colour, only(done, rows), lowest), taken, unfinished | (waits & ~done).any()
+
+        return blank.fold(choose, (carry[0], carry[1], jnp.bool_(False)))
+
+    needed = blank.count > 0
+    taken = edges.fold(lambda rows, t: occupy(t, ends(rows), take(colour, rows)), jnp.zeros(nodes, "int32"), needed)
+    return lax.while_loop(lambda c: c[2], play_round, (colour, taken, needed))[0]

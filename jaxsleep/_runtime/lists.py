@@ -1,0 +1,195 @@
+"""Lists of rows whose length is known only at run time, and the loops that walk them chunk by chunk."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from jaxsleep._runtime.access import NOWHERE, Span, combine, integer, only, put, scratch, take, used
+from jaxsleep._runtime.primitives.make import make_primitive
+
+T = TypeVar("T")
+
+WORD = 16  # lanes whose flags are counted at once; every chunk is a multiple of it
+
+_independent = make_primitive("independent", lambda k, count, grain: [k], lambda k, count, grain: [k])
+
+
+def count_up(count: Any, body: Callable[[Array, T], T], carry: T, grain: int = 0) -> T:
+    """`lax.fori_loop` with a 32-bit counter.
+
+    A `grain` promises that no trip reads or changes a row of the carry that another changes. Native code then shares
+    the trips among its threads, so many at a time.
+    """
+    count = integer(count)
+
+    def trip(state: tuple[Array, T]) -> tuple[Array, T]:
+        k = _independent.bind(state[0], count, grain=grain)[0] if grain else state[0]
+        return lax.add(k, np.int32(1)), body(k, state[1])
+
+    return lax.while_loop(lambda state: lax.lt(state[0], count), trip, (integer(0), carry))[1]
+
+
+def count_chunks(single: bool, chunks: Array, body: Callable[[Array, T], T], carry: T, grain: int = 0) -> T:
+    """`count_up` for the chunks of a list that may be `single`."""
+    return body(jnp.int32(0), carry) if single else count_up(chunks, body, carry, grain)
+
+
+def when(condition: Array, body: Callable[[T], T], carry: T) -> T:
+    return lax.cond(condition, body, lambda carry: carry, carry)
+
+
+def ceil_divide(a: Any, b: int) -> Any:
+    return (a + (b - 1)) // b
+
+
+def arange(size: int) -> Array:
+    return lax.iota(jnp.int32, size)
+
+
+def ranks(flags: Array) -> tuple[Array, Array]:
+    """How many flags are set before each one along the last axis, and in all. Faster than a `cumsum` of them."""
+    size, batch = flags.shape[-1], flags.shape[:-1]
+    flags = jnp.pad(flags, [*[(0, 0)] * len(batch), (0, -size % WORD)]).reshape(*batch, -1, WORD)
+    bit = jnp.left_shift(1, lax.broadcasted_iota(jnp.int32, flags.shape, flags.ndim - 1))
+    words = jnp.where(flags, bit, 0).sum(-1, dtype="int32")
+    counts = lax.population_count(words)
+    ends = lax.cumsum(counts, counts.ndim - 1)
+    before = (ends - counts)[..., None] + lax.population_count(words[..., None] & (bit - 1))
+    return before.reshape(*batch, -1)[..., :size], ends[..., -1]
+
+
+def ranks_in_runs(keys: Array, flags: Array) -> Array:
+    """How many flags are set before each one among the adjacent lanes with the same key."""
+    before, _ = ranks(flags)
+    starts = keys != jnp.roll(keys, 1)
+    return before - lax.cummax(jnp.where(starts, before, 0))
+
+
+def _compacted(entries: Array, length: Array, values: Array, keep: Array) -> list[Array]:
+    before, count = ranks(keep)
+    return [combine("set", entries, only(keep, length + before), values), length + count]
+
+
+def _counted(counters: Array, keys: Array) -> list[Array]:
+    buckets, width = len(counters), len(keys)
+    before, counts = ranks(keys[None] == arange(buckets)[:, None])
+    own = take(before.reshape(-1), jnp.minimum(keys, buckets - 1) * width + arange(width))
+    return [counters + counts, take(counters, keys) + own]
+
+
+# Appends the values that are kept to a list, and returns it with its new length.
+_compact = make_primitive("compact", lambda entries, length, *_: [entries, length], _compacted)
+# Adds one to the counter of each key in turn. Returns the counters, and for each key the count that it found.
+_fetch_and_add = make_primitive("fetch_and_add", lambda *avals: avals, _counted)
+
+
+class Rows(struct.PyTreeNode):
+    """Row numbers at the front of a buffer, which has a `WORD` to spare. What follows them may be anything."""
+
+    index: Array
+    count: Array
+    width: int = struct.field(pytree_node=False)
+    single: bool = struct.field(pytree_node=False, default=False)  # one chunk holds all, and is run without a loop
+
+    @classmethod
+    def empty(cls, size: int, width: int) -> Self:
+        return cls(scratch((ceil_divide(size, width) * width + WORD,), "int32"), jnp.int32(0), width)
+
+    @classmethod
+    def of(cls, mask: Array, width: int) -> Self:
+        """The rows at which a flat mask is true."""
+        return cls.empty(mask.size, width).append(arange(mask.size), mask)
+
+    @property
+    def chunks(self) -> Array:
+        return lax.div(self.count + (self.width - 1), np.int32(self.width))
+
+    @property
+    def limit(self) -> int:
+        """The most chunks that the buffer can hold."""
+        return (self.index.size - WORD) // self.width
+
+    def span(self, start: Any, width: int) -> Array:
+        """So many of its entries, with `NOWHERE` for those after the last."""
+        return only(lax.lt(arange(width), lax.sub(self.count, start)), take(self.index, Span(start, width)))
+
+    def chunk(self, k: Array) -> Array:
+        return self.span(lax.mul(k, np.int32(self.width)), self.width)
+
+    def cleared(self) -> Self:
+        """An empty list with the same room."""
+        return self.empty(self.limit * self.width, self.width)
+
+    def append(self, rows: Array, keep: Array) -> Self:
+        if not rows.size:
+            return self
+        index, count = _compact.bind(self.index, self.count, rows, keep)
+        return self.replace(index=index, count=count)
+
+    def fold(self, body: Callable[[Array, T], T], carry: T, needed: Any = True, grain: int = 0) -> T:
+        """Runs `carry = body(rows, carry)` for each chunk, or for none if it is not `needed`.
+
+        See `count_up` for the `grain`.
+        """
+        single, chunks = (
+            self.single and needed is True,
+            self.chunks if needed is True else jnp.where(needed, self.chunks, 0),
+        )
+        return count_chunks(single, chunks, lambda k, carry: body(self.chunk(k), carry), carry, grain)
+
+    def sift(
+        self, body: Callable[[Array, T], tuple[T, Array]], carry: T, needed: Any = True, grain: int = 0
+    ) -> tuple[T, Self]:
+        """Like `fold`, for a body that also says which of its rows to keep. Returns the list of those too."""
+
+        def append(rows: Array, state: tuple[T, Self]) -> tuple[T, Self]:
+            carry, keep = body(rows, state[0])
+            return carry, state[1].append(rows, used(rows) & keep)
+
+        def mark(k: Array, state: tuple[T, Array]) -> tuple[T, Array]:
+            carry, keep = body(rows := self.chunk(k), state[0])
+            return carry, put(state[1], Span(k * self.width, self.width), only(keep, rows))
+
+        def collect(k: Array, kept: Self) -> Self:
+            rows = take(marked, Span(k * self.width, self.width))
+            return kept.append(rows, used(rows))
+
+        if not grain:
+            return self.fold(append, (carry, self.cleared()), needed)
+        # Threads cannot append to one list, so they mark the rows first.
+        chunks = jnp.where(needed, self.chunks, 0)
+        carry, marked = count_up(chunks, mark, (carry, scratch(self.index.shape, "int32")), grain)
+        return carry, count_up(chunks, collect, self.cleared())
+
+    def filter(self, keep: Callable[[Array], Array], needed: Any = True, grain: int = 0) -> Self:
+        return self.sift(lambda rows, _: (None, keep(rows)), None, needed, grain)[1]
+
+    def sort(self, key: Callable[[Array], Array], buckets: int) -> tuple[Self, Array]:
+        """A stable counting sort in which each bucket starts a new chunk. Rows with the key `NOWHERE` are left out.
+
+        Returns the rows, with gaps, and the chunk at which each bucket ends.
+        """
+
+        def count(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            rows = self.chunk(k)
+            keys = only(used(rows), key(rows))
+            return put(carry[0], Span(k * self.width, self.width), keys), combine("add", carry[1], keys, 1)
+
+        blank = scratch(self.index.shape, "int32"), jnp.zeros(buckets, "int32")
+        keys, counts = count_chunks(self.single, self.chunks, count, blank)
+        chunks = ceil_divide(counts, self.width)
+        ends = lax.cumsum(chunks)
+
+        def place(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            bucket = take(keys, Span(k * self.width, self.width))
+            cursors, spots = _fetch_and_add.bind(carry[1], bucket)
+            return put(carry[0], only(used(bucket), spots), self.chunk(k)), cursors
+
+        total = ends[-1] * self.width
+        index = scratch((self.index.size + buckets * self.width,), "int32", total, NOWHERE)
+        index, _ = count_up(jnp.where(total > 0, self.chunks, 0), place, (index, (ends - chunks) * self.width))
+        return self.replace(index=index, count=total, single=False), ends

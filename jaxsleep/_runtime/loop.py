@@ -1,0 +1,265 @@
+"""`for_each`: the one differentiable loop. Each chunk gathers rows, runs a kernel on them, and writes some back.
+
+JAX cannot run a loop of unknown length backwards. So for reverse mode the loop keeps a tape of the rows that it read
+from tables that will still change, and then replays its chunks from last to first. The others are stored once.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxsleep._runtime import lanes
+from jaxsleep._runtime.access import Block, Index, add, add_by_lane, lane_axis, or_zero, put, scratch, take
+from jaxsleep._runtime.kernel import Groups, Kernel, Names, floats, merged
+from jaxsleep._runtime.lists import count_chunks, count_up
+
+
+class Visit(NamedTuple):
+    """What one chunk works on."""
+
+    rows: dict[str, Index]  # the rows of each group of tables
+    lane: dict[str, Array] | None = None  # a group of (lane,) values without derivatives
+    branch: Array | None = None  # which opening to run
+
+
+class Pass(struct.PyTreeNode):
+    """One loop over chunks. No two lanes of a chunk may overwrite the same row."""
+
+    kernel: Kernel = struct.field(pytree_node=False)
+    # From (context, chunk, how often the pass has run). It must take all traced values from the context.
+    locate: Callable[[Any, Array, Array], Visit] = struct.field(pytree_node=False)
+    context: Any
+    chunks: Array
+    limit: int = struct.field(pytree_node=False)  # the most chunks that there can be
+    # Each chunk runs one of these first. They all read the same tables, and return one more group for the kernel.
+    openings: tuple[Kernel, ...] = struct.field(pytree_node=False, default=())
+    single: bool = struct.field(pytree_node=False, default=False)  # see `Rows`
+    grain: int = struct.field(pytree_node=False, default=0)  # see `count_up`
+    clashes: bool = struct.field(pytree_node=False, default=False)  # several lanes may add to one row
+
+    def only_if(self, condition: Array) -> "Pass":
+        return self.replace(chunks=jnp.where(condition, self.chunks, 0), single=False)
+
+    @property
+    def reads(self) -> Names:
+        return self.kernel.reads + (self.openings[0].reads if self.openings else ())
+
+    @property
+    def changes(self) -> Names:
+        return self.kernel.writes + self.kernel.adds
+
+
+class Rounds(struct.PyTreeNode):
+    """Work that takes turns, several times."""
+
+    count: int = struct.field(pytree_node=False)
+    work: tuple["Pass | Rounds", ...]
+    needed: Any = None  # whether there are any
+    # With this, `count` is only a limit. It says from the context and the changed tables whether there is another
+    # round. Such rounds cannot be inside others.
+    goes_on: Callable[[Any, Groups], Array] | None = struct.field(pytree_node=False, default=None)
+    context: Any = None
+    later: int = struct.field(pytree_node=False, default=0)  # inside others, the count from their second round on
+
+    def turns(self, outer: Any) -> Any:
+        """How often its work runs in so many rounds of others."""
+        return self.count + (outer - 1) * (self.later or self.count)
+
+    def within(self, outer: Array) -> tuple[Array, Any]:
+        """How often its work has run before this round of others, and how often it runs in it."""
+        before = jnp.where(outer > 0, self.turns(outer), 0)
+        count = jnp.where(outer > 0, self.later, self.count) if self.later else self.count
+        return before, count if self.needed is None else jnp.where(self.needed, count, 0)
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [step for item in self.work for step in (item.passes if isinstance(item, Rounds) else [item])]
+
+
+def _pick(groups: Groups, names: Iterable[tuple[str, str]]) -> Groups:
+    picked: Groups = {}
+    for key, name in names:
+        if name in groups.get(key, ()):
+            picked.setdefault(key, {})[name] = groups[key][name]
+    return picked
+
+
+def _names(groups: Groups) -> Names:
+    return tuple((key, name) for key, group in groups.items() for name in group)
+
+
+def _without(groups: Groups, names: Names) -> Groups:
+    return _pick(groups, (name for name in _names(groups) if name not in names))
+
+
+def _gather(tables: Groups, visit: Visit) -> Groups:
+    return {key: {name: take(table, visit.rows[key]) for name, table in group.items()} for key, group in tables.items()}
+
+
+def _unless_nowhere(rows: Groups, visit: Visit) -> Groups:
+    return {key: {name: or_zero(x, visit.rows[key]) for name, x in group.items()} for key, group in rows.items()}
+
+
+def _scatter(tables: Groups, visit: Visit, rows: Groups, adds: Names, adder: Any = add) -> Groups:
+    def write(key: str, name: str) -> Array:
+        return (adder if (key, name) in adds else put)(tables[key][name], visit.rows[key], rows[key][name])
+
+    return merged(tables, {key: {name: write(key, name) for name in group} for key, group in rows.items()})
+
+
+def _layout(visit: Visit) -> dict[str, int]:
+    return {key: lane_axis(index) for key, index in visit.rows.items()}
+
+
+def _open(how: Any, step: Pass, visit: Visit, rows: Groups, *more: Groups) -> Groups:
+    branches = [functools.partial(how, kernel, _layout(visit)) for kernel in step.openings]
+    return lax.switch(visit.branch, branches, _pick(rows, step.openings[0].reads), *more)
+
+
+def _inputs(step: Pass, visit: Visit, rows: Groups) -> Groups:
+    rows = (_unless_nowhere(rows, visit) if step.kernel.whole else rows) | {"lane": visit.lane or {}}
+    return rows | _open(lanes.apply, step, visit, rows) if step.openings else rows
+
+
+def _apply(step: Pass, visit: Visit, rows: Groups) -> Groups:
+    return lanes.apply(step.kernel, _layout(visit), _pick(_inputs(step, visit, rows), step.kernel.reads))
+
+
+def _pull_back(step: Pass, visit: Visit, rows: Groups, cotangents: Groups) -> Groups:
+    rows = _inputs(step, visit, rows)
+    pulled = lanes.pull_back(step.kernel, _layout(visit), _pick(rows, step.kernel.reads), cotangents)
+    if not step.openings:
+        return pulled
+    more = _open(lanes.pull_back, step, visit, rows, _pick(pulled, step.openings[0].writes))
+    both = [name for name in _names(more) if name in _names(pulled)]
+    return merged(merged(pulled, more), jax.tree.map(lax.add, _pick(pulled, both), _pick(more, both)))
+
+
+def _repeat(rounds: Any, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    return body(jnp.int32(0), carry) if isinstance(rounds, int) and rounds == 1 else count_up(rounds, body, carry)
+
+
+def _changed_by(phases: Sequence[Rounds]) -> Names:
+    return tuple(name for phase in phases for step in phase.passes for name in step.changes)
+
+
+def _touched_by(phases: Sequence[Rounds]) -> Names:
+    return tuple(name for phase in phases for step in phase.passes for name in step.reads + step.changes)
+
+
+def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, tuple[list[Any], Any]]:
+    """The tables afterwards; and a tape of what each pass read from the `taped` ones, with the number of rounds."""
+
+    def blank_tape(item: Pass | Rounds, turns: int) -> Any:
+        if isinstance(item, Rounds):
+            return [blank_tape(inner, item.turns(turns)) for inner in item.work]
+
+        def read(context: Any, tables: Groups) -> Groups:
+            return _gather(tables, item.locate(context, jnp.int32(0), jnp.int32(0)))
+
+        wanted = _pick(_pick(tables, taped), item.reads)
+        rows = jax.eval_shape(read, item.context, wanted) if wanted else {}
+        return jax.tree.map(lambda x: scratch((turns * item.limit, *x.shape), x.dtype), rows)
+
+    def run_chunk(step: Pass, turn: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
+        changing, tape = carry
+        visit, entry = step.locate(step.context, k, turn), Block(turn * step.limit + k)
+        rows = _gather(_pick(merged(tables, changing), step.reads), visit)
+        tape = jax.tree.map(lambda t, x: put(t, entry, x), tape, _pick(rows, _names(tape)))
+        results = _apply(step, visit, rows)
+        return _scatter(changing, visit, results, step.kernel.adds, add_by_lane if step.clashes else add), tape
+
+    def run_round(rounds: Rounds, first: Any, i: Array, carry: tuple[Groups, list[Any]]) -> tuple[Groups, list[Any]]:
+        changing, tapes, turn = carry[0], [], first + i
+        for item, tape in zip(rounds.work, carry[1], strict=True):
+            if isinstance(item, Rounds):
+                before, count = item.within(turn)
+                changing, tape = _repeat(count, functools.partial(run_round, item, before), (changing, tape))
+            else:
+                with jax.named_scope(item.kernel.function.__name__):
+                    run = functools.partial(run_chunk, item, turn)
+                    changing, tape = count_chunks(item.single, item.chunks, run, (changing, tape), item.grain)
+            tapes.append(tape)
+        return changing, tapes
+
+    def run_another(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        assert phase.goes_on is not None
+        done, carry = state[1] + 1, run_round(phase, 0, *state[1:])
+        return (done < phase.count) & phase.goes_on(phase.context, carry[0]), done, carry
+
+    start, done = (_pick(tables, _changed_by([phase])), blank_tape(phase, 1)), None
+    if phase.goes_on is None:
+        changing, tapes = _repeat(phase.count, functools.partial(run_round, phase, 0), start)
+    else:
+        _, done, (changing, tapes) = lax.while_loop(lambda x: x[0], run_another, (phase.needed, jnp.int32(0), start))
+    return merged(tables, changing), (tapes, done)
+
+
+def _forward(phases: Sequence[Rounds], tables: Groups, record: bool = False) -> Any:
+    tapes = []
+    for i, phase in enumerate(phases):
+        tables, tape = _run_phase(phase, tables, _changed_by(phases[i:]) if record else ())
+        tapes.append(tape)
+    changed = _pick(tables, _changed_by(phases))
+    return (changed, (phases, tables, tapes)) if record else changed
+
+
+def _undo_phase(phase: Rounds, final: Groups, tapes: list[Any], done: Any, cotangents: Groups) -> Groups:
+    def undo_chunk(step: Pass, tape: Groups, turn: Array, i: Array, cotangents: Groups) -> Groups:
+        k, writes = step.chunks - 1 - i, step.kernel.writes
+        visit, entry = step.locate(step.context, k, turn), Block(turn * step.limit + k)
+        rows = _gather(_without(_pick(final, step.reads), _names(tape)), visit)
+        rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
+        # A write to nowhere has no cotangent, but reading it back gives that of the last row.
+        incoming = _unless_nowhere(_gather(_pick(cotangents, step.changes), visit), visit)
+        cleared = _without(_pick(incoming, writes), step.reads)
+        pulled = _pick(_pull_back(step, visit, rows, incoming), _names(cotangents))
+        # A row that was overwritten keeps only what flows through the kernel. Every other row keeps its own too.
+        results = merged(jax.tree.map(jnp.zeros_like, cleared), pulled)
+        return _scatter(cotangents, visit, results, _names(_without(pulled, writes)))
+
+    def undo_round(rounds: Rounds, tapes: list[Any], last: Any, i: Array, cotangents: Groups) -> Groups:
+        turn = last - i
+        for item, tape in reversed(list(zip(rounds.work, tapes, strict=True))):
+            if isinstance(item, Rounds):
+                before, count = item.within(turn)
+                cotangents = _repeat(count, functools.partial(undo_round, item, tape, before + count - 1), cotangents)
+            else:
+                undo = functools.partial(undo_chunk, item, tape, turn)
+                cotangents = count_chunks(item.single, item.chunks, undo, cotangents)
+        return cotangents
+
+    count = phase.count if done is None else done
+    undo = functools.partial(undo_round, phase, tapes, count - 1)
+    return merged(cotangents, _repeat(count, undo, _pick(cotangents, _touched_by([phase]))))
+
+
+def _backward(saved: Any, cotangents: Groups) -> tuple[None, Groups]:
+    phases, final, tapes = saved
+    cotangents = merged(jax.tree.map(jnp.zeros_like, floats(final)), floats(cotangents))
+    for phase, (tape, done) in reversed(list(zip(phases, tapes, strict=True))):
+        cotangents = _undo_phase(phase, final, tape, done, cotangents)
+    return None, merged(jax.tree.map(lambda _: None, final), cotangents)
+
+
+@jax.custom_vjp
+def _taped(phases: Sequence[Rounds], tables: Groups) -> Groups:
+    return _forward(phases, tables)
+
+
+_taped.defvjp(functools.partial(_forward, record=True), _backward)
+
+
+def for_each(work: Sequence[Pass | Rounds], tables: Groups, *, taped: bool) -> Groups:
+    """Does the work in order, and returns the tables that it changed.
+
+    One call for a whole stage is cheaper to differentiate than several, each of which fills its own cotangents.
+    """
+    phases = tuple(item if isinstance(item, Rounds) else Rounds(1, (item,)) for item in work)
+    tables = _pick(tables, _touched_by(phases))
+    return (_taped if taped else _forward)(lax.stop_gradient(phases), tables)

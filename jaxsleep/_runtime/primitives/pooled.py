@@ -1,0 +1,176 @@
+"""A function from worlds to worlds, f(x), that `vmap` leaves whole, and its derivatives."""
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import ad, batching
+
+from jaxsleep._runtime.kernel import is_float
+from jaxsleep._runtime.pool import Mode
+from jaxsleep._runtime.primitives.make import fold_into_worlds, make_primitive
+from jaxsleep._runtime.primitives.template import Template, name_of
+
+T = TypeVar("T")
+
+
+def _no_tangent(x: Array) -> Any:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+class _Form(enum.Enum):
+    PLAIN = "f(x)"
+    DENSE = "f(x), skipping nothing"
+    FORWARD = "f'(x) v"
+    BACKWARD = "f'(x)ᵀ c"
+    FORWARD_TWICE = "f''(x)[v, w] + f'(x) u"
+    BACKWARD_FORWARD = "f''(x)[w]ᵀ c + f'(x)ᵀ u"
+
+
+# How each is announced, and the modes of its derivatives from the innermost; none for a run that may skip sleepers.
+_DERIVATIVES = {
+    _Form.PLAIN: ("", None),
+    _Form.DENSE: ("the forward pass of ", ()),
+    _Form.FORWARD: ("the forward derivative of ", ("forward",)),
+    _Form.BACKWARD: ("the gradient of ", ("reverse",)),
+    _Form.FORWARD_TWICE: ("a second derivative of ", ("forward", "forward")),
+    _Form.BACKWARD_FORWARD: ("a second derivative of ", ("reverse", "forward")),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _PooledOperation:
+    """Its arguments are the leaves of x, and the float leaves of each vector. It is linear in the last one or two."""
+
+    function: Callable[..., Any]
+    template: Callable[..., Template]
+    structure: Any  # of x, which is the worlds and then the notes
+    rank: int  # of the first leaf of x, without its world axes
+    is_float: tuple[bool, ...]
+    form: _Form
+
+    def __repr__(self) -> str:
+        return f"{self.function.__name__}: {self.form.value}"
+
+    def bind(self, form: _Form, leaves: Sequence[Any], *vectors: Sequence[Any]) -> list[Array]:
+        flat = [ad.instantiate_zeros(x) for vector in vectors for x in vector]
+        return _pooled.bind(*leaves, *flat, operation=dataclasses.replace(self, form=form))
+
+    def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], list[list[Any]]]:
+        leaves, size = len(self.is_float), sum(self.is_float)
+        return arguments[:leaves], [list(arguments[i : i + size]) for i in range(leaves, len(arguments), size or 1)]
+
+    def floats(self, leaves: Sequence[Any]) -> list[Any]:
+        return [x for x, moves in zip(leaves, self.is_float, strict=True) if moves]
+
+    def with_floats(self, leaves: Sequence[Any], floats: Sequence[Any]) -> list[Any]:
+        new = iter(floats)
+        return [next(new) if moves else x for x, moves in zip(leaves, self.is_float, strict=True)]
+
+
+def _run(
+    native: bool, operation: _PooledOperation, arguments: Sequence[Array], restore: Any = lambda tree: tree
+) -> list[Array]:
+    leaves, vectors = operation.split(arguments)
+
+    def call(mode: Mode, x: Sequence[Array]) -> list[Array]:
+        tree = restore(operation.structure.unflatten(operation.with_floats(leaves, x)))
+        return jax.tree.leaves(operation.function(*tree, mode))
+
+    def moved(taped: bool, x: list[Array]) -> list[Array]:
+        return operation.floats(call(Mode(native, dense=True, derivative=True, taped=taped), x))
+
+    def forward(x: list[Array], vector: list[Array]) -> list[Array]:
+        return jax.jvp(functools.partial(moved, False), (x,), (vector,))[1]
+
+    def backward(x: list[Array], vector: list[Array]) -> list[Array]:
+        return jax.vjp(functools.partial(moved, True), x)[1](vector)[0]
+
+    x = operation.floats(leaves)
+    if not vectors:
+        return call(Mode(native, dense=operation.form is _Form.DENSE), x)
+    derivative = forward if operation.form in (_Form.FORWARD, _Form.FORWARD_TWICE) else backward
+    return derivative(x, *vectors) if len(vectors) == 1 else jax.jvp(derivative, (x, vectors[0]), (*vectors[1:],))[1]
+
+
+def _outputs(*avals: Any, operation: _PooledOperation) -> Sequence[Any]:
+    leaves, vectors = operation.split(avals)
+    return operation.floats(leaves) if vectors else leaves
+
+
+def _natively(*arguments: Array, operation: _PooledOperation) -> list[Array]:
+    (leaves, vectors), (title, modes) = operation.split(arguments), _DERIVATIVES[operation.form]
+    axes = leaves[0].ndim - operation.rank
+    if not (worlds := math.prod(leaves[0].shape[:axes])):
+        return list(_outputs(*arguments, operation=operation))
+    flat = [jax.ShapeDtypeStruct((worlds, *x.shape[axes:]), x.dtype) for x in leaves]
+    template = operation.template(*operation.structure.unflatten(flat), modes)
+    return template._replace(title=template.title and title + template.title).run(
+        lambda arrays, shared: _run(True, operation, arrays, lambda tree: template.restore(tree, shared)),
+        (name_of(operation.function), operation.form.name),
+        arguments,
+        [*template.shapes, *operation.floats(template.shapes) * len(vectors)],
+        operation.floats(leaves) if vectors else len(leaves),
+    )
+
+
+def _differentiate(arguments: Sequence[Array], tangents: Sequence[Any], operation: _PooledOperation) -> tuple[Any, Any]:
+    (leaves, vectors), (moved, moved_vectors) = operation.split(arguments), operation.split(tangents)
+    moved = operation.floats(moved)
+    if not vectors:
+        results = operation.bind(_Form.DENSE, leaves)
+        first_note = operation.structure.children()[0].num_leaves
+        pushed = operation.bind(_Form.FORWARD, [*leaves[:first_note], *results[first_note:]], moved)
+        return results, operation.with_floats([_no_tangent(x) for x in results], pushed)
+    if len(vectors) > 1:
+        raise NotImplementedError("jaxsleep has first and second derivatives, up to jax.hessian, but no third ones.")
+    results = operation.bind(operation.form, leaves, *vectors)
+    if all(isinstance(x, ad.Zero) for x in moved):
+        return results, operation.bind(operation.form, leaves, *moved_vectors)
+    second = _Form.FORWARD_TWICE if operation.form is _Form.FORWARD else _Form.BACKWARD_FORWARD
+    return results, operation.bind(second, leaves, *vectors, moved, *moved_vectors)
+
+
+def _transpose(cotangents: Sequence[Any], *arguments: Any, operation: _PooledOperation) -> list[Any]:
+    leaves, vectors = operation.split(arguments)
+    forward = operation.form in (_Form.FORWARD, _Form.FORWARD_TWICE)
+    pulled = operation.bind(_Form.BACKWARD if forward else _Form.FORWARD, leaves, cotangents)
+    if len(vectors) > 1:  # a Hessian is symmetric
+        pair = (cotangents, vectors[0]) if forward else (vectors[0], cotangents)
+        pulled = operation.bind(_Form.BACKWARD_FORWARD, leaves, *pair, list(map(jnp.zeros_like, vectors[0]))) + pulled
+    padded = [*[None] * (len(arguments) - len(pulled)), *pulled]
+    return [x if ad.is_undefined_primal(old) else None for x, old in zip(padded, arguments, strict=True)]
+
+
+_pooled = make_primitive("pooled", _outputs, lambda *x, operation: _run(False, operation, x), _natively)
+batching.primitive_batchers[_pooled] = functools.partial(fold_into_worlds, _pooled)
+ad.primitive_jvps[_pooled] = _differentiate
+ad.primitive_transposes[_pooled] = _transpose
+
+
+def pooled(
+    function: Callable[[T, Any, Mode], tuple[T, Any]],
+    template: Callable[..., Template],
+    axes: int,
+    worlds: T,
+    notes: Any,
+) -> tuple[T, Any]:
+    """Calls `function(worlds, notes, mode)` once for all the worlds of any enclosing `vmap`, or for each group of them.
+
+    All leaves start with so many world `axes`. The function returns the worlds and the notes, with their shapes
+    unchanged. The notes are arrays of integers or flags. What a dense run writes into them is handed to its
+    derivatives, which then need not make the same decisions again.
+
+    `template(worlds, notes, modes)` gets their types, with one world axis, and the modes that `_DERIVATIVES` lists.
+    """
+    leaves, structure = jax.tree.flatten((worlds, notes))
+    operation = _PooledOperation(
+        function, template, structure, leaves[0].ndim - axes, tuple(map(is_float, leaves)), _Form.PLAIN
+    )
+    return jax.tree.unflatten(structure, operation.bind(_Form.PLAIN, leaves))

@@ -1,0 +1,1 @@
+"""Builds a state from shapes, joints, soft bodies and model files."""

@@ -1,0 +1,206 @@
+"""From a file to a model compiled by MuJoCo.
+
+MuJoCo reads only UTF-8, knows no ROS packages and cannot tell in which file an error lies. So it is handed one text,
+with the includes in place and every path absolute.
+"""
+
+import contextlib
+import os
+import re
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from jaxsleep._scene.models import urdf
+from jaxsleep._scene.models.optional import require_mujoco
+from jaxsleep._scene.models.paths import locate, packages, slashed
+from jaxsleep._scene.models.phrases import named
+from jaxsleep._scene.models.xml import parse, place, serialised, source
+
+_MESH_SUFFIXES = (".stl", ".obj", ".msh")
+_STL_FACE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
+# The compiler attribute that gives the folder of each element's files.
+_FOLDERS = {"mesh": "meshdir", "hfield": "meshdir", "skin": "meshdir", "flexcomp": "meshdir", "texture": "texturedir"}
+_HANDLER_LOCK = threading.Lock()  # MuJoCo has one warning handler for the process
+
+
+@contextlib.contextmanager
+def _collected_warnings(mujoco: Any) -> Iterator[list[str]]:
+    """Keeps MuJoCo's warnings from the console and its log file. The parser and the compiler warn in different ways."""
+    messages: list[str] = []
+    with _HANDLER_LOCK, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        handler = mujoco.get_mju_user_warning()
+        mujoco.set_mju_user_warning(messages.append)
+        try:
+            yield messages
+        finally:
+            mujoco.set_mju_user_warning(handler)
+        messages += [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+def _expand_includes(root: Element, folder: Path) -> None:
+    pending: list[tuple[Element, Element, tuple[Path, ...]]] = [
+        (parent, include, (source(root).resolve(),)) for parent in root.iter() for include in parent.findall("include")
+    ]
+    while pending:
+        parent, include, chain = pending.pop()
+        file = locate(include, include.get("file", ""), [folder, source(include).parent])
+        if file.resolve() in chain:
+            raise ValueError(f"{file.name!r} includes itself, through {place(include)}")
+        part, index = parse(file), list(parent).index(include)
+        parent[index : index + 1] = list(part)
+        pending += [
+            (parent if holder is part else holder, nested, (*chain, file.resolve()))
+            for holder in part.iter()
+            for nested in holder.findall("include")
+        ]
+
+
+def _settings(compilers: list[Element]) -> dict[str, str]:
+    """Takes the settings for paths out of the tree, where they would apply a second time."""
+    settings: dict[str, str] = {}
+    for compiler in compilers:
+        if "assetdir" in compiler.attrib:
+            settings |= dict.fromkeys(("meshdir", "texturedir"), compiler.attrib.pop("assetdir"))
+        settings |= {
+            key: compiler.attrib.pop(key) for key in ("meshdir", "texturedir", "strippath") if key in compiler.attrib
+        }
+    return settings
+
+
+def _find(element: Element, name: str, folder: Path, settings: dict[str, str], own_package: bool = False) -> Path:
+    inner, beside = slashed(settings.get(_FOLDERS.get(element.tag, ""), "")), source(element).parent
+    folders = [folder / inner, folder / inner / os.path.relpath(beside, folder), beside / inner, beside]
+    if settings.get("strippath") == "true":
+        with contextlib.suppress(FileNotFoundError):
+            return locate(element, slashed(name).rpartition("/")[2], folders)
+    return locate(element, name, folders, own_package)
+
+
+class _Sources:
+    """The texts and files that MuJoCo gets in place of the user's."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self.places: list[str] = []  # where each line of the texts came from
+        self.originals: dict[str, Path] = {}  # of the files in the scratch folder
+        self.dropped: list[str] = []
+
+    def _copy(self, original: Path, name: str, content: bytes) -> Path:
+        copy = self.scratch / str(len(self.originals)) / name  # MuJoCo names an asset after its file
+        copy.parent.mkdir()
+        copy.write_bytes(content)
+        self.originals[copy.as_posix()] = original
+        return copy
+
+    def _mesh(self, element: Element, file: Path) -> Path:
+        """The mesh in a form that MuJoCo reads, which ASCII STL is not."""
+        if file.suffix.lower() not in _MESH_SUFFIXES and "content_type" not in element.attrib:
+            raise ValueError(
+                f"MuJoCo cannot read the mesh {str(file)!r} in {place(element)}. Convert it to STL or OBJ."
+            )
+        if file.suffix.lower() != ".stl":
+            return file
+        data = file.read_bytes()
+        is_binary = len(data) == 84 + _STL_FACE.itemsize * int.from_bytes(data[80:84], "little")
+        if is_binary or not (corners := re.findall(rb"vertex\s+(\S+)\s+(\S+)\s+(\S+)", data, re.IGNORECASE)):
+            return file
+        faces = np.zeros(len(corners) // 3, _STL_FACE)
+        try:
+            faces["corners"] = np.array(corners, float).reshape(-1, 3, 3)
+        except ValueError:
+            raise ValueError(f"the mesh {str(file)!r} in {place(element)} is damaged") from None
+        return self._copy(file, file.name, bytes(80) + len(faces).to_bytes(4, "little") + faces.tobytes())
+
+    def mjcf(self, root: Element, chain: tuple[Path, ...] = ()) -> str:
+        folder, chain = source(root).parent, (*chain, source(root).resolve())
+        _expand_includes(root, folder)
+        settings = _settings(root.findall("compiler"))
+        self.dropped += ["<statistic> settings"] * (root.find("statistic") is not None)
+        for element in root.iter():
+            for key, name in element.items():
+                if not (key.startswith("file") and name and element.tag in (*_FOLDERS, "model")):
+                    continue
+                file = _find(element, name, folder, settings)
+                if element.tag == "mesh":
+                    file = self._mesh(element, file)
+                elif element.tag == "model":
+                    if file.resolve() in chain:
+                        raise ValueError(f"{file.name!r} attaches itself, through {place(element)}")
+                    file = self._copy(file, f"{file.stem}.xml", self.text(parse(file), chain).encode())
+                element.set(key, file.as_posix())
+        return serialised(root, self.places)
+
+    def urdf(self, root: Element) -> str:
+        urdf.check_expanded(root)
+        self.dropped += urdf.dropped(root)
+        urdf.adapt(root)
+        folder, settings = source(root).parent, _settings(root.findall("mujoco/compiler"))
+        # With several packages, a guess could take one's mesh for another's.
+        own_package = len(packages([mesh.get("filename", "") for mesh in root.findall("link//mesh")])) == 1
+        for mesh in root.findall("link/collision/geometry/mesh[@filename]"):
+            file = _find(mesh, mesh.attrib["filename"], folder, settings, own_package)
+            mesh.set("filename", self._mesh(mesh, file).as_posix())
+        missing = []
+        for mesh in root.findall("link/visual/geometry/mesh[@filename]"):
+            try:
+                _find(mesh, mesh.attrib["filename"], folder, settings, own_package)
+            except FileNotFoundError:
+                missing.append(mesh.attrib["filename"])
+        self.dropped += named("visual meshes that do not exist", missing)
+        return serialised(root, self.places)
+
+    def text(self, root: Element, chain: tuple[Path, ...] = ()) -> str:
+        if root.tag == "robot":
+            return self.urdf(root)
+        if root.tag == "mujoco":
+            return self.mjcf(root, chain)
+        remedy = " Load the file that includes it." if root.tag == "mujocoinclude" else ""
+        raise ValueError(
+            f"{source(root).name!r} starts with <{root.tag}>, not with <mujoco> for MJCF or <robot> for URDF.{remedy}"
+        )
+
+    def reworded(self, message: str) -> str:
+        """A message of MuJoCo's on one line, in terms of the user's files."""
+        for copy, original in self.originals.items():
+            message = message.replace(copy, str(original))
+        lines = {str(number): where for number, where in enumerate(self.places, 1)}
+        message = re.sub(r"(?<=, )line (\d+)", lambda found: lines.get(found[1], found[0]), message)
+        message = re.sub(r"(XML )?Error: |WARNING: ", "", message)
+        return "; ".join(line.strip(" .") for line in message.splitlines() if line.strip())
+
+
+def read_model(path: str | os.PathLike[str]) -> tuple[Any, list[str]]:
+    """The `mujoco.MjModel` of an MJCF or URDF file, and phrases for what the file has and the model has not."""
+    mujoco, prefix = require_mujoco(), f"cannot load {os.fspath(path)!r}:"
+    file = Path(os.path.expanduser(path)).absolute()
+    if file.is_dir():
+        raise ValueError(f"{prefix} it is a folder. Pass the MJCF or URDF file in it.")
+    if not file.exists():
+        raise FileNotFoundError(f"{prefix} the file {str(file)!r} does not exist")
+    with tempfile.TemporaryDirectory() as scratch, _collected_warnings(mujoco) as messages:
+        sources = _Sources(Path(scratch))
+        try:
+            text = sources.text(root := parse(file))
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"{prefix} {error}") from None
+        except ValueError as error:
+            raise ValueError(f"{prefix} {error}") from None
+        except RecursionError:
+            raise ValueError(f"{prefix} its elements are nested more deeply than MuJoCo allows") from None
+        try:
+            spec = mujoco.MjSpec.from_string(text)
+            model, changed = urdf.compiled(spec) if root.tag == "robot" else (spec.compile(), [])
+        except (ValueError, mujoco.FatalError) as error:
+            raise ValueError(f"{prefix} {sources.reworded(str(error))}") from None
+    # The empty ranges of a URDF are listed already, including those that MuJoCo does not warn of.
+    messages = [message for message in messages if root.tag != "robot" or "equal lower and upper" not in message]
+    remarks = named("what MuJoCo warns of", [sources.reworded(message) for message in messages])
+    return model, list(dict.fromkeys([*sources.dropped, *changed, *remarks]))

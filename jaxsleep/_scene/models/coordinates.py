@@ -1,0 +1,189 @@
+"""Reads and writes a model's part of a state in MuJoCo's layout and frames."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsleep._base.rules import Rule
+from jaxsleep._base.status import Status
+from jaxsleep._edits.body_rows import differs, unless_rounding
+from jaxsleep._edits.joints.api import rotation_vectors
+from jaxsleep._edits.joints.articulations import MOTION, merged, place_links, rows_at
+from jaxsleep._edits.joints.remove import stirred
+from jaxsleep._edits.wake import Disturbance, wake_neighbours
+from jaxsleep._edits.write import edit
+from jaxsleep._runtime.access import only, put, take
+from jaxsleep._runtime.lanes import fused
+from jaxsleep._runtime.math import (
+    Pose,
+    Vec,
+    clip,
+    columns,
+    compose,
+    conjugate,
+    cross,
+    exponential,
+    rotate,
+    stacked,
+    unit,
+    unrotate,
+    vec,
+)
+from jaxsleep._scene.models.model import Layout, Model
+from jaxsleep._state.arguments import Reader
+from jaxsleep._state.batch import per_world
+from jaxsleep._state.handles import Body
+from jaxsleep._state.joints import AXES, TURN
+from jaxsleep._state.state import State, check_state, has_articulations, has_joints, with_fault, with_multibody
+
+
+def _layout(state: State, model: Model) -> Layout:
+    check_state(state)
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be what add_model returned, or scene.models[0], got {type(model).__name__}")
+    layout, joints = model._layout, state.multibody.joints.kind.shape[-1] if has_joints(state) else 0
+    if layout.slots > state.bodies.alive.shape[-1] or layout.joints > joints:
+        raise ValueError(f"this state was not built with {model!r}. Use a model of its own scene.")
+    return layout
+
+
+def _span(starts: np.ndarray, size: int) -> np.ndarray:
+    return starts[:, None] + np.arange(size, dtype="int32")
+
+
+def _frame(state: State, layout: Layout) -> Pose:
+    frame = columns(layout.frame.astype(state.dt.dtype))
+    return Pose(frame[:3], frame[3:])
+
+
+# A free joint has the velocity of the body's origin, and the spin in the body's own frame.
+
+
+def _from_body(frame: Pose, body: dict[str, Vec]) -> tuple[Vec, Vec]:
+    turn, spin = unit(body["orientation"]), body["angular_velocity"]
+    velocity = body["velocity"] - cross(spin, rotate(turn, body["center_of_mass"]))
+    qpos = vec(*frame.inside(body["position"]), *compose(conjugate(frame.orientation), turn))
+    return qpos, vec(*unrotate(frame.orientation, velocity), *unrotate(turn, spin))
+
+
+def _to_body(frame: Pose, center: Vec, qpos: Vec, qvel: Vec) -> tuple[Vec, ...]:
+    pose = frame.then(Pose(qpos[:3], unit(qpos[3:])))
+    spin = rotate(pose.orientation, qvel[3:])
+    return *pose, rotate(frame.orientation, qvel[:3]) + cross(spin, rotate(pose.orientation, center)), spin
+
+
+@per_world
+def _get(state: State, model: Model) -> tuple[Array, Array]:
+    layout = model._layout
+    (scalar, ball, free), (qpos, qvel) = layout[2:5], (jnp.zeros(n, state.dt.dtype) for n in layout.sizes[:2])
+    if len(scalar.rows):
+        axes = state.multibody.axes
+        qpos, qvel = (
+            qpos.at[scalar.qpos].set(axes.position[scalar.rows]),
+            qvel.at[scalar.qvel].set(axes.velocity[scalar.rows]),
+        )
+    if len(ball.rows):
+        axes, rows = state.multibody.axes, _span(ball.rows * AXES + TURN, 3)
+        qpos = qpos.at[_span(ball.qpos, 4)].set(stacked(fused(exponential, columns(axes.position[rows]))))
+        qvel = qvel.at[_span(ball.qvel, 3)].set(axes.velocity[rows])
+    if len(free.rows):
+        body = {name: columns(x) for name, x in state.bodies.rows(free.rows, *MOTION, "center_of_mass").items()}
+        pose, twist = map(stacked, fused(_from_body, _frame(state, layout), body))
+        qpos, qvel = qpos.at[_span(free.qpos, 7)].set(pose), qvel.at[_span(free.qvel, 6)].set(twist)
+    return qpos, qvel
+
+
+def get_coordinates(state: State, model: Model) -> tuple[Array, Array]:
+    """`(qpos, qvel)` of a model, as MuJoCo has them. Free joints are in the frame at which the model was added."""
+    _layout(state, model)
+    return _get(state, model)
+
+
+@per_world
+def _set(state: State, model: Model, qpos: Array | None, qvel: Array | None, wake: Array) -> Disturbance:
+    layout, now = model._layout, _get(state, model)
+    (scalar, ball, free), given = (
+        layout[2:5],
+        [old if x is None else x for x, old in zip((qpos, qvel), now, strict=True)],
+    )
+    turns = given[0][np.concatenate([_span(ball.qpos, 4), _span(free.qpos + 3, 4)])]
+    sound = jnp.isfinite(jnp.concatenate(given)).all() & (turns != 0).any(1).all()
+    state = with_fault(state, Status.INVALID_VALUE, ~sound)
+    qpos, qvel = (jnp.where(sound, x, old) for x, old in zip(given, now, strict=True))
+
+    result, moved = Disturbance(state, None, None), jnp.zeros(0, bool)
+    if len(free.rows):
+        old = state.bodies.rows(free.rows, *MOTION, "center_of_mass")
+        own = map(columns, (old.pop("center_of_mass"), qpos[_span(free.qpos, 7)], qvel[_span(free.qvel, 6)]))
+        values = zip(MOTION, map(stacked, fused(_to_body, _frame(state, layout), *own)), strict=True)
+        new = {name: unless_rounding(jnp, x, old[name]) for name, x in values}
+        moved = jnp.stack([differs(new[name], old[name]) for name in MOTION]).any(0)
+        result = edit(state, Body.first(free.rows), new, jnp.broadcast_to(wake, moved.shape))
+    if not has_articulations(state):
+        return result
+
+    state, rows = result.state, jnp.concatenate([scalar.rows, _span(ball.rows * AXES + TURN, 3).ravel()])
+    old, turned = state.multibody.axes.rows(rows, "position", "velocity"), jnp.zeros(0, state.dt.dtype)
+    if len(ball.rows):
+        turned = unless_rounding(
+            jnp, rotation_vectors(qpos[_span(ball.qpos, 4)]), old["position"][len(scalar.rows) :].reshape(-1, 3)
+        )
+    new = {"position": jnp.concatenate([qpos[scalar.qpos], turned.ravel()])}
+    new["velocity"] = qvel[np.concatenate([scalar.qvel, _span(ball.qvel, 3).ravel()])]
+    state = with_multibody(
+        state, axes={name: put(vars(state.multibody.axes)[name], rows, x) for name, x in new.items()}
+    )
+    articulations = rows_at(
+        jnp.concatenate(
+            [state.multibody.joints.articulation[rows // AXES], state.multibody.links.articulation[free.rows]]
+        )
+    )
+    changed = jnp.concatenate([(new["position"] != old["position"]) | (new["velocity"] != old["velocity"]), moved])
+    masks = (
+        put(jnp.zeros_like(state.multibody.articulations.alive), only(x, articulations), True)
+        for x in (True, changed, wake)
+    )
+    return merged(result, place_links(state, *masks))
+
+
+def _vector(state: State, name: str, value: Any, size: int) -> Any:
+    return Reader(state.dt.dtype, (), lambda _: "the model").numbers(name, value, Rule((size,)))[0]
+
+
+def _flag(state: State, wake: Any) -> Any:
+    return Reader(state.dt.dtype, (), lambda _: "this call").flags("wake", wake)[0]
+
+
+def set_coordinates(state: State, model: Model, qpos: Any, qvel: Any = None, *, wake: Any = True) -> State:
+    """Moves a model's bodies at once, and wakes those that change. `None` for either vector keeps its value."""
+    layout = _layout(state, model)
+    vectors = zip(("qpos", "qvel"), (qpos, qvel), layout.sizes, strict=False)
+    qpos, qvel = (None if x is None else _vector(state, name, x, size) for name, x, size in vectors)
+    if isinstance(qpos, np.ndarray):
+        for start in (*layout.ball.qpos, *layout.free.qpos + 3):
+            if not qpos[start : start + 4].any():
+                raise ValueError(f"qpos[{start}:{start + 4}] is a quaternion (w, x, y, z), so it cannot be zero")
+    return wake_neighbours(_set(state, model, qpos, qvel, _flag(state, wake)))
+
+
+@per_world
+def _control(state: State, model: Model, control: Array, wake: Array) -> State:
+    controls, drive, dtype = model._layout.controls, state.multibody.axes.drive, state.dt.dtype
+    given, old = control[controls.entry], drive[controls.axis, controls.column]
+    lower, upper = controls.range.astype(dtype).T
+    new = clip(given, lower, upper) * controls.scale.astype(dtype) + controls.offset.astype(dtype)
+    state, new = (
+        with_fault(state, Status.INVALID_VALUE, ~jnp.isfinite(new).all()),
+        jnp.where(jnp.isfinite(new), new, old),
+    )
+    state = with_multibody(state, axes={"drive": drive.at[controls.axis, controls.column].set(new)})
+    return stirred(state, only(wake & (new != old), take(state.multibody.joints.bodies, controls.axis // AXES)[:, 1]))
+
+
+def set_control(state: State, model: Model, control: Any, *, wake: Any = True) -> State:
+    """Sets MuJoCo's `ctrl`, clamped to `model.control_range`. It holds until it is set again, and a change wakes."""
+    layout = _layout(state, model)
+    control = _vector(state, "control", control, layout.sizes[2])
+    return _control(state, model, control, _flag(state, wake)) if len(layout.controls.entry) else state

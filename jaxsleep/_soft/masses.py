@@ -1,0 +1,54 @@
+"""What follows from how one soft body's cells are joined: the masses of its particles, and how stiff it is to solve.
+
+`xp` is NumPy or `jax.numpy`.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxsleep._base.constants import CHEBYSHEV_REACH, FLEETING, SLOW_BENDING, SOLID_MARGIN
+
+
+def summed(xp: Any, size: int, index: Any, values: Any) -> Any:
+    values = xp.broadcast_to(values, index.shape).ravel()
+    return (
+        np.bincount(index.ravel(), values, size)
+        if xp is np
+        else xp.zeros(size, values.dtype).at[index.ravel()].add(values)
+    )
+
+
+def weigh(xp: Any, fem_mesh: dict[str, Any]) -> tuple[Any, Any]:
+    """The share of each member, and `Matter.rates` by Gershgorin's theorem."""
+    cells, measure, weights, size = (
+        fem_mesh["cells"],
+        fem_mesh["measure"],
+        fem_mesh["hinge_weights"],
+        len(fem_mesh["members"]),
+    )
+    share = summed(xp, size, cells, measure[None] / (len(cells) * measure.sum()))
+    gradients = xp.concatenate([-fem_mesh["gradients"].sum(0, keepdims=True), fem_mesh["gradients"]])
+    products = abs((gradients[:, None] * gradients[None]).sum(2))
+    if len(cells) == 4:  # a change of volume couples all directions
+        lengths = xp.sqrt((gradients**2).sum(1) + 1e-30)
+        products = lengths[:, None] * lengths[None]
+    stretching = summed(xp, size, cells, products.sum(1) * measure[None])
+    bending = summed(xp, size, fem_mesh["hinges"], abs(weights) * abs(weights).sum(0, keepdims=True))
+    return share, xp.stack([(x / xp.where(share > 0, share, 1)).max() for x in (stretching, bending)])
+
+
+def moduli(dimension: int, materials: dict[str, Any]) -> tuple[Any, Any]:
+    """For `cell_forces`: the modulus of a unit measure, and the bulk."""
+    if dimension < 3:
+        return materials["stiffness"], 0 * materials["poisson"]
+    return materials["stiffness"] / (1 + materials["poisson"]), 0.5 / (1 - 2 * materials["poisson"])
+
+
+def rounds_needed(xp: Any, dimension: int, materials: dict[str, Any], substep: Any) -> tuple[Any, Any]:
+    """The rounds of a substep, as floats, and whether bending is so stiff that it must take part in them."""
+    (modulus, bulk), scale = moduli(dimension, materials), substep**2 / materials["mass"]
+    most = modulus * (SOLID_MARGIN * (bulk + 0.5) + FLEETING if dimension == 3 else 1 + FLEETING)
+    stretching, bending = (x * materials["rates"][..., i] * scale for i, x in enumerate((most, materials["bending"])))
+    stiff = bending > SLOW_BENDING
+    return xp.maximum(xp.ceil(xp.sqrt((stretching + xp.where(stiff, bending, 0)) / CHEBYSHEV_REACH)), 1), stiff

@@ -1,0 +1,219 @@
+"""Packs the soft bodies that move, and their contacts, into chunks, and places their kernels among the solver's."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._base.constants import IDLE_CLAIM
+from jaxsleep._runtime.access import NOWHERE, Block, Span, add, add_by_lane, only, put, scratch, take, used
+from jaxsleep._runtime.kernel import Kernel
+from jaxsleep._runtime.lists import Rows, arange, count_up
+from jaxsleep._runtime.loop import Pass, Visit
+from jaxsleep._runtime.math import columns, norm
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._soft import contact_solver, particle_solver
+from jaxsleep._soft.collision.refresh import is_current
+from jaxsleep._soft.indexing import IndexMap
+from jaxsleep._solver import integrate
+from jaxsleep._solver.spatial_inverse_mass import SpatialInverseMass
+from jaxsleep._state.active import holds, world_of
+from jaxsleep._state.feature import SolverContext, SolverPasses
+from jaxsleep._state.flags import has
+from jaxsleep._state.soft import SoftContactFlag
+from jaxsleep._state.state import State
+
+
+class SoftSchedule(NamedTuple):
+    moving: Array  # (body,)
+    fem_meshes: dict[str, Rows]
+    contacts: Rows
+
+
+def _plan(worlds: State, pool: Pool, moving: Array) -> SoftSchedule:
+    worlds = lax.stop_gradient(worlds)
+    index_map, soft, moving = IndexMap(worlds, pool), worlds.soft, moving & worlds.bodies.mobile
+    chosen, fem_meshes = index_map.having(moving), {}
+    for name, fem_mesh in sorted(soft.fem_meshes.items()):
+        count = fem_mesh.soft.size
+        width = 1 if pool.mode.native else count
+        fem_meshes[name] = Rows.of(holds(chosen, index_map.follow(fem_mesh.soft, arange(count), chosen)), width)
+
+    def is_solved(rows: Array) -> Array:
+        sides, tied = index_map.sides(rows), has(take(soft.contacts.flags, rows), SoftContactFlag.TIED)
+        obstacle = ~take(worlds.bodies.mobile, sides.body) & (take(soft.proxies.soft, sides.body) < 0)
+        return (
+            holds(moving, sides.piece) & (take(moving, sides.body) | obstacle) & (tied | is_current(index_map, sides))
+        )
+
+    return SoftSchedule(
+        moving, fem_meshes, index_map.contacts_in(index_map.clusters(chosen), soft.contacts.flags).filter(is_solved)
+    )
+
+
+def _fem_mesh_pass(index_map: IndexMap, plan: SoftSchedule, name: str, start: int, kernel: Kernel) -> Pass:
+    """Its rows of `Lattice` are a group with the fem_mesh's name."""
+    worlds, pool = index_map
+    soft, listed = worlds.soft, plan.fem_meshes[name]
+    fem_mesh, members = soft.fem_meshes[name], soft.fem_meshes[name].members.shape[1]
+
+    def locate(context: Any, k: Array, _: Array) -> Visit:
+        listed, index_map, moving = context[0], IndexMap(context[1], pool), context[2]
+        soft, rows, size = index_map.worlds.soft, listed.chunk(k), listed.width * members
+        own = index_map.follow(soft.fem_meshes[name].members, rows, soft.particles.soft).ravel()
+        index = {
+            "particle": own,
+            "body": index_map.piece_of(own),
+            name: rows,
+            "solver_particle": Span(start + k * size, size),
+        }
+        index["soft"] = index_map.follow(soft.fem_meshes[name].soft, rows, soft.materials.mass)
+        index["world"] = world_of(rows, index_map.per_world(fem_mesh.soft))
+        return Visit(index, {"moves": holds(moving, index_map.piece_of(own))})
+
+    return Pass(kernel.renamed("fem_mesh", name), locate, (listed, worlds, plan.moving), listed.chunks, listed.limit)
+
+
+def _seat_contacts(index_map: IndexMap, plan: SoftSchedule, solver_rows: Array, starts: list[int]) -> Any:
+    """For each chunk of contacts, the rows of each group of tables. Also the sums of their claims on each solver_particle and body.
+
+    Before its claims, a solver_particle has the sum of their last forces, and that of the sizes of those.
+    """
+    worlds, pool = index_map
+    soft, first = worlds.soft, jnp.full(worlds.soft.materials.mass.size, NOWHERE, "int32")
+    for (name, listed), start in zip(plan.fem_meshes.items(), starts, strict=False):
+        fem_mesh, size = soft.fem_meshes[name], listed.limit * listed.width
+        places = start + arange(size) * fem_mesh.members.shape[1]
+        first = put(first, index_map.follow(fem_mesh.soft, listed.span(jnp.int32(0), size), first), places)
+
+    def locate(rows: Array) -> tuple[dict[str, Array], Array]:
+        sides, spot = index_map.sides(rows), take(soft.contacts.spot, rows)
+        corners = sides.corners if sides.others is None else jnp.concatenate([sides.corners, sides.others])
+        weights = jnp.where(used(corners), spot.T[: len(corners)], 0)
+        solver_particles = only(
+            weights > 0, take(first, index_map.soft_of(corners)) + take(soft.particles.member, corners)
+        )
+        rigid = only(used(sides.body) & (take(soft.proxies.soft, sides.body) < 0), sides.body)
+        world = world_of(sides.piece, pool.slots)
+        own = only(used(sides.piece), sides.piece + world * (pool.parts - pool.slots))
+        index = {
+            "contact": rows,
+            "particle": corners,
+            "solver_particle": solver_particles,
+            "body": sides.body,
+            "world": world,
+        }
+        index |= {"solver": only(used(rigid), take(solver_rows, rigid)), "rigid": rigid}
+        index |= {"soft": index_map.soft_of_pieces(jnp.stack([sides.piece, sides.body]))}
+        claim = jnp.where(has(take(soft.contacts.flags, rows), SoftContactFlag.IDLE), IDLE_CLAIM, 1).astype(
+            weights.dtype
+        )
+        return index | {"surfaces": jnp.stack([own, sides.collider]), "claim": claim}, weights
+
+    def note(k: Array, carry: Any) -> Any:
+        (tables, shares, counts), (index, weights) = carry, locate(plan.contacts.chunk(k))
+        tables = jax.tree.map(lambda table, x: put(table, Block(k), x), tables, index)
+        rows, claim = index["contact"], index["claim"][None, :, None]
+        force = jnp.where(
+            has(take(soft.contacts.flags, rows), SoftContactFlag.NEW)[:, None], 0, take(soft.contacts.warm, rows)
+        )
+        signs = jnp.where(arange(len(weights)) < 3, 1, -1).astype(force.dtype)[:, None, None]
+        sizes = jnp.broadcast_to(norm(columns(force))[None, :, None], (*weights.shape, 1))
+        sums = (
+            jnp.concatenate([force[None] * signs, sizes, jnp.broadcast_to(claim, sizes.shape)], -1) * weights[..., None]
+        )
+        return tables, add_by_lane(shares, index["solver_particle"], sums), add(counts, index["rigid"], index["claim"])
+
+    like = jax.eval_shape(locate, plan.contacts.chunk(jnp.int32(0)))[0]
+    tables = jax.tree.map(lambda x: scratch((plan.contacts.limit, *x.shape), x.dtype), like)
+    blank = tables, jnp.zeros((starts[-1] + 1, 5), worlds.dt.dtype), jnp.zeros(pool.size, worlds.dt.dtype)
+    return count_up(plan.contacts.chunks, note, blank)
+
+
+def soft_passes(worlds: State, pool: Pool, solver: SolverContext) -> SolverPasses:
+    """Schedules the elastic forces and the contacts of the soft bodies that move."""
+    plan = _plan(worlds, pool, solver.moving)
+    index_map, soft, substeps = IndexMap(lax.stop_gradient(worlds), pool), worlds.soft, worlds.static.substeps
+    sizes = (x.limit * x.width * soft.fem_meshes[name].members.shape[1] for name, x in plan.fem_meshes.items())
+    starts, width, dtype = [0, *itertools.accumulate(sizes)], plan.contacts.width, worlds.dt.dtype
+    seats = _seat_contacts(index_map, plan, solver.solver_rows, starts)
+
+    def each_soft(kernel: Kernel) -> tuple[Pass, ...]:
+        return tuple(
+            _fem_mesh_pass(index_map, plan, *where, kernel) for where in zip(plan.fem_meshes, starts, strict=False)
+        )
+
+    def locate(seats: Any, k: Array, substep: Array) -> Visit:
+        tables, shares, counts = seats
+        index = jax.tree.map(lambda table: take(table, Block(k)), tables)
+        rigid, claim = index.pop("rigid"), index.pop("claim")
+        lane = {
+            "rigid": used(rigid),
+            "moves": used(index["solver"]),
+            "elapsed": jnp.full(width, substep + 1, shares.dtype),
+        }
+        sums = take(shares, index["solver_particle"]).swapaxes(0, 1)
+        lane |= {
+            "loads": sums[..., :4],
+            "shares": sums[..., 4] / claim[:, None],
+            "body_shares": take(counts, rigid) / claim,
+        }
+        return Visit(index | {"grips": Block(k)}, lane)
+
+    def each_contact(kernel: Kernel) -> Pass:
+        return Pass(kernel, locate, seats, plan.contacts.chunks, plan.contacts.limit, clashes=True)
+
+    deferred = solver.each_body(integrate.apply_deferred)
+    deferred = deferred.replace(chunks=jnp.where(plan.contacts.count > 0, deferred.chunks, 0))
+
+    def sweep(pushes: bool) -> tuple[Pass, ...]:
+        return (
+            each_contact(contact_solver.sweep_contact(pushes, solver.articulated)),
+            deferred,
+            *each_soft(particle_solver.take_kicks(pushes)),
+        )
+
+    # The last solver_particle is never written, and stands for the corners that a contact does not use.
+    solver_particles = {name: jnp.zeros((starts[-1] + 1, 3), dtype) for name in particle_solver.PARTICLE_VECTORS}
+    solver_particles |= {name: jnp.zeros(starts[-1] + 1, dtype) for name in particle_solver.PARTICLE_SCALARS}
+    sizes_of = {
+        "grip": contact_solver.Grip.size(),
+        "response": SpatialInverseMass.size(),
+        "weights": seats[0]["solver_particle"].shape[1],
+    }
+    sizes_of |= dict.fromkeys(("apart", "impulse", "total", "torque"), 3)
+    tables = {name: fem_mesh.tables() for name, fem_mesh in soft.fem_meshes.items()}
+    tables |= {
+        "grips": {
+            name: scratch((plan.contacts.limit, size, width), dtype, plan.contacts.chunks)
+            for name, size in sizes_of.items()
+        }
+    }
+    tables |= {
+        "solver_particle": solver_particles,
+        "solver": {"deferred": solver.body_table(6)},
+        "contact": soft.contacts.tables(),
+        "surfaces": worlds.colliders.tables(),
+    }
+    tables |= {"particle": soft.particles.tables(), "soft": soft.materials.tables()}
+    return SolverPasses(
+        tables,
+        load=(
+            *each_soft(particle_solver.load_particles.given(substeps)),
+            each_contact(contact_solver.load_contact.given(substeps, worlds.static.friction_mix)),
+        ),
+        accelerate=each_soft(particle_solver.flex.given(substeps)),
+        biased=sweep(True),
+        held=(seats[2] > 0,),
+        relax=(
+            each_contact(contact_solver.resist_contact).only_if(solver.rolls),
+            deferred.only_if(solver.rolls),
+            *sweep(False),
+        ),
+        store=(
+            each_contact(contact_solver.store_contact.given(substeps)),
+            *each_soft(particle_solver.store_particles.given(substeps)),
+        ),
+    )

@@ -1,0 +1,152 @@
+"""The kernels for bodies. A *twist* is six numbers: a linear part, then an angular one."""
+
+from typing import Any
+
+from jax import lax
+
+from jaxsleep._base.constants import ENERGY_LEAST, ENERGY_SLACK, WOBBLE_MOST
+from jaxsleep._runtime.kernel import Groups, kernel
+from jaxsleep._runtime.math import (
+    TINY,
+    Scalar,
+    Vec,
+    add_exactly,
+    clip,
+    compose,
+    cross,
+    dot,
+    finite,
+    inverse,
+    maximum,
+    nonzero,
+    ratio,
+    reciprocal,
+    root,
+    rotate,
+    rotation_matrix,
+    select,
+    symmetric,
+    total,
+    turned,
+    unit,
+    unrotate,
+    vec,
+)
+from jaxsleep._solver.spatial_inverse_mass import SpatialInverseMass
+from jaxsleep._state.flags import Health, Kind
+from jaxsleep._state.records import Snapshot
+
+
+def _free_rotation(inertia: Vec, spin: Vec, dt: Scalar) -> tuple[Vec, Vec]:
+    """How a body turns by itself over `dt`, and its spin after that, in the body frame at the start.
+
+    It is one Newton step of the implicit midpoint rule. The turn is then corrected so that the angular momentum keeps
+    its direction, however large the angle. Otherwise a fast top would not precess.
+    """
+    momentum, fast = inertia @ spin, dot(spin, spin) * (dt * dt / WOBBLE_MOST**2)
+    time = 0.5 * dt * reciprocal(1 + fast * fast)
+    jacobian = Vec(column + cross(spin, column) * time for column in inertia).T
+    x, y, z = momentum * time
+    jacobian = jacobian - vec(vec(0.0, -z, y), vec(z, 0.0, -x), vec(-y, x, 0.0))
+    half = inverse(jacobian) @ cross(momentum, spin) * time
+    turn, after = turned(vec(1.0, 0.0, 0.0, 0.0), (spin + half) * dt), spin + half * 2
+    strayed, slack = rotate(turn, inertia @ after), TINY**0.5 * total(inertia[i][i] for i in range(3)) ** 2
+    aligned = dot(momentum, momentum) + dot(strayed, momentum) + slack
+    turn = unit(compose(vec(1.0, *cross(strayed, momentum) * reciprocal(aligned, 0.0)), turn))
+    return turn, rotate(turn, after)
+
+
+def _energy_ratio(inertia: Vec, before: Vec, after: Vec) -> Scalar:
+    """The factor that gives one spin the energy of another, so that not even a thin rod can gain any by turning."""
+    energy, slack = dot(after, inertia @ after), TINY**0.5 * total(inertia[i][i] for i in range(3))
+    return root(1 + ratio(dot(before, inertia @ before) - energy, energy + slack, 0.0))
+
+
+@kernel(
+    reads={"body": "snapshot kind torque push linear_damping angular_damping", "world": "dt"},
+    writes={"solver": "twist free gain keep inverse_inertia"},
+)
+def load_body(substeps: int, body: Any, world: Any) -> Groups:
+    """Starts a body's rows: its twist, and what each substep adds to it and keeps of it."""
+    now, substep = Snapshot.unpack(body.snapshot), world.dt / substeps
+    dynamic = body.kind == Kind.DYNAMIC
+    spin_up = symmetric(now.inverse_inertia) @ (body.torque + body.push[3:]) * substep
+    linear, angular = (lax.exp(select(dynamic, -c * substep, 0.0)) for c in (body.linear_damping, body.angular_damping))
+    twist = vec(*now.velocity, *now.spin)
+    rows = {"twist": twist, "free": twist, "inverse_inertia": now.inverse_inertia}
+    return {
+        "solver": rows | {"gain": vec(*now.acceleration * substep, *spin_up), "keep": Vec([linear] * 3 + [angular] * 3)}
+    }
+
+
+@kernel(reads={"body": "snapshot", "solver": "inverse_inertia"}, writes={"solver": "response"})
+def load_response(body: Any, solver: Any) -> Groups:
+    now = Snapshot.unpack(body.snapshot)
+    return {"solver": {"response": SpatialInverseMass.of_free_body(now.inverse_mass, solver.inverse_inertia).pack()}}
+
+
+@kernel(reads={"solver": "twist free gain keep"}, writes={"solver": "twist free"}, elementwise=True)
+def accelerate(solver: Any) -> Groups:
+    """Applies forces, and warm starts: contacts do again what they did in the last substep, `twist - free`."""
+    free = solver.twist * solver.keep + solver.gain
+    return {"solver": {"free": free, "twist": free + (solver.twist - solver.free)}}
+
+
+@kernel(reads={"solver": "twist"}, adds={"solver": "travel"}, elementwise=True)
+def move(solver: Any) -> Groups:
+    """`travel` is the displacement from the step's starting pose, divided by the length of a substep."""
+    return {"solver": {"travel": solver.twist}}
+
+
+@kernel(reads={"solver": "twist deferred"}, writes={"solver": "twist deferred"}, elementwise=True)
+def apply_deferred(solver: Any) -> Groups:
+    """Paths and touches do not see each other within a sweep, so it does not matter how they fall into chunks."""
+    return {"solver": {"twist": solver.twist + solver.deferred, "deferred": 0 * solver.deferred}}
+
+
+def _excess(substeps: int, body: Any, solver: Any, travel: Vec, dt: Scalar, gained: Scalar, spinning: Scalar) -> Scalar:
+    """In joules; see `energy`. The energy of its spin, and what that has `gained`, are given per unit mass."""
+    before, after, gain = body.velocity, solver.twist[:3], solver.gain[:3]
+    # Being pushed out of an overlap moves a body and gives it no speed, and a bounce mirrors half a substep's gain.
+    work = maximum(dot(gain, solver.travel[:3]), dot(gain, before + after) * (substeps / 2))
+    work = work + 0.5 * abs(dot(gain, after - before))
+    slack = ENERGY_SLACK * (0.5 * dot(after, after) + spinning) + ENERGY_LEAST * dot(gain, gain)
+    torque = body.torque + body.push[3:]
+    turning = maximum(dot(torque, travel[3:]), dot(torque, body.angular_velocity + solver.twist[3:]) * (dt / 2))
+    return body.mass * (0.5 * dot(after - before, after + before) + gained - work - slack) - turning
+
+
+_MOTION = "position residual orientation velocity angular_velocity health"
+
+
+@kernel(
+    reads={
+        "body": _MOTION + " center_of_mass inertia kind mass torque push",
+        "solver": "twist travel turn gain",
+        "world": "dt",
+    },
+    writes={"body": _MOTION + " push excess"},
+)
+def store_body(substeps: int, body: Any, solver: Any, world: Any) -> Groups:
+    travel, inertia = solver.travel * (world.dt / substeps), symmetric(body.inertia)
+    start, turn = turned(body.orientation, solver.turn), travel[3:] - solver.turn
+    # Contacts saw the inertia at that orientation. It turns now, for as long as the body has had its final spin.
+    rotation, spin = rotation_matrix(start), solver.twist[3:]
+    time = select(body.kind == Kind.DYNAMIC, clip(ratio(dot(turn, spin), dot(spin, spin), 1e-8), 0.0, world.dt), 0.0)
+    own = rotation.T @ spin
+    free, final = _free_rotation(inertia, own, time)
+    orientation, spin = turned(compose(start, free), turn - spin * time), spin + rotation @ (final - own)
+    spin = spin * _energy_ratio(inertia, own, unrotate(orientation, spin))
+    swing = rotate(unit(body.orientation), body.center_of_mass) - rotate(orientation, body.center_of_mass)
+    position, residual = add_exactly(body.position, body.residual, travel[:3] + swing)
+    new = {"position": position, "residual": residual, "orientation": orientation}
+    new |= {"velocity": solver.twist[:3], "angular_velocity": select(body.kind == Kind.DYNAMIC, spin, solver.twist[3:])}
+    before = rotation.T @ body.angular_velocity
+    gained = 0.5 * (dot(own, inertia @ own) - dot(before, inertia @ before))
+    excess = lax.stop_gradient(_excess(substeps, body, solver, travel, world.dt, gained, 0.5 * dot(own, inertia @ own)))
+    usable = finite((new, travel)) & nonzero(body.orientation)
+    new = select(usable, new, {name: getattr(body, name) for name in new})
+    return {
+        "body": new
+        | {"excess": excess, "health": select(usable, body.health, Health.BROKEN), "push": Vec([0 * world.dt] * 6)}
+    }

@@ -1,0 +1,143 @@
+"""Evaluates a manifold at the present poses: gaps, approach speeds and the time of impact."""
+
+from typing import Any, NamedTuple
+
+from jaxsleep._base.constants import (
+    DEEP_OVERLAP,
+    FAR,
+    IMPACT_ACROSS,
+    IMPACT_LEAST,
+    IMPACT_STEPS,
+    NEAR_MARGIN,
+    NEAR_MOST,
+    TOUCH_MARGIN,
+    TOUCH_MOST,
+)
+from jaxsleep._runtime.math import (
+    Scalar,
+    Vec,
+    any_of,
+    clip,
+    cross,
+    dot,
+    least,
+    maximum,
+    minimum,
+    nonzero,
+    norm,
+    ratio,
+    root,
+    rotate,
+    rotation_matrix,
+    select,
+    total,
+)
+from jaxsleep._state.flags import PairFlag, bits_of, has
+from jaxsleep._state.records import Manifold, Snapshot
+
+
+def impact_speed(normal: Vec, acceleration: Scalar, elastic: Scalar, world: Any) -> Scalar:
+    """The least speed of an impact. A resting point could close more slowly, but hardly so across gravity."""
+    gravity = norm(world.gravity)
+    gravity = select(elastic, maximum(abs(dot(normal, world.gravity)), IMPACT_ACROSS * gravity), gravity)
+    return IMPACT_STEPS * world.dt * maximum(gravity, abs(acceleration)) + IMPACT_LEAST
+
+
+def time_to_close(gap: Scalar, speed: Scalar, acceleration: Scalar) -> Scalar:
+    return ratio(2 * gap, root(speed * speed - 2 * acceleration * gap) - speed)
+
+
+class Measure(NamedTuple):
+    """In the world frame. Gaps and speeds are along the normal, at the start of the step, for each point."""
+
+    normal: Vec
+    between: Vec  # m, from the reference body's centre of mass to the incident one's
+    levers: Vec  # (point, 3), m, from the latter to its surface
+    gaps: Vec  # m; FAR for a point that is not valid
+    speeds: Vec  # m/s; negative when closing
+    acceleration: Scalar  # m/s², without contacts
+    elastic: Scalar
+
+    def impact_speed(self, world: Any) -> Scalar:
+        return impact_speed(self.normal, self.acceleration, self.elastic, world)
+
+    def gaps_at(self, time: Scalar) -> Vec:
+        return self.gaps + (self.speeds + 0.5 * self.acceleration * time) * time
+
+    def closing_fast(self, world: Any) -> Vec:
+        """Whether each point closes faster than a resting one could."""
+        return Vec(speed < -self.impact_speed(world) for speed in self.speeds)
+
+    def hits(self, world: Any) -> Vec:
+        return Vec(fast & (gap < 0) for fast, gap in zip(self.closing_fast(world), self.gaps_at(world.dt), strict=True))
+
+    def impact_time(self, world: Any) -> Scalar:
+        """When the first point hits, or dt. For one that has sunk in since the last step, it is negative."""
+
+        def when(hit: Scalar, gap: Scalar, speed: Scalar) -> Scalar:
+            time = time_to_close(select(hit, gap, 0.0), speed, self.acceleration)
+            return select(hit, clip(time, -world.dt, world.dt), world.dt)
+
+        return least(map(when, self.hits(world), self.gaps, self.speeds))
+
+
+def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: Scalar | None = None) -> Measure:
+    """With a `lead`, the geometry is that of so many seconds into the step, where an impact will find it."""
+    a, b = (reference, incident) if lead is None else (reference.after(lead), incident.after(lead))
+    normal, between, rotation = rotate(a.orientation, manifold.normal), a.to(b), rotation_matrix(b.orientation)
+    levers = manifold.on_surface((rotation @ point for point in manifold.points), normal)
+    base_gap, tilt = dot(normal, between) - manifold.offset, cross(normal, b.spin - a.spin)
+    base_speed = dot(normal, b.velocity - a.velocity) - dot(between, cross(normal, a.spin))
+    gaps = Vec(
+        select(valid != 0, base_gap + dot(normal, r), FAR) for valid, r in zip(manifold.valid, levers, strict=True)
+    )
+    speeds = Vec(base_speed + dot(tilt, lever) for lever in levers)
+    acceleration = dot(normal, b.acceleration - a.acceleration)
+    if lead is not None:
+        gaps = gaps - (speeds + 0.5 * acceleration * lead) * lead
+    return Measure(normal, between, levers, gaps, speeds, acceleration, maximum(a.restitution, b.restitution) > 0)
+
+
+def swing(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot) -> Vec:
+    """What turning adds to the acceleration of each gap, in m/s²: a corner moves on an arc, not on a line."""
+    normal = measured.normal
+    own = cross(b.spin, cross(b.spin, normal))
+    # The plane turns with the reference body. Against a rounded shape it is made anew in each step instead.
+    spin = select(manifold.is_round, 0 * a.spin, a.spin)
+    turning = cross(spin, normal)
+    bend = cross(spin, turning)
+    base = dot(bend, measured.between) + 2 * dot(turning, b.velocity - a.velocity)
+    along = own + bend + cross(turning, b.spin) * 2
+    return Vec(base + dot(along, lever) for lever in measured.levers) + manifold.radii * dot(own, normal)
+
+
+def turning_rate(a: Snapshot, b: Snapshot) -> Scalar:
+    """How fast turning outdates a manifold, in rad/s. It does not move the surface of a centred sphere."""
+    return total(select(2 * side.radius > side.width, norm(side.spin), 0.0) for side in (a, b))
+
+
+def near_margin(width: Scalar, gravity: Vec, dt: Scalar) -> Scalar:
+    return minimum(NEAR_MARGIN * width, NEAR_MOST) + norm(gravity) * dt * dt
+
+
+def touch_margin(width: Scalar) -> Scalar:
+    return minimum(TOUCH_MARGIN * width, TOUCH_MOST)
+
+
+def classify(measured: Measure, a: Snapshot, b: Snapshot, world: Any, probe: Scalar, old: Scalar) -> Scalar:
+    """The PairFlag bits of a live pair that had the `old` ones. Even a probe or a sensor may be a HIT here."""
+    width, now = minimum(a.width, b.width), least(measured.gaps)
+    closest = minimum(now, least(measured.gaps_at(world.dt)))
+    # Either body may be stopped dead within the step, so their own speeds count, not only the relative one.
+    margin = near_margin(width, world.gravity, world.dt) + (norm(a.velocity) + norm(b.velocity)) * world.dt
+    driven = any_of((side.inverse_mass == 0) & nonzero((side.velocity, side.spin)) for side in (a, b))
+    sensor, hit = has(old, PairFlag.SENSOR), any_of(measured.hits(world))
+    solid = ~probe & ~sensor
+    return PairFlag.LIVE | bits_of(
+        (solid & (closest < margin), PairFlag.NEAR),
+        (solid & (closest < touch_margin(width)), PairFlag.TOUCHING),
+        (hit, PairFlag.HIT),
+        ((now < -DEEP_OVERLAP * width) | driven, PairFlag.RESTLESS),
+        (sensor, PairFlag.SENSOR),
+        (sensor & ((now < 0) | (hit & ~probe)), PairFlag.INSIDE),
+    )

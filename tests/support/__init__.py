@@ -1,0 +1,1 @@
+"""Scenes and helpers that several test modules share."""
