@@ -95,7 +95,7 @@ def _simulate_again(worlds: State, pool: Pool, decided: _Decisions) -> State:
     for feature, choices in zip(active.features, decided.features, strict=True):
         worlds = feature.finish(worlds, pool, decided.moving, choices)
     timers = worlds.bodies.pick(*TIMERS, "last_drift")
-    return with_bodies(worlds.replace(tree=lax.stop_gradient(worlds.bvh)), **lax.stop_gradient(timers))
+    return with_bodies(worlds.replace(bvh=lax.stop_gradient(worlds.bvh)), **lax.stop_gradient(timers))
 
 
 def begin(worlds: State, pool: Pool, exposed: Any = True) -> State:
