@@ -1,4 +1,4 @@
-"""The `jaxsleep` command."""
+"""Implements the `jaxsleep` command."""
 
 import argparse
 import math
@@ -26,9 +26,9 @@ from jaxsleep._viewer.optional import require
 from jaxsleep._viewer.replay import show
 
 _STEPS_PER_FRAME = 4  # 60 frames a second
-_FRAME_SECONDS = 1 / 30  # of a model's replay, unless it would get more frames than the most
+_FRAME_SECONDS = 1 / 30  # s between the frames of a model's replay, unless that exceeds _MOST_FRAMES
 _MOST_FRAMES = 1000
-_LINES = 10  # of progress
+_LINES = 10  # progress lines that `run` prints
 
 
 def _towers() -> State:
@@ -44,23 +44,26 @@ def _awake(state: State) -> int:
     return int(np.count_nonzero(np.asarray(state.bodies.awake)))
 
 
-def _tell(state: State, story: str) -> None:
-    print(f"{float(state.time):5.2f} s  {_awake(state):2} awake  {story}", flush=True)
+def _report(state: State, message: str) -> None:
+    print(f"{float(state.time):5.2f} s  {_awake(state):2} awake  {message}", flush=True)
 
 
 def _watch(state: State, steps: int) -> list[State]:
-    """Tells who wakes and sleeps. Unlike `rollout`, `advance` compiles once for any number of steps."""
+    """Advances frame by frame, and prints when bodies wake or fall asleep.
+
+    It uses `advance`, which unlike `rollout` compiles once for any number of steps.
+    """
     states = [state]
     for _ in range(steps // _STEPS_PER_FRAME):
         states.append(advance(states[-1], _STEPS_PER_FRAME))
         if change := _awake(states[-1]) - _awake(states[-2]):
             one, many = ("wakes", "wake") if change > 0 else ("falls asleep", "fall asleep")
-            _tell(states[-1], f"One body {one}." if abs(change) == 1 else f"{abs(change)} bodies {many}.")
+            _report(states[-1], f"One body {one}." if abs(change) == 1 else f"{abs(change)} bodies {many}.")
     return states[1:]
 
 
 def _replay_path(given: Path | None) -> Path | None:
-    """Fails now rather than after the compilation."""
+    """Checks that the replay can be written, so that the command fails before it compiles and not after."""
     if given is None:
         return None
     path = given.expanduser()
@@ -85,13 +88,13 @@ def _save_replay(path: Path, start: State, frames: list[Frames]) -> None:
 def _demo(arguments: argparse.Namespace) -> None:
     path = _replay_path(arguments.html)
     start = _towers()
-    _tell(start, "Four towers of five boxes and a ball are set down.")
+    _report(start, "Four towers of five boxes and a ball are set down.")
     states = _watch(start, 240)
     kicked = set_body(states[-1], "ball", velocity=(0, 4, 0))
-    _tell(kicked, "The ball is kicked at a tower.")
+    _report(kicked, "The ball is kicked at a tower.")
     states += _watch(kicked, 720)
     check(states[-1])
-    _tell(states[-1], "The ball rolls on.")
+    _report(states[-1], "The ball rolls on.")
 
     woken = np.any([state.bodies.awake for state in states if state.time > kicked.time], 0)
     undisturbed = np.asarray(kicked.bodies.dynamic) & ~woken
@@ -120,13 +123,13 @@ def _run(arguments: argparse.Namespace) -> None:
     dt, state = float(start.dt), start
     steps = max(1, round(arguments.seconds / dt))
     every = max(1, round(_FRAME_SECONDS / dt), math.ceil(steps / _MOST_FRAMES))
-    frames, told = [default_frame(start)], 0
+    frames, reported = [default_frame(start)], 0
     for done in range(0, steps, every):
         state = advance(state, min(every, steps - done))
         frames += [default_frame(state)] * (path is not None)
-        if done + every >= steps or int(state.status) or _LINES * (done + every) >= (told + 1) * steps:
-            _tell(state, f"of {int(state.bodies.dynamic.sum())} bodies")
-            told = _LINES * (done + every) // steps
+        if done + every >= steps or int(state.status) or _LINES * (done + every) >= (reported + 1) * steps:
+            _report(state, f"of {int(state.bodies.dynamic.sum())} bodies")
+            reported = _LINES * (done + every) // steps
         if int(state.status):
             break
     if path is not None:
@@ -144,6 +147,7 @@ def _seconds(text: str) -> float:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command with these arguments, or with those of the process."""
     parser = argparse.ArgumentParser(prog="jaxsleep", description="Rigid-body physics in which resting things sleep.")
     commands = parser.add_subparsers(title="commands", required=True)
     about = "four towers fall asleep, and a ball wakes one"

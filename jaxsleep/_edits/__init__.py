@@ -1,1 +1,1 @@
-"""Reading and changing bodies between steps."""
+"""Reads and changes bodies, joints and soft bodies between steps."""

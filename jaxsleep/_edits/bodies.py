@@ -1,4 +1,4 @@
-"""The public functions that read and change existing bodies."""
+"""Defines the public functions that read and change existing bodies."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +33,7 @@ from jaxsleep._state.state import State, check_state, has_parts, with_bodies
 
 
 class BodyView(struct.PyTreeNode):
-    """What `get_body` returns: the numeric keywords of `set_body`, and `size`, `island` and `alive`.
+    """Holds the result of `get_body`: the numeric keywords of `set_body`, and `size`, `island` and `alive`.
 
     `kind` is 0 for dynamic, 1 for static and 2 for kinematic. `inertia` is a 3 × 3 matrix in kg m², in the body frame.
     The values of a collider are those of part 0. `size` holds half extents, but (radius, half height, 0) for a capsule
@@ -73,7 +73,7 @@ def get_body(state: State, body: Any) -> BodyView:
 
 
 def read_keywords(state: State, reader: Reader, keywords: Values) -> Values:
-    """Checks keywords against what this state was built for."""
+    """Parses body keywords into rows, and checks them against what this state was built for."""
     for name in ("name", "color"):
         if name in keywords:
             raise TypeError(f"{name} of {reader.describe(0)} can only be given when the scene is built, to add_body")
@@ -108,8 +108,11 @@ def read_keywords(state: State, reader: Reader, keywords: Values) -> Values:
     return given
 
 
-def require_solid(reader: Reader, kind: Any, geometry: Any) -> None:
-    """`geometry` holds the kinds of shape as (body, part)."""
+def reject_dynamic_scenery(reader: Reader, kind: Any, geometry: Any) -> None:
+    """Raises if a dynamic body has a scenery shape, such as a plane or a mesh.
+
+    `geometry` holds the kinds of shape as (body, part). Traced values are not checked.
+    """
     if is_traced((kind, geometry)):
         return
     concave = ", which may be concave (for a dynamic body, use a ConvexHull, or a list of convex Colliders)"
@@ -119,8 +122,8 @@ def require_solid(reader: Reader, kind: Any, geometry: Any) -> None:
         reader.require("kind", np.full(solid.shape, "dynamic"), solid, wants)
 
 
-def require_solid_body(state: State, handle: Body, reader: Reader, given: Values) -> None:
-    """The same for an edit, as far as the first world shows."""
+def reject_scenery_edit(state: State, handle: Body, reader: Reader, given: Values) -> None:
+    """Raises if an edit leaves a dynamic body with a scenery shape. Only the first world is checked."""
     tables = state.bodies.kind, *state.colliders.pick("kind", "body", "used").values()
     if not given.keys() & {"kind", "parts"} or "shape_index" in given:
         return
@@ -132,17 +135,21 @@ def require_solid_body(state: State, handle: Body, reader: Reader, given: Values
         worst, scenery = np.full(len(kinds), BOX.number), used & is_scenery(geometry)
         worst[body[scenery]] = geometry[scenery]
     geometry = given["parts"]["kind"] if "parts" in given else worst[handle.index][:, None]
-    require_solid(reader, np.where(handle.index < 0, Kind.STATIC, given.get("kind", kinds[handle.index])), geometry)
+    reject_dynamic_scenery(
+        reader, np.where(handle.index < 0, Kind.STATIC, given.get("kind", kinds[handle.index])), geometry
+    )
 
 
 _edit, _forces_link = per_world(edit_with_articulations), per_world(forces_link)
 
 
-def _require_free(state: State, handle: Body, reader: Reader, given: Values) -> None:
+def _reject_link_edit(state: State, handle: Body, reader: Reader, given: Values) -> None:
+    """Raises if an edit sets the motion or the kind of a link of an articulation."""
     if concerns_articulations(state, given) and is_known(forced := _forces_link(state, handle, given)):
         for *_, row in np.argwhere(forced):
             raise ValueError(
-                f"{reader.describe(row)} is a link of a reduced-coordinate articulation, which sets its motion and its kind. "
+                f"{reader.describe(row)} is a link of a reduced-coordinate articulation, "
+                "which sets its motion and its kind. "
                 "Use set_joint or set_coordinates, move the articulation's base, or add its joints with reduced=False."
             )
 
@@ -162,8 +169,8 @@ def set_body(state: State, body: Any, *, wake: Any = True, **keywords: Any) -> S
     handle, _, reader = select_bodies(state, body)
     require_distinct(handle.index, reader)
     given = read_keywords(state, reader, keywords)
-    require_solid_body(state, handle, reader, given)
-    _require_free(state, handle, reader, given)
+    reject_scenery_edit(state, handle, reader, given)
+    _reject_link_edit(state, handle, reader, given)
     if refused := [name for name, value in keywords.items() if name not in PIECE_KEYWORDS and value is not None]:
         state, handle = rigid_only(state, handle, reader, f"takes no {refused[0]} from set_body")
     awake = given.pop("awake", None)
@@ -175,6 +182,7 @@ def set_body(state: State, body: Any, *, wake: Any = True, **keywords: Any) -> S
 
 
 def _moment(state: State, rows: Array, point: Array | None, vector: Array) -> Array:
+    """Returns the moment about the centre of mass of `vector` acting at the world `point`, or zero without one."""
     if point is None:
         return jnp.zeros_like(vector)
     body = {
@@ -189,15 +197,15 @@ def _dynamic_rows(state: State, handle: Body) -> tuple[State, Array]:
     return state, only(take(state.bodies.dynamic, rows), rows)
 
 
-def _unless_twisting_a_piece(state: State, rows: Array, moment: Array) -> tuple[State, Array]:
-    """A soft body takes forces and impulses only as a whole."""
+def _reject_soft_torques(state: State, rows: Array, moment: Array) -> tuple[State, Array]:
+    """Reports and drops the rows that apply a moment to a soft body, which takes loads only as a whole."""
     if state.soft is None:
         return state, rows
     wrong = is_piece(state, rows) & (moment != 0).any(1)
     return report(state, Status.INVALID_VALUE, wrong, rows), only(~wrong, rows)
 
 
-def _stir(state: State, rows: Array) -> State:
+def _keep_awake(state: State, rows: Array) -> State:
     """Wakes these bodies' islands, and keeps them from sleeping in the next step."""
     return with_woken(
         with_bodies(state, quiet_time=put(state.bodies.quiet_time, rows, -1)), islands_of(state.bodies, rows)
@@ -208,8 +216,8 @@ def _stir(state: State, rows: Array) -> State:
 def _apply_force(state: State, handle: Body, force: Array, torque: Array, point: Array | None) -> State:
     state, rows = _dynamic_rows(state, handle)
     push = jnp.concatenate([force, torque + _moment(state, rows, point, force)], 1)
-    state, rows = _unless_twisting_a_piece(state, rows, push[:, 3:])
-    return _stir(with_bodies(state, push=add(state.bodies.push, rows, push)), only((push != 0).any(1), rows))
+    state, rows = _reject_soft_torques(state, rows, push[:, 3:])
+    return _keep_awake(with_bodies(state, push=add(state.bodies.push, rows, push)), only((push != 0).any(1), rows))
 
 
 def apply_force(state: State, body: Any, force: Any, *, torque: Any = None, point: Any = None) -> State:
@@ -229,7 +237,7 @@ def apply_force(state: State, body: Any, force: Any, *, torque: Any = None, poin
 @per_world
 def _apply_impulse(state: State, handle: Body, impulse: Array, point: Array | None) -> State:
     state, rows = _dynamic_rows(state, handle)
-    state, rows = _unless_twisting_a_piece(state, rows, _moment(state, rows, point, impulse))
+    state, rows = _reject_soft_torques(state, rows, _moment(state, rows, point, impulse))
     bodies, old = state.bodies, state.bodies.rows(rows, *WRITABLE, "inertia", "seen")
     orientation, per_mass = unit(columns(old["orientation"])), impulse / old["mass"][:, None]
     moment = unrotate(orientation, columns(_moment(state, rows, point, per_mass)))
@@ -239,12 +247,12 @@ def _apply_impulse(state: State, handle: Body, impulse: Array, point: Array | No
     )
     if state.soft is not None:
         state = kick_particles(state, add(jnp.zeros_like(bodies.velocity), rows, per_mass))
-    # An earlier `replace` must still be noticed.
+    # Renew only the fingerprints that were current, so that the next step still detects an earlier `replace`.
     noticed = only((fingerprint(old) == old["seen"]).all(1), rows)
     state = state.replace(
         bodies=bodies.replace(seen=put(bodies.seen, noticed, fingerprint(bodies.rows(rows, *WRITABLE))))
     )
-    return _stir(state, only((impulse != 0).any(1), rows))
+    return _keep_awake(state, only((impulse != 0).any(1), rows))
 
 
 def apply_impulse(state: State, body: Any, impulse: Any, *, point: Any = None) -> State:

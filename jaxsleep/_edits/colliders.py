@@ -1,4 +1,4 @@
-"""The public functions that add, change and remove one part of a body."""
+"""Defines the public functions that add, change and remove one part of a body."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,20 @@ import numpy as np
 from jax import Array
 
 from jaxsleep._base.status import InvalidHandle, Status
-from jaxsleep._edits.bodies import read_keywords, require_solid_body
-from jaxsleep._edits.body_rows import collider_columns, density_of, differs, form_of
-from jaxsleep._edits.collider_rows import Refit, belonging, lowest_free, release, spare_colliders, write_columns
-from jaxsleep._edits.shape_rows import OWN, completed, posed, wrong_parts
+from jaxsleep._edits.bodies import read_keywords, reject_scenery_edit
+from jaxsleep._edits.body_rows import collider_columns, density_of, differs, shape_properties
+from jaxsleep._edits.collider_rows import (
+    ColliderUpdate,
+    lowest_free,
+    owner_indices,
+    release_colliders,
+    spare_colliders,
+    write_columns,
+)
+from jaxsleep._edits.shape_rows import OVERRIDABLE, complete_parts, invalid_parts, transform_parts
 from jaxsleep._edits.soft.proxies import is_piece, rigid_only
 from jaxsleep._edits.wake import Disturbance, disturbance, wake_neighbours
-from jaxsleep._edits.write import read_rows, registered, report, resolve, write_bodies
+from jaxsleep._edits.write import read_rows, report, resolve, resolve_shape_index, write_bodies
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._geometry.shapes.compound import Collider
 from jaxsleep._runtime.access import add, only, take, used
@@ -27,11 +34,14 @@ from jaxsleep._state.flags import Kind
 from jaxsleep._state.handles import Body, select_bodies
 from jaxsleep._state.state import State, check_state, has_parts, with_bodies
 
-_KEYWORDS = ("shape", "position", "orientation", *OWN)
+_KEYWORDS = ("shape", "position", "orientation", *OVERRIDABLE)
 
 
 class Part(NamedTuple):
-    """A collider. Those of a compound shape are numbered from 0 in their order, and later ones count on from there."""
+    """Identifies one collider by its body and its number.
+
+    The parts of a compound shape are numbered from 0 in their order, and later ones count on from there.
+    """
 
     body: Any
     number: Any
@@ -73,64 +83,69 @@ def _read(state: State, handle: Body, reader: Reader, keywords: Values) -> Value
     if isinstance(keywords.get("shape"), list | tuple):
         raise TypeError(f"a collider of {reader.describe(0)} has one shape, not a list. Add each part by itself.")
     given = read_keywords(state, reader, keywords)
-    require_solid_body(state, handle, reader, given)
+    reject_scenery_edit(state, handle, reader, given)
     return given
 
 
 def _find(state: State, handle: Body, number: Array) -> tuple[State, Array, Array]:
+    """Returns the state, the body's slot and the collider's row. A missing part sets `Status.INVALID_HANDLE`."""
     state, rows = resolve(state, handle)
     place = only(
-        used(belonging(state, rows)) & (state.colliders.number == number[0]), arange(len(state.colliders.used))
+        used(owner_indices(state, rows)) & (state.colliders.number == number[0]), arange(len(state.colliders.used))
     )
     place = place.min(keepdims=True)
     return report(state, Status.INVALID_HANDLE, used(rows) & ~used(place), rows), only(used(place), rows), place
 
 
-def _checked(state: State, rows: Array, given: Values) -> tuple[State, Array, Values]:
-    given, bad = registered(state, given)
+def _validate(state: State, rows: Array, given: Values) -> tuple[State, Array, Values]:
+    """Looks up a registered shape, and reports and drops an edit whose traced values are invalid."""
+    given, bad = resolve_shape_index(state, given)
     bad |= out_of_range(given, 1) | any_of(
         [bad, *(~jnp.isfinite(given[name]).all() for name in given.keys() - {"parts"})]
     )
     bad = bad if state.soft is None else bad | is_piece(state, rows)
     if "parts" in given:
-        parts = completed(given["parts"])
+        parts = complete_parts(given["parts"])
         dynamic = take(state.bodies.kind, rows) == Kind.DYNAMIC
         bad |= (
-            any_of(wrong_parts(jnp, parts)) | parts["used"][:, 1:].any(1) | (dynamic & is_scenery(parts["kind"][:, 0]))
+            any_of(invalid_parts(jnp, parts))
+            | parts["used"][:, 1:].any(1)
+            | (dynamic & is_scenery(parts["kind"][:, 0]))
         )
         given["parts"] = jax.tree.map(lambda x: x[:, :1], parts)
     return report(state, Status.INVALID_VALUE, used(rows) & bad, rows), only(~bad, rows), given
 
 
-def _reweighed(state: State, rows: Array, old: Values, changes: Values, wake: Array) -> Disturbance:
+def _update_body(state: State, rows: Array, old: Values, changes: Values, wake: Array) -> Disturbance:
+    """Finishes the edit of a collider, and recomputes its body's mass properties if the shape changed."""
     parts = {name: table[None] for name, table in state.colliders.tables().items()}
-    form = form_of(jnp, state.static.assets, parts | {"used": used(belonging(state, rows))[None]})
+    properties = shape_properties(jnp, state.static.assets, parts | {"used": used(owner_indices(state, rows))[None]})
     # A body without parts keeps the mass that it had.
-    kept = form.volume > 0
-    mass = form._replace(
-        volume=jnp.where(kept, form.volume, old["volume"]),
-        center=jnp.where(kept[:, None], form.center, old["bounds"][:, :3]),
-        inertia=jnp.where(kept[:, None], form.inertia, old["inertia"]),
-        bounds=jnp.where(kept[:, None], form.bounds, old["bounds"]),
+    kept = properties.volume > 0
+    mass = properties._replace(
+        volume=jnp.where(kept, properties.volume, old["volume"]),
+        center=jnp.where(kept[:, None], properties.center, old["bounds"][:, :3]),
+        inertia=jnp.where(kept[:, None], properties.inertia, old["inertia"]),
+        bounds=jnp.where(kept[:, None], properties.bounds, old["bounds"]),
         parts=old["parts_made"],
     )
-    return write_bodies(Refit(state, changes, mass if "shape" in changes else None), rows, old, {}, wake)
+    return write_bodies(ColliderUpdate(state, changes, mass if "shape" in changes else None), rows, old, {}, wake)
 
 
 @per_world
 def _add(state: State, handle: Body, given: Values, wake: Array) -> tuple[Disturbance, Part]:
-    state, rows, given = _checked(*resolve(state, handle), given)
+    state, rows, given = _validate(*resolve(state, handle), given)
     place = lowest_free(spare_colliders(state), used(rows))
     state, rows = report(state, Status.BODY_OVERFLOW, used(rows) & ~used(place), rows), only(used(place), rows)
-    own = {name: given[name][:, None] for name in OWN if name in given}
+    own = {name: given[name][:, None] for name in OVERRIDABLE if name in given}
     own |= {f"own_{name}": jnp.ones((1, 1), bool) for name in own}
     number = take(state.bodies.parts_made, rows)
     state = with_bodies(state, parts_made=add(state.bodies.parts_made, rows, 1))
     old = read_rows(state, rows)
-    new = collider_columns(jnp, posed(given["parts"], given["position"], given["orientation"]) | own, old, {})
+    new = collider_columns(jnp, transform_parts(given["parts"], given["position"], given["orientation"]) | own, old, {})
     state = write_columns(state, place, {n: x[:, 0] for n, x in new.items()} | {"body": rows, "number": number})
     body = Body(jnp.where(used(rows), rows, -1)[0], take(state.bodies.generation, rows)[0])
-    return _reweighed(state, rows, old, {"shape": used(rows)}, wake), Part(body, number[0])
+    return _update_body(state, rows, old, {"shape": used(rows)}, wake), Part(body, number[0])
 
 
 def add_collider(
@@ -160,9 +175,9 @@ def add_collider(
 @per_world
 def _set(state: State, handle: Body, number: Array, given: Values, wake: Array) -> Disturbance:
     state, rows, place = _find(state, handle, number)
-    state, rows, given = _checked(state, rows, given)
+    state, rows, given = _validate(state, rows, given)
     old, before = read_rows(state, rows), state.colliders.rows(place, *state.colliders.tables())
-    new = {name: given[name] for name in OWN[1:] if name in given}
+    new = {name: given[name] for name in OVERRIDABLE[1:] if name in given}
     if "density" in given:
         new["weight"] = given["density"] / density_of(jnp, old, {})
     if given.keys() & {"parts", "position", "orientation"}:
@@ -172,13 +187,13 @@ def _set(state: State, handle: Body, number: Array, given: Values, wake: Array) 
         )
         position = before["position"] - stacked(rotate(columns(before["orientation"]), columns(middle)))
         same = {name: before[name][:, None] for name in ("kind", "size", "asset")} | {"position": middle[:, None]}
-        parts = given.get("parts") or completed(same)
-        parts = posed(parts, given.get("position", position), given.get("orientation", before["orientation"]))
+        parts = given.get("parts") or complete_parts(same)
+        parts = transform_parts(parts, given.get("position", position), given.get("orientation", before["orientation"]))
         new |= {name: parts[name][:, 0] for name in ("kind", "size", "asset", "position", "orientation")}
     changes = {name: differs(x, before[name]) for name, x in new.items()}
-    if weighty := [changes.pop(name) for name in list(changes) if name not in OWN or name == "sensor"]:
-        changes["shape"] = any_of(weighty)
-    return _reweighed(write_columns(state, only(used(rows), place), new), rows, old, changes, wake)
+    if shape_changes := [changes.pop(name) for name in list(changes) if name not in OVERRIDABLE or name == "sensor"]:
+        changes["shape"] = any_of(shape_changes)
+    return _update_body(write_columns(state, only(used(rows), place), new), rows, old, changes, wake)
 
 
 def set_collider(state: State, part: Any, *, wake: Any = True, **keywords: Any) -> State:
@@ -191,8 +206,8 @@ def set_collider(state: State, part: Any, *, wake: Any = True, **keywords: Any) 
 @per_world
 def _remove(state: State, handle: Body, number: Array, wake: Array) -> Disturbance:
     state, rows, place = _find(state, handle, number)
-    state = wake_neighbours(disturbance(state, only(wake, rows), None))  # while it still owns its pairs
-    return _reweighed(release(state, place), rows, read_rows(state, rows), {"shape": used(rows)}, wake)
+    state = wake_neighbours(disturbance(state, only(wake, rows), None))  # before the collider's pairs are released
+    return _update_body(release_colliders(state, place), rows, read_rows(state, rows), {"shape": used(rows)}, wake)
 
 
 def remove_collider(state: State, part: Any, *, wake: Any = True) -> State:

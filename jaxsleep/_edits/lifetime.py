@@ -1,4 +1,4 @@
-"""Spawning and removing bodies, within a fixed number of slots."""
+"""Spawns and removes bodies, within a fixed number of slots."""
 
 from typing import Any
 
@@ -8,13 +8,20 @@ import numpy as np
 from jax import Array
 
 from jaxsleep._base.status import Status
-from jaxsleep._edits.bodies import read_keywords, require_solid
+from jaxsleep._edits.bodies import read_keywords, reject_dynamic_scenery
 from jaxsleep._edits.body_rows import blank_body, blank_colliders, blank_rows, new_rows, shape_of_group, with_defaults
-from jaxsleep._edits.collider_rows import belonging, has_room, lowest_free, release, write_colliders, write_columns
+from jaxsleep._edits.collider_rows import (
+    has_room,
+    lowest_free,
+    owner_indices,
+    release_colliders,
+    write_colliders,
+    write_columns,
+)
 from jaxsleep._edits.joints.remove import detach, needed_by_models
 from jaxsleep._edits.soft.proxies import release_soft, whole_soft_bodies
 from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, wake_neighbours, with_woken
-from jaxsleep._edits.write import checked, non_finite, relabelled, report, resolve, write_rows
+from jaxsleep._edits.write import non_finite, relabel_islands, report, resolve, validate_rows, write_rows
 from jaxsleep._runtime.access import only, take, used
 from jaxsleep._runtime.lists import arange
 from jaxsleep._sleep.detect_writes import fingerprint
@@ -29,15 +36,15 @@ from jaxsleep._state.state import State, check_state, has_articulations, has_par
 def _spawn(state: State, given: Values, wanted: Array) -> tuple[Disturbance, Body]:
     count, free = len(given["position"]), ~state.bodies.alive
     blank, asked = blank_body(count, state.dt.dtype, has_parts(state)), wanted.reshape(-1)
-    given, bad = checked(state, arange(count), given, blank)
+    given, bad = validate_rows(state, arange(count), given, blank)
     rows = lowest_free(free, asked & ~bad)
     rows = only(has_room(state, rows, given), rows)
     state = with_fault(state, Status.BODY_OVERFLOW, (asked & ~bad & ~used(rows)).any())
     state = with_fault(state, Status.INVALID_VALUE, (asked & bad).any())
 
-    state, _, form = write_colliders(state, rows, blank, given)
-    assert form is not None
-    values, broken = new_rows(jnp, given, form), non_finite(given, count)
+    state, _, properties = write_colliders(state, rows, blank, given)
+    assert properties is not None
+    values, broken = new_rows(jnp, given, properties), non_finite(given, count)
     values |= {
         "island": jnp.where(values["kind"] == Kind.DYNAMIC, rows, -1),
         "seen": fingerprint(values),
@@ -68,7 +75,7 @@ def spawn(
     given = read_keywords(state, reader, keywords)
     given = with_defaults(given, len(given["position"]), state.dt.dtype)
     if "parts" in given:
-        require_solid(reader, given["kind"], given["parts"]["kind"])
+        reject_dynamic_scenery(reader, given["kind"], given["parts"]["kind"])
     edit, handle = _spawn(state, given, reader.flags("where", where).reshape(lead))
     return wake_neighbours(edit), handle
 
@@ -81,15 +88,15 @@ def _remove(state: State, handle: Body, wake: Array) -> State:
         state, rows = report(state, Status.INVALID_VALUE, needed, rows), only(~needed, rows)
     if state.soft is not None:
         rows, wake = whole_soft_bodies(state, rows, wake)
-    mates, woken = islands_of(state.bodies, rows), islands_of(state.bodies, only(wake, rows))
+    same_islands, woken = islands_of(state.bodies, rows), islands_of(state.bodies, only(wake, rows))
     state = detach(wake_neighbours(disturbance(state, only(wake, rows), None)), rows)
     state = state if state.soft is None else release_soft(state, rows)
     blank = blank_rows(len(rows), state.dt.dtype, has_parts(state))
     blank |= {"seen": fingerprint(blank), "generation": take(state.bodies.generation, rows) + 1}
-    colliders = only(used(belonging(state, rows)), arange(len(state.colliders.kind))) if has_parts(state) else rows
+    colliders = only(used(owner_indices(state, rows)), arange(len(state.colliders.kind))) if has_parts(state) else rows
     state = write_rows(state, rows, blank | {"pending": blank["pending"] | Pending.VISIT | Pending.REFRESH})
-    state = write_columns(release(state, colliders), rows, blank_colliders(len(rows), state.dt.dtype, False))
-    return with_woken(with_bodies(state, **relabelled(state.bodies, mates)), woken)
+    state = write_columns(release_colliders(state, colliders), rows, blank_colliders(len(rows), state.dt.dtype, False))
+    return with_woken(with_bodies(state, **relabel_islands(state.bodies, same_islands)), woken)
 
 
 @per_world
@@ -119,7 +126,7 @@ def _is_valid(state: State, handle: Body) -> Array:
 
 
 def is_valid(state: State, body: Any) -> Array:
-    """Whether each handle, name or index stands for a body that exists."""
+    """Returns whether each handle, name or index stands for a body that exists."""
     check_state(state)
     chosen = select_bodies(state, body, masks=False, strict=False)
     return _is_valid(state, jax.tree.map(lambda x: x.reshape(chosen.shape), chosen.handle))

@@ -1,4 +1,4 @@
-"""Who an edit wakes. The answers show in the returned state at once."""
+"""Finds and wakes the bodies that an edit affects. They are awake in the returned state, before any step."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -45,11 +45,12 @@ _FEW = 8  # bodies; comparing each slot with so few labels beats a scatter and a
 
 
 def slots_mask(bodies: Bodies, rows: Array) -> Array:
+    """Converts a list of slots to a mask over all slots."""
     return put(jnp.zeros_like(bodies.alive), rows, True)
 
 
 def islands_of(bodies: Bodies, rows: Array) -> Array:
-    """For one world, a mask of all bodies in the islands of these slots."""
+    """Returns a mask of all bodies in the islands of these slots, for one world."""
     label = take(bodies.island, rows)
     label = only(used(rows) & (label >= 0), label)
     if len(rows) <= _FEW:
@@ -58,6 +59,7 @@ def islands_of(bodies: Bodies, rows: Array) -> Array:
 
 
 def _box(body: Any) -> Groups:
+    """Computes a collider's AABB, enlarged by the largest touching margin."""
     rotation = rotation_matrix(unit(body.orientation))
     sides = [
         side * body.position[i] - reach(body.kind, body.size, rotation[i] * -side) for side in (1, -1) for i in range(3)
@@ -66,7 +68,10 @@ def _box(body: Any) -> Groups:
 
 
 def _may_touch(sides: Any) -> Groups:
-    """A near miss within the box around a cylinder or the like counts as touching."""
+    """Tests two colliders conservatively, by SAT on their bounding boxes.
+
+    A near miss within the box around a cylinder or the like counts as touching.
+    """
     solids = [Solid(kind, size, kind) for kind, size in zip(sides.kind, sides.size, strict=True)]
     both = [(solid, Pose(x, unit(q))) for solid, x, q in zip(solids, sides.position, sides.orientation, strict=True)]
     (first, a), (second, b) = select(is_plane(sides.kind[1]), both[::-1], both)
@@ -76,6 +81,7 @@ def _may_touch(sides: Any) -> Groups:
 
 
 def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Array:
+    """Marks in `found` the bodies that may touch a `placed` one at the present poses, by searching the BVH."""
     colliders = worlds.colliders
 
     def shapes_at(rows: Array) -> dict[str, Array]:
@@ -102,7 +108,7 @@ def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Arr
 
 
 def _find_neighbours(state: State, masks: tuple[Array, Any, Any], mode: Mode) -> tuple[State, Any]:
-    """Fills in the first of the masks. The others are those of a `Disturbance`."""
+    """Marks the islands to wake in the first of the masks. The other two are those of a `Disturbance`."""
     (blank, changed, placed), worlds, pool = masks, flattened(state), pool_of(state, mode)
     edited = sum(mask.reshape(-1).astype("int8") for mask in (changed, placed) if mask is not None) > 0
 
@@ -122,18 +128,20 @@ def _template(state: State, masks: Any, modes: Any) -> Template:
 
 
 class Disturbance(NamedTuple):
-    """An edited state, and masks of the slots whose neighbours must still wake."""
+    """Holds an edited state, and masks of the slots whose neighbours must still wake."""
 
     state: State
-    changed: Array | None  # what touched these in the last step
-    placed: Array | None  # what touches these now
+    changed: Array | None  # (body,), wake what touched these in the last step
+    placed: Array | None  # (body,), wake what touches these now
 
 
 def disturbance(state: State, changed: Array | None, placed: Array | None) -> Disturbance:
+    """Makes a `Disturbance` from lists of slots."""
     return Disturbance(state, *(None if rows is None else slots_mask(state.bodies, rows) for rows in (changed, placed)))
 
 
 def with_woken(state: State, mask: Array) -> State:
+    """Wakes the mobile bodies in a mask."""
     return with_bodies(state, awake=state.bodies.awake | (mask & state.bodies.mobile))
 
 
@@ -146,5 +154,8 @@ def _wake_neighbours(edit: Disturbance) -> State:
 
 
 def wake_neighbours(edit: Disturbance) -> State:
-    """Compiled apart from the edits, so that they share it when they are called outside `jit`."""
+    """Wakes the islands that touched the changed bodies, or that touch the placed ones now.
+
+    It is compiled apart from the edits, so that they share it when they are called outside `jit`.
+    """
     return edit.state if edit.changed is None and edit.placed is None else _wake_neighbours(edit)

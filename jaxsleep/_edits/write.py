@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._base.status import Status
-from jaxsleep._edits.body_rows import differs, updated
-from jaxsleep._edits.collider_rows import Refit, has_room, holds_scenery, write_colliders
-from jaxsleep._edits.shape_rows import wrong_parts
+from jaxsleep._edits.body_rows import differs, updated_columns
+from jaxsleep._edits.collider_rows import ColliderUpdate, has_room, holds_scenery, write_colliders
+from jaxsleep._edits.shape_rows import invalid_parts
 from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, slots_mask, with_woken
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._pipeline.features import features_of
@@ -26,26 +26,28 @@ _SURFACE, _INERT = fields_that_wake(Wakes.SUPPORTED), fields_that_wake(Wakes.NOT
 
 
 def report(state: State, bit: Status, wrong: Array, index: Array) -> State:
+    """Sets a status bit if any row is `wrong`, and records the highest such `index` as the faulty body."""
     return with_fault(state, bit, wrong.any(), jnp.where(wrong, index, -1).max(initial=-1))
 
 
 def resolve(state: State, handle: Body) -> tuple[State, Array]:
-    """The slot of each handle, or nowhere."""
+    """Returns the state and the slot of each handle, or `NOWHERE`. A stale one sets `Status.INVALID_HANDLE`."""
     exists, wrong = look_up(state, handle)
     return report(state, Status.INVALID_HANDLE, wrong, handle.index), only(exists, jnp.asarray(handle.index))
 
 
 def read_rows(state: State, rows: Array) -> Values:
-    """The rows of bodies, with the shape and the surface of their first collider."""
+    """Gathers the rows of bodies, with the shape and the surface of their first collider."""
     values = state.bodies.rows(rows, *vars(state.bodies)) | state.colliders.rows(rows, "size", *SURFACE)
     return values | {"shape_kind": take(state.colliders.kind, rows)}
 
 
 def write_rows(state: State, rows: Array, values: Values) -> State:
+    """Scatters values into these rows of the body table."""
     return with_bodies(state, **{name: put(getattr(state.bodies, name), rows, x) for name, x in values.items()})
 
 
-def registered(state: State, given: Values) -> tuple[Values, Array]:
+def resolve_shape_index(state: State, given: Values) -> tuple[Values, Array]:
     """Looks up a registered shape. Also returns where its index is out of range."""
     given = dict(given)
     if (index := given.pop("shape_index", None)) is None:
@@ -54,24 +56,28 @@ def registered(state: State, given: Values) -> tuple[Values, Array]:
     return given | {"parts": parts}, (index < 0) | (index >= len(state.shapes["kind"]))
 
 
-def checked(state: State, rows: Array, given: Values, old: Values) -> tuple[Values, Array]:
+def validate_rows(state: State, rows: Array, given: Values, old: Values) -> tuple[Values, Array]:
     """Looks up registered shapes, and finds the rows whose traced values are wrong."""
-    given, bad = registered(state, given)
+    given, bad = resolve_shape_index(state, given)
     dynamic = (old | given)["kind"] == Kind.DYNAMIC
     if "parts" in given:
-        bad |= (dynamic & is_scenery(given["parts"]["kind"]).any(1)) | wrong_parts(jnp, given["parts"])[0]
+        bad |= (dynamic & is_scenery(given["parts"]["kind"]).any(1)) | invalid_parts(jnp, given["parts"])[0]
     elif "kind" in given:
         bad |= dynamic & holds_scenery(state, rows)
     return given, bad | out_of_range(given, len(rows))
 
 
 def non_finite(given: Values, count: int) -> Array:
-    broken = wrong_parts(jnp, given["parts"])[1] if "parts" in given else jnp.zeros(count, bool)
+    """Returns a mask of the rows that were given NaN or infinity."""
+    broken = invalid_parts(jnp, given["parts"])[1] if "parts" in given else jnp.zeros(count, bool)
     return any_of([broken, *(~jnp.isfinite(x).all(tuple(range(1, x.ndim))) for n, x in given.items() if n in RULES)])
 
 
-def relabelled(bodies: Bodies, affected: Array) -> Values:
-    """Labels after bodies joined or left the island graph. The next step splits islands that fell apart."""
+def relabel_islands(bodies: Bodies, affected: Array) -> Values:
+    """Recomputes the island labels after bodies joined or left the island graph.
+
+    The next step splits the islands that fell apart.
+    """
     slots, dynamic = arange(len(bodies.alive)), bodies.dynamic
     label = only(dynamic & (bodies.island >= 0), bodies.island)
     lowest = combine("min", jnp.full_like(slots, NOWHERE), label, slots)
@@ -97,10 +103,10 @@ def park(state: State, rows: Array) -> State:
 
 
 def edit(state: State, handle: Body, given: Values, wake: Array) -> Disturbance:
-    """`set_body` for one world."""
+    """Applies `set_body` to one world, and leaves the waking of neighbours to the caller."""
     state, rows = resolve(state, handle)
     old = read_rows(state, rows)
-    given, bad = checked(state, rows, given, old)
+    given, bad = validate_rows(state, rows, given, old)
     state, rows = report(state, Status.INVALID_VALUE, used(rows) & bad, rows), only(~bad, rows)
     if "parts" in given:
         fits = has_room(state, rows, given)
@@ -108,12 +114,12 @@ def edit(state: State, handle: Body, given: Values, wake: Array) -> Disturbance:
     return write_bodies(write_colliders(state, rows, old, given), rows, old, given, wake)
 
 
-def write_bodies(refit: Refit, rows: Array, old: Values, given: Values, wake: Array) -> Disturbance:
-    """The rest of an edit, once the colliders are written."""
-    state, count = refit.state, len(rows)
-    new = updated(jnp, old, given, refit.form, refit.changes.get("shape"))
+def write_bodies(update: ColliderUpdate, rows: Array, old: Values, given: Values, wake: Array) -> Disturbance:
+    """Finishes an edit whose colliders are written: updates the body table, and wakes the bodies' own islands."""
+    state, count = update.state, len(rows)
+    new = updated_columns(jnp, old, given, update.properties, update.changes.get("shape"))
     now, nothing = old | new, jnp.zeros(count, bool)
-    change = {name: differs(x, old[name]) for name, x in new.items()} | refit.changes
+    change = {name: differs(x, old[name]) for name, x in new.items()} | update.changes
     bookkeeping: Values = {}
     unnoticed = nothing
     if new.keys() & set(WRITABLE):
@@ -126,24 +132,24 @@ def write_bodies(refit: Refit, rows: Array, old: Values, given: Values, wake: Ar
         return any_of([nothing, *(flag for name, flag in change.items() if name in names)])
 
     dynamic, was_dynamic = now["kind"] == Kind.DYNAMIC, old["kind"] == Kind.DYNAMIC
-    reshaped, felt = changed(_GEOMETRY) | unnoticed, changed(set(change) - _INERT) | unnoticed
-    stirred = felt | (changed({"can_sleep"}) & ~now["can_sleep"])
+    reshaped, affects_motion = changed(_GEOMETRY) | unnoticed, changed(set(change) - _INERT) | unnoticed
+    wakes_island = affects_motion | (changed({"can_sleep"}) & ~now["can_sleep"])
     disturbs = wake & (reshaped | (~dynamic & changed(_SURFACE)))
     # Even an unchanged pose or size renews the manifolds, so that its derivative reaches them.
     refresh = reshaped | bool(change.keys() & _GEOMETRY)
-    flags = (felt | refresh, Pending.VISIT), (refresh, Pending.REFRESH), (disturbs, Pending.DISTURB)
+    flags = (affects_motion | refresh, Pending.VISIT), (refresh, Pending.REFRESH), (disturbs, Pending.DISTURB)
     bookkeeping["pending"] = old["pending"] | sum(flag.astype("uint8") * bit for flag, bit in flags)
-    bookkeeping["quiet_time"] = jnp.where(wake & stirred, jnp.minimum(old["quiet_time"], 0), old["quiet_time"])
+    bookkeeping["quiet_time"] = jnp.where(wake & wakes_island, jnp.minimum(old["quiet_time"], 0), old["quiet_time"])
     bookkeeping["awake"] = jnp.where(dynamic, old["awake"] & was_dynamic, (now["kind"] == Kind.KINEMATIC) & moves(now))
     broken = non_finite(given, count)
     bookkeeping["health"] = jnp.where(broken, Health.BROKEN, old["health"])
     bookkeeping["pending"] |= broken.astype("uint8") * Pending.VISIT
 
-    woken = islands_of(state.bodies, only(wake & stirred, rows))
+    woken = islands_of(state.bodies, only(wake & wakes_island, rows))
     state = write_rows(state, rows, new | lax.stop_gradient(bookkeeping))
     if "kind" in new:
         switched = only(change["kind"], rows)
-        state = with_bodies(state, **relabelled(state.bodies, islands_of(state.bodies, switched)))
+        state = with_bodies(state, **relabel_islands(state.bodies, islands_of(state.bodies, switched)))
         woken |= slots_mask(state.bodies, only(wake, switched))
     # What touches a dynamic body is in its island already.
     outside = (

@@ -1,1 +1,4 @@
-"""Questions about the geometry of a state. They read the present poses, and wake nothing."""
+"""Answers queries about a state: casts, overlaps, distances, contacts and events, and moves characters.
+
+Geometric queries read the present poses, and wake nothing.
+"""

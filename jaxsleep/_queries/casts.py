@@ -1,4 +1,4 @@
-"""The public functions that cast rays and shapes, and test overlaps."""
+"""Defines the public functions that cast rays and shapes, and test overlaps."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxsleep._base.rules import VECTOR, Rule
 from jaxsleep._collision.collider_poses import SHAPE, PosedShape
-from jaxsleep._edits.shape_rows import completed, read_shape
+from jaxsleep._edits.shape_rows import complete_parts, read_shape
 from jaxsleep._edits.wake import slots_mask
 from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.bvh import rows_of
@@ -20,17 +20,17 @@ from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._geometry.ray_intervals import Ray
 from jaxsleep._queries.closest_points import tolerance_of
 from jaxsleep._queries.query_world import (
-    Filter,
+    QueryFilter,
     QueryView,
-    Shaped,
+    WorldShape,
     collider_of,
     kinds_of,
     owner_of,
-    placed,
+    place_part,
     query_world_of,
 )
-from jaxsleep._queries.ray_cast import RayHit, first_along
-from jaxsleep._queries.shape_cast import Throw, first_in_way, overlapping
+from jaxsleep._queries.ray_cast import RayHit, trace_rays
+from jaxsleep._queries.shape_cast import SweepQuery, overlapping, sweep_shapes
 from jaxsleep._runtime.access import NOWHERE, only, take
 from jaxsleep._runtime.lists import arange
 from jaxsleep._runtime.math import Vec, finite, nonzero, select, stacked, unit, unstacked
@@ -40,7 +40,7 @@ from jaxsleep._state.handles import Body, look_up, select_bodies
 from jaxsleep._state.state import State, check_state, has_parts, with_user
 
 EVERY_LAYER = 2**32 - 1
-_FEW = 8  # excluded bodies that each question carries itself
+_FEW = 8  # excluded bodies that each query lists; more than this are hidden from the BVH instead
 _RULES = {
     "origin": VECTOR,
     "position": VECTOR,
@@ -50,7 +50,10 @@ _RULES = {
 
 
 class Hit(struct.PyTreeNode):
-    """What a cast met first. For a miss the distance is `max_distance`, the body's index -1, and the rest zero."""
+    """Describes the first hit of a cast.
+
+    For a miss the distance is `max_distance`, the body's index is -1, and the rest is zero.
+    """
 
     hit: Array
     distance: Array  # m
@@ -60,8 +63,8 @@ class Hit(struct.PyTreeNode):
     part: Array  # its number within the body
 
 
-class _Request(NamedTuple):
-    """What is static about a call."""
+class _QuerySignature(NamedTuple):
+    """Holds the static arguments of a query, which key its compilation."""
 
     function: Any
     shape: tuple[int, ...]
@@ -70,23 +73,28 @@ class _Request(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(request: _Request, state: State, given: Values, exclude: Body, sensors: Array) -> Any:
+def _run(signature: _QuerySignature, state: State, given: Values, exclude: Body, sensors: Array) -> Any:
     def in_world(state: State) -> Any:
         slots = only(look_up(state, exclude)[0], exclude.index)
-        few, count = len(slots) <= _FEW, math.prod(request.shape)
+        few, count = len(slots) <= _FEW, math.prod(signature.shape)
         query_world = query_world_of(state, sensors, None if few else slots_mask(state.bodies, slots))
         listed = (
             jnp.pad(slots, (0, _FEW - len(slots)), constant_values=NOWHERE) if few else jnp.full(_FEW, NOWHERE, "int32")
         )
-        wanted = Filter(given["collision_mask"], None, jnp.tile(listed[None], (count, 1)))
-        result = request.function(QueryView(state, query_world, request.kinds, request.assets), given, wanted)
-        return jax.tree.map(lambda x: x.reshape(request.shape + x.shape[1:]), result)
+        query_filter = QueryFilter(given["collision_mask"], None, jnp.tile(listed[None], (count, 1)))
+        result = signature.function(
+            QueryView(state, query_world, signature.kinds, signature.assets), given, query_filter
+        )
+        return jax.tree.map(lambda x: x.reshape(signature.shape + x.shape[1:]), result)
 
     return each_world(in_world, state)
 
 
 def _read_shape(state: State, reader: Reader, shape: Any) -> tuple[Values, tuple[int, ...], Assets]:
-    """A query may bring kinds of shape and hulls that the scene lacks."""
+    """Parses a query's shape, and returns it with the kinds and assets to compile for.
+
+    A query may bring kinds of shape and hulls that the scene lacks.
+    """
     assets = {asset: i for i, asset in enumerate(state.static.assets.items)}
     given = read_shape(reader, shape, lambda asset: assets.setdefault(asset, len(assets)))
     kinds, wants = set(kinds_of(state)), "convex, or a list of convex Colliders"
@@ -104,7 +112,8 @@ def _read_shape(state: State, reader: Reader, shape: Any) -> tuple[Values, tuple
     return given, tuple(sorted(kinds)), Assets(tuple(assets))
 
 
-def _ask(function: Any, what: str, state: State, exclude: Any, sensors: Any, **arguments: Any) -> Any:
+def _run_query(function: Any, what: str, state: State, exclude: Any, sensors: Any, **arguments: Any) -> Any:
+    """Checks and broadcasts the arguments of a public query, and runs `function` on them in every world."""
     check_state(state)
     reader = Reader(state.dt.dtype, None, lambda _: f"the {what}")
     leads = {
@@ -126,25 +135,25 @@ def _ask(function: Any, what: str, state: State, exclude: Any, sensors: Any, **a
         reader.require("max_distance", limit, limit >= 0, "zero or more")
     kinds, assets = kinds_of(state), state.static.assets
     if "shape" in arguments:
-        shaped, kinds, assets = _read_shape(state, reader, arguments["shape"])
-        given |= shaped
+        shape_values, kinds, assets = _read_shape(state, reader, arguments["shape"])
+        given |= shape_values
     excluded = select_bodies(state, [] if exclude is None else exclude).handle
     sensors = reader._replace(bodies=()).flags("sensors", sensors)[0]
-    return _run(_Request(function, lead, kinds, assets), with_user(state, None), given, excluded, sensors)
+    return _run(_QuerySignature(function, lead, kinds, assets), with_user(state, None), given, excluded, sensors)
 
 
-def _hit(state: State, strike: RayHit, limit: Array) -> Hit:
-    hit, body = strike.collider >= 0, owner_of(state, strike.collider)
-    part = take(state.colliders.number, collider_of(state, strike.collider)) if has_parts(state) else 0 * body
+def _hit(state: State, ray_hit: RayHit, limit: Array) -> Hit:
+    hit, body = ray_hit.collider >= 0, owner_of(state, ray_hit.collider)
+    part = take(state.colliders.number, collider_of(state, ray_hit.collider)) if has_parts(state) else 0 * body
     handle = Body(jnp.where(hit, body, -1), jnp.where(hit, take(state.bodies.generation, body), 0))
-    distance = jnp.where(hit, strike.distance, limit)
-    return Hit(hit, distance, stacked(strike.point), stacked(strike.normal), handle, jnp.where(hit, part, 0))
+    distance = jnp.where(hit, ray_hit.distance, limit)
+    return Hit(hit, distance, stacked(ray_hit.point), stacked(ray_hit.normal), handle, jnp.where(hit, part, 0))
 
 
-def _cast_rays(view: QueryView, given: Values, wanted: Filter) -> Hit:
+def _cast_rays(view: QueryView, given: Values, query_filter: QueryFilter) -> Hit:
     ray = Ray(unstacked(given["origin"]), unit(unstacked(given["direction"])))
     limit = jnp.where(finite(ray) & nonzero(ray.direction), given["max_distance"], -1)
-    return _hit(view.state, first_along(view, ray, limit, wanted), given["max_distance"])
+    return _hit(view.state, trace_rays(view, ray, limit, query_filter), given["max_distance"])
 
 
 def cast_ray(
@@ -157,18 +166,18 @@ def cast_ray(
     exclude: Any = None,
     sensors: Any = False,
 ) -> Hit:
-    """The first body along a ray: `hit`, `distance` in metres, `point`, `normal`, `body` (a handle) and `part`.
+    """Finds the first body along a ray: `hit`, `distance` in metres, `point`, `normal`, `body` (a handle) and `part`.
 
     Arrays of rays broadcast. `direction` may have any length. The ray sees colliders with a layer in `collision_mask`,
     but not the bodies in `exclude`, and sensors only if asked. One that starts inside a shape hits it at distance 0.
     For a miss, `distance` is `max_distance`.
     """
     given = {"origin": origin, "direction": direction, "max_distance": max_distance, "collision_mask": collision_mask}
-    return _ask(_cast_rays, "ray", state, exclude, sensors, **given)
+    return _run_query(_cast_rays, "ray", state, exclude, sensors, **given)
 
 
-def _each_part(view: QueryView, given: Values) -> tuple[Shaped, Array, Array]:
-    """The parts of all shapes in one list, the question of each, and whether it counts."""
+def _each_part(view: QueryView, given: Values) -> tuple[WorldShape, Array, Array]:
+    """Flattens the parts of all query shapes, and returns them with the query of each and whether it is valid."""
     parts, known = given.get("parts"), jnp.bool_(True)
     if parts is None:
         index = given["shape_index"]
@@ -176,24 +185,24 @@ def _each_part(view: QueryView, given: Values) -> tuple[Shaped, Array, Array]:
             rows_of(view.state.shapes, index),
             ((index >= 0) & (index < len(view.state.shapes["kind"])))[:, None],
         )
-    parts = jax.tree.map(jnp.asarray, completed(parts))
-    question = jnp.repeat(arange(len(parts["kind"])), parts["kind"].shape[1])
+    parts = jax.tree.map(jnp.asarray, complete_parts(parts))
+    query = jnp.repeat(arange(len(parts["kind"])), parts["kind"].shape[1])
     part = PosedShape.of({name: unstacked(parts[name].reshape(-1, *parts[name].shape[2:])) for name in SHAPE})
-    shaped = placed(part, *(unstacked(take(given[name], question)) for name in ("position", "orientation")))
-    return shaped, question, (known & parts["used"] & ~is_scenery(parts["kind"])).ravel() & finite(shaped.pose)
+    world_shape = place_part(part, *(unstacked(take(given[name], query)) for name in ("position", "orientation")))
+    return world_shape, query, (known & parts["used"] & ~is_scenery(parts["kind"])).ravel() & finite(world_shape.pose)
 
 
-def _cast_shapes(view: QueryView, given: Values, wanted: Filter) -> Hit:
-    (shaped, question, counts), limit = _each_part(view, given), given["max_distance"]
-    direction, slack = unit(unstacked(take(given["direction"], question))), tolerance_of(shaped.solid)
-    reach = jnp.where(counts & finite(direction) & nonzero(direction), take(limit, question), -1)
-    throw = Throw(shaped, direction, 0 * slack, Vec([-slack] * 2))
-    strike = first_in_way(view, throw, reach, rows_of(wanted, question)).strike
-    distances = select(strike.collider >= 0, strike.distance, jnp.inf).reshape(
-        len(limit), len(question) // max(len(limit), 1) or 1
+def _cast_shapes(view: QueryView, given: Values, query_filter: QueryFilter) -> Hit:
+    (world_shape, query, counts), limit = _each_part(view, given), given["max_distance"]
+    direction, slack = unit(unstacked(take(given["direction"], query))), tolerance_of(world_shape.solid)
+    reach = jnp.where(counts & finite(direction) & nonzero(direction), take(limit, query), -1)
+    cast = SweepQuery(world_shape, direction, 0 * slack, Vec([-slack] * 2))
+    ray_hit = sweep_shapes(view, cast, reach, rows_of(query_filter, query)).ray_hit
+    distances = select(ray_hit.collider >= 0, ray_hit.distance, jnp.inf).reshape(
+        len(limit), len(query) // max(len(limit), 1) or 1
     )
     first = arange(len(limit)) * distances.shape[1] + distances.argmin(1).astype("int32")
-    return _hit(view.state, rows_of(strike, first), limit)
+    return _hit(view.state, rows_of(ray_hit, first), limit)
 
 
 def cast_shape(
@@ -208,19 +217,21 @@ def cast_shape(
     exclude: Any = None,
     sensors: Any = False,
 ) -> Hit:
-    """Like `cast_ray`, for a convex or compound shape that moves from `position` without turning.
+    """Sweeps a convex or compound shape from `position` without turning it, and is otherwise like `cast_ray`.
 
     `distance` is how far it gets. A shape that overlaps a body at the start hits it at distance 0, but one that only
     touches it is free to move along it or away.
     """
     given = {"shape": shape, "position": position, "orientation": orientation, "collision_mask": collision_mask}
-    return _ask(_cast_shapes, "cast", state, exclude, sensors, **given, direction=direction, max_distance=max_distance)
+    return _run_query(
+        _cast_shapes, "cast", state, exclude, sensors, **given, direction=direction, max_distance=max_distance
+    )
 
 
-def _overlap(view: QueryView, given: Values, wanted: Filter) -> Array:
-    shaped, question, counts = _each_part(view, given)
-    found = overlapping(view, shaped, rows_of(wanted, question)) & counts[:, None]
-    return jnp.zeros((len(wanted.mask), found.shape[1]), bool).at[question].max(found)
+def _overlap(view: QueryView, given: Values, query_filter: QueryFilter) -> Array:
+    world_shape, query, counts = _each_part(view, given)
+    found = overlapping(view, world_shape, rows_of(query_filter, query)) & counts[:, None]
+    return jnp.zeros((len(query_filter.mask), found.shape[1]), bool).at[query].max(found)
 
 
 def overlap(
@@ -233,6 +244,9 @@ def overlap(
     exclude: Any = None,
     sensors: Any = False,
 ) -> Array:
-    """A mask of the slots whose bodies overlap a convex or compound shape. The keywords are those of `cast_shape`."""
+    """Returns a mask of the slots whose bodies overlap a convex or compound shape.
+
+    The keywords are those of `cast_shape`.
+    """
     given = {"shape": shape, "position": position, "orientation": orientation, "collision_mask": collision_mask}
-    return _ask(_overlap, "overlap", state, exclude, sensors, **given)
+    return _run_query(_overlap, "overlap", state, exclude, sensors, **given)

@@ -1,4 +1,4 @@
-"""Moves a character by sweeping its shape.
+"""Implements a kinematic character controller, by collide-and-slide with shape casts.
 
 It tries two paths side by side: straight on, and lifted by a step's height. It takes the second if that gets further
 and ends on a floor. All sweeps of a move are rounds of one loop, so that they are compiled once.
@@ -21,9 +21,17 @@ from jaxsleep._geometry.bvh import rows_of
 from jaxsleep._geometry.ray_intervals import Ray
 from jaxsleep._geometry.support import furthest, half_box
 from jaxsleep._queries.closest_points import tolerance_of
-from jaxsleep._queries.query_world import Filter, QueryView, Shaped, kinds_of, owner_of, query_world_of, rigid_shapes_of
-from jaxsleep._queries.ray_cast import first_along
-from jaxsleep._queries.shape_cast import Obstruction, Throw, first_in_way
+from jaxsleep._queries.query_world import (
+    QueryFilter,
+    QueryView,
+    WorldShape,
+    kinds_of,
+    owner_of,
+    query_world_of,
+    rigid_shapes_of,
+)
+from jaxsleep._queries.ray_cast import trace_rays
+from jaxsleep._queries.shape_cast import SweepHit, SweepQuery, sweep_shapes
 from jaxsleep._runtime.access import only, take, used
 from jaxsleep._runtime.lists import arange
 from jaxsleep._runtime.math import (
@@ -56,166 +64,197 @@ from jaxsleep._state.handles import Body, select_bodies
 from jaxsleep._state.state import State, check_state
 
 _MOTION = "position", "orientation", "center_of_mass", "velocity", "angular_velocity"
-_SKIN = 2.0  # tolerances, so 1% of its width, that a character keeps from everything
+_SKIN = 2.0  # the gap that a character keeps from everything, in tolerances: 1% of its width
+# The phases of a move: depenetrate, step up, slide, snap down to the floor, and ride a moving platform.
 _RECOVER, _LIFT, _SLIDE, _DROP, _RIDE = range(5)
 _ROUNDS = np.array([_RECOVER] * 3 + [_LIFT] + [_SLIDE] * 4 + [_DROP, _RIDE], "int32")
 
 
 class Collisions(struct.PyTreeNode):
-    """What blocked a move, in order. A row that is not `valid` holds zeros, and -1 for its body."""
+    """Lists what blocked a move, in order. A row that is not `valid` holds zeros, and -1 for its body."""
 
     valid: Array
     body: Array  # a slot
     point: Array  # (3,), m
     normal: Array  # (3,), out of that body
     floor: Array
-    impulse: Array  # (3,), N s, that it was given
+    impulse: Array  # (3,), N s, applied to that body
 
 
 class Move(struct.PyTreeNode):
+    """Holds the outcome of `move_and_slide`."""
+
     velocity: Array  # (3,), m/s: the one asked for, less what was blocked. A platform's is not part of it.
     on_floor: Array
     collisions: Collisions
 
 
-class _Walker(NamedTuple):
-    """What stays the same during a move. Each array has a lane for each path of each character."""
+class _CharacterContext(NamedTuple):
+    """Holds what stays the same during a move. Each array has a lane for each path of each character."""
 
     slot: Array
-    shaped: Shaped
+    world_shape: WorldShape
     up: Vec
     skin: Scalar
-    least_level: Scalar  # the cosine of the steepest slope
+    min_floor_cosine: Scalar  # the cosine of the steepest slope
     step_height: Scalar
     lifted: Scalar  # whether this is the second path
     rising: Scalar
 
 
-class _WalkedPath(NamedTuple):
-    offset: Vec  # m, so far
-    left: Vec  # m, of the motion
+class _CharacterPath(NamedTuple):
+    """Holds the progress along one path, which each round updates."""
+
+    offset: Vec  # m, the displacement so far
+    left: Vec  # m, the remaining motion
     velocity: Vec
-    wall: Vec  # the normal of the last one
+    wall: Vec  # the normal of the last wall that was hit
     lift: Scalar  # m
     support: Array  # the slot of the floor at the start, or -1
     on_floor: Scalar
 
 
-def _level(vector: Vec, up: Vec) -> Vec:
+def _horizontal(vector: Vec, up: Vec) -> Vec:
     return vector - up * dot(vector, up)
 
 
-def _deflected(walker: _Walker, vector: Vec, normal: Vec, wall: Vec) -> Vec:
-    """Along a wall or a ceiling, and along its crease with the one before. A steep slope lifts nobody."""
+def _deflected(context: _CharacterContext, vector: Vec, normal: Vec, wall: Vec) -> Vec:
+    """Projects a vector onto a wall or a ceiling, or onto its crease with the previous wall.
+
+    A slope that is too steep to walk on acts as a vertical wall, so that it never lifts the character.
+    """
 
     def along(normal: Vec) -> Vec:
         return vector - normal * minimum(dot(vector, normal), 0.0)
 
-    climbs = dot(along(normal), walker.up) > maximum(dot(vector, walker.up), 0.0)
-    result = select(climbs & (dot(normal, walker.up) > 0), along(unit(_level(normal, walker.up))), along(normal))
+    climbs = dot(along(normal), context.up) > maximum(dot(vector, context.up), 0.0)
+    result = select(climbs & (dot(normal, context.up) > 0), along(unit(_horizontal(normal, context.up))), along(normal))
     crease = unit(cross(normal, wall))
     return select(
         (dot(result, wall) < -1e-4 * norm(result)) & (dot(normal, wall) < 0.999), crease * dot(vector, crease), result
     )
 
 
-def _slid(walker: _Walker, path: _WalkedPath, rest: Vec, normal: Vec, floor: Scalar) -> _WalkedPath:
-    up, level = walker.up, _level(rest, walker.up)
-    # A floor keeps the horizontal motion, so nobody slides down it under gravity, or is slowed by its slope.
-    rise = -ratio(dot(normal, level), dot(normal, up))
-    on_floor = path._replace(left=level + up * rise, velocity=path.velocity - up * minimum(dot(path.velocity, up), 0.0))
-    left, velocity = (_deflected(walker, x, normal, path.wall) for x in (rest, path.velocity))
+def _slid(context: _CharacterContext, path: _CharacterPath, rest: Vec, normal: Vec, floor: Scalar) -> _CharacterPath:
+    """Redirects the remaining motion and the velocity along the surface that was hit."""
+    up, horizontal = context.up, _horizontal(rest, context.up)
+    # A floor keeps the horizontal motion, so gravity causes no sliding, and a slope costs no speed.
+    rise = -ratio(dot(normal, horizontal), dot(normal, up))
+    on_floor = path._replace(
+        left=horizontal + up * rise, velocity=path.velocity - up * minimum(dot(path.velocity, up), 0.0)
+    )
+    left, velocity = (_deflected(context, x, normal, path.wall) for x in (rest, path.velocity))
     return select(floor, on_floor, path._replace(left=left, velocity=velocity, wall=normal))
 
 
 def _motion_at(state: State, body: Array, point: Vec) -> tuple[Vec, Vec, Vec]:
-    """A body's velocity, its spin, and the lever from its centre of mass to a point."""
+    """Returns a body's velocity, its angular velocity, and the lever from its centre of mass to a point."""
     own = {name: unstacked(x) for name, x in state.bodies.rows(body, *_MOTION).items()}
     lever = point - own["position"] - rotate(unit(own["orientation"]), own["center_of_mass"])
     return *select(body >= 0, (own["velocity"], own["angular_velocity"]), 0.0), lever
 
 
-def _carried(state: State, walker: _Walker, path: _WalkedPath) -> Vec:
-    """How far the floor takes the character in the coming step."""
-    velocity, spin, lever = _motion_at(state, path.support, walker.shaped.pose.position + path.offset)
+def _platform_displacement(state: State, context: _CharacterContext, path: _CharacterPath) -> Vec:
+    """Returns how far the floor carries the character in the coming step."""
+    velocity, spin, lever = _motion_at(state, path.support, context.world_shape.pose.position + path.offset)
     return velocity * state.dt + (rotate(turned(vec(1.0, 0.0, 0.0, 0.0), spin * state.dt), lever) - lever)
 
 
-def _is_floor(view: QueryView, walker: _Walker, block: Obstruction, wanted: Filter, downward: Scalar) -> Scalar:
-    """A round foot on the edge of a stair has a steep normal, so there a ray looks at the tread."""
-    (collider, _, point, normal), up = block.strike, walker.up
-    steep = dot(normal, up) < walker.least_level
-    ray = Ray(point + (up * 4 - unit(_level(normal, up))) * walker.skin, -up)
-    limit = select(downward & (collider >= 0) & steep & (dot(normal, up) > 0.02), 6 * walker.skin, -1.0)
-    tread = first_along(view, *lax.stop_gradient((ray, limit)), wanted)
-    return (collider >= 0) & (~steep | ((tread.distance > 0) & (dot(tread.normal, up) >= walker.least_level)))
+def _is_floor(
+    view: QueryView, context: _CharacterContext, sweep_hit: SweepHit, query_filter: QueryFilter, downward: Scalar
+) -> Scalar:
+    """Returns whether a hit is walkable.
+
+    A round foot on the edge of a stair has a steep normal, so there a ray tests the tread instead.
+    """
+    (collider, _, point, normal), up = sweep_hit.ray_hit, context.up
+    steep = dot(normal, up) < context.min_floor_cosine
+    ray = Ray(point + (up * 4 - unit(_horizontal(normal, up))) * context.skin, -up)
+    limit = select(downward & (collider >= 0) & steep & (dot(normal, up) > 0.02), 6 * context.skin, -1.0)
+    tread = trace_rays(view, *lax.stop_gradient((ray, limit)), query_filter)
+    return (collider >= 0) & (~steep | ((tread.distance > 0) & (dot(tread.normal, up) >= context.min_floor_cosine)))
 
 
-def _play(view: QueryView, walker: _Walker, path: _WalkedPath, phase: Scalar) -> tuple[_WalkedPath, Any]:
-    state, (solid, pose), up, skin = view.state, walker.shaped, walker.up, walker.skin
+def _run_phase(
+    view: QueryView, context: _CharacterContext, path: _CharacterPath, phase: Scalar
+) -> tuple[_CharacterPath, Any]:
+    """Performs one round of a move: a shape cast, and the response that its phase calls for."""
+    state, (solid, pose), up, skin = view.state, context.world_shape, context.up, context.skin
     recovers, lifts, slides, drops, rides = (phase == k for k in range(5))
-    grounded = (path.support >= 0) & ~walker.rising
-    steepest = norm(_level(path.offset, up)) * ratio(1.0, maximum(walker.least_level, 0.2))
-    depth = select(drops, path.lift + select(grounded, maximum(walker.step_height, steepest), 0.0) + skin, 2 * skin)
-    motion = select(slides, path.left, select(rides, _carried(state, walker, path), up * -depth))
-    motion = select(lifts, up * select(walker.lifted & grounded, walker.step_height, 0.0), motion)
+    grounded = (path.support >= 0) & ~context.rising
+    steepest = norm(_horizontal(path.offset, up)) * ratio(1.0, maximum(context.min_floor_cosine, 0.2))
+    depth = select(drops, path.lift + select(grounded, maximum(context.step_height, steepest), 0.0) + skin, 2 * skin)
+    motion = select(slides, path.left, select(rides, _platform_displacement(state, context, path), up * -depth))
+    motion = select(lifts, up * select(context.lifted & grounded, context.step_height, 0.0), motion)
 
     # A dynamic body may lean on the character, so only a real overlap with one moves it.
     stuck = select(recovers, vec(skin / 2, -skin), -jnp.inf)
-    throw = Throw(Shaped(solid, Pose(pose.position + path.offset, pose.orientation)), unit(motion), skin, stuck)
-    mask, layer = state.colliders.rows(walker.slot, "collision_mask", "collision_layer").values()
-    wanted = Filter(mask, layer, jnp.stack([walker.slot, jnp.where(rides, path.support, -1)], 1))
-    limit = select(used(walker.slot) & (norm(motion) > 1e-4 * skin), norm(motion), -1.0)
-    block = first_in_way(view, throw, limit, wanted)
-    (collider, distance, point, normal), floor = block.strike, _is_floor(view, walker, block, wanted, recovers | drops)
+    cast = SweepQuery(WorldShape(solid, Pose(pose.position + path.offset, pose.orientation)), unit(motion), skin, stuck)
+    mask, layer = state.colliders.rows(context.slot, "collision_mask", "collision_layer").values()
+    query_filter = QueryFilter(mask, layer, jnp.stack([context.slot, jnp.where(rides, path.support, -1)], 1))
+    limit = select(used(context.slot) & (norm(motion) > 1e-4 * skin), norm(motion), -1.0)
+    sweep_hit = sweep_shapes(view, cast, limit, query_filter)
+    (collider, distance, point, normal), floor = (
+        sweep_hit.ray_hit,
+        _is_floor(view, context, sweep_hit, query_filter, recovers | drops),
+    )
     hit, body = collider >= 0, jnp.where(collider >= 0, owner_of(state, collider), -1)
-    way = select(hit, throw.direction * distance, motion)
+    way = select(hit, cast.direction * distance, motion)
     moved = path._replace(offset=path.offset + way)
 
-    walkable = dot(normal, up) >= walker.least_level
-    out = select(walkable, up * ratio(1.0, dot(normal, up)), normal) * select(block.stuck, skin - block.gap, 0.0)
+    walkable = dot(normal, up) >= context.min_floor_cosine
+    out = select(walkable, up * ratio(1.0, dot(normal, up)), normal) * select(
+        sweep_hit.stuck, skin - sweep_hit.gap, 0.0
+    )
     recovered = path._replace(offset=path.offset + out, support=jnp.where(floor, body, -1))
-    slid = select(hit, _slid(walker, moved, motion - way, normal, floor), moved._replace(left=0 * motion))
+    slid = select(hit, _slid(context, moved, motion - way, normal, floor), moved._replace(left=0 * motion))
     lands = (
-        floor & ~walker.rising & (~walker.lifted | (_above_feet(view, walker, point) <= walker.step_height + 2 * skin))
+        floor
+        & ~context.rising
+        & (~context.lifted | (_above_feet(view, context, point) <= context.step_height + 2 * skin))
     )
     landed = moved._replace(velocity=path.velocity - up * minimum(dot(path.velocity, up), 0.0), on_floor=lands)
     after = select(lifts, moved._replace(lift=norm(way)), select(drops, select(lands, landed, path), moved))
     after = select(recovers, recovered, select(slides, slid, after))
-    return after, (body, _pushing_point(state, throw, way, block, body), normal, floor, path.velocity)
+    return after, (body, _pushing_point(state, cast, way, sweep_hit, body), normal, floor, path.velocity)
 
 
-def _above_feet(view: QueryView, walker: _Walker, point: Vec) -> Scalar:
-    (solid, pose), down = walker.shaped, unrotate(walker.shaped.pose.orientation, -walker.up)
+def _above_feet(view: QueryView, context: _CharacterContext, point: Vec) -> Scalar:
+    """Returns the height of a point above the character's lowest point."""
+    (solid, pose), down = context.world_shape, unrotate(context.world_shape.pose.orientation, -context.up)
     sole = furthest(
         view.kinds, solid._replace(corners=Vec([solid.size] * 3)), down, solid.size * Vec(map(jnp.sign, down))
     )
-    return dot(point - pose.position, walker.up) + dot(sole, down) + solid.radius
+    return dot(point - pose.position, context.up) + dot(sole, down) + solid.radius
 
 
-def _pushing_point(state: State, throw: Throw, way: Vec, block: Obstruction, body: Array) -> Vec:
-    """On a flat face the search ends at any point of contact. One opposite the body's centre of mass is fairer."""
-    (solid, pose), (_, _, point, normal) = throw.shaped, block.strike
+def _pushing_point(state: State, cast: SweepQuery, way: Vec, sweep_hit: SweepHit, body: Array) -> Vec:
+    """Chooses where the character pushes a body.
+
+    On a flat face GJK ends at an arbitrary point of contact, so the one opposite the body's centre of mass is taken.
+    """
+    (solid, pose), (_, _, point, normal) = cast.world_shape, sweep_hit.ray_hit
     center, half = pose.position + way, half_box(solid, rotation_matrix(pose.orientation))
     nearest = center - Vec(map(clip, _motion_at(state, body, center)[2], -half, half))
-    return select(block.flat, nearest + normal * dot(point - nearest, normal), point)
+    return select(sweep_hit.flat, nearest + normal * dot(point - nearest, normal), point)
 
 
-def _walk(state: State, slots: Array, velocity: Vec) -> tuple[_WalkedPath, Any, _Walker]:
+def _sweep_paths(state: State, slots: Array, velocity: Vec) -> tuple[_CharacterPath, Any, _CharacterContext]:
+    """Runs all rounds on both paths of each character, and returns the better path, its slide hits and its context."""
     lanes, view = (
         jnp.tile(arange(len(slots)), 2),
         QueryView(state, query_world_of(state), kinds_of(state), state.static.assets),
     )
     slot, velocity = rows_of((slots, velocity), lanes)
-    shaped, (max_slope, step_height) = rigid_shapes_of(state, slot), take(state.bodies.character, slot).T
-    skin, zero = _SKIN * lax.stop_gradient(tolerance_of(shaped.solid)), 0 * max_slope
+    world_shape, (max_slope, step_height) = rigid_shapes_of(state, slot), take(state.bodies.character, slot).T
+    skin, zero = _SKIN * lax.stop_gradient(tolerance_of(world_shape.solid)), 0 * max_slope
     up = Vec(zero + x for x in select(nonzero(Vec(state.gravity)), -unit(Vec(state.gravity)), vec(0.0, 0.0, 1.0)))
     lifted, rising = arange(len(lanes)) >= len(slots), dot(velocity, up) * state.dt > 1e-2 * skin
-    walker = _Walker(slot, shaped, up, skin, jnp.cos(max_slope) - 1e-4, step_height, lifted, rising)
-    start = _WalkedPath(0 * up, velocity * state.dt, velocity, 0 * up, zero, 0 * lanes - 1, zero > 0)
-    paths, blocks = lax.scan(lambda path, phase: _play(view, walker, path, phase), start, _ROUNDS)
+    context = _CharacterContext(slot, world_shape, up, skin, jnp.cos(max_slope) - 1e-4, step_height, lifted, rising)
+    start = _CharacterPath(0 * up, velocity * state.dt, velocity, 0 * up, zero, 0 * lanes - 1, zero > 0)
+    paths, slide_hits = lax.scan(lambda path, phase: _run_phase(view, context, path, phase), start, _ROUNDS)
 
-    progress = dot(paths.offset, unit(_level(velocity, up))).reshape(2, -1)
+    progress = dot(paths.offset, unit(_horizontal(velocity, up))).reshape(2, -1)
     climbs = (
         paths.on_floor[len(slots) :]
         & (paths.lift[len(slots) :] > 0)
@@ -224,8 +263,8 @@ def _walk(state: State, slots: Array, velocity: Vec) -> tuple[_WalkedPath, Any, 
     chosen = arange(len(slots)) + jnp.where(climbs, len(slots), 0)
     return (
         rows_of(paths, chosen),
-        jax.tree.map(lambda x: x[_ROUNDS == _SLIDE][:, chosen], blocks),
-        rows_of(walker, chosen),
+        jax.tree.map(lambda x: x[_ROUNDS == _SLIDE][:, chosen], slide_hits),
+        rows_of(context, chosen),
     )
 
 
@@ -234,12 +273,13 @@ def _move(state: State, handle: Body, velocity: Array, push_factor: Array) -> tu
     shape, (state, slots) = handle.index.shape, resolve(state, jax.tree.map(jnp.ravel, handle))
     able = (take(state.bodies.character, slots)[:, 1] >= 0) & finite(unstacked(velocity)) & (push_factor >= 0)
     state, slots = report(state, Status.INVALID_VALUE, used(slots) & ~able, slots), only(able, slots)
-    path, blocks, walker = _walk(state, slots, select(used(slots), unstacked(velocity), 0.0))
+    path, slide_hits, context = _sweep_paths(state, slots, select(used(slots), unstacked(velocity), 0.0))
 
     each = jnp.tile(arange(len(slots)), (_ROUNDS == _SLIDE).sum())
-    body, point, normal, floor, own = jax.tree.map(jnp.ravel, blocks)
+    body, point, normal, floor, own = jax.tree.map(jnp.ravel, slide_hits)
     carried, factor, mass = rows_of(
-        (_carried(state, walker, path) * (1 / state.dt), push_factor, take(state.bodies.mass, slots)), each
+        (_platform_displacement(state, context, path) * (1 / state.dt), push_factor, take(state.bodies.mass, slots)),
+        each,
     )
     (theirs, spin, lever), other = _motion_at(state, body, point), take(state.bodies.mass, body)
     approach = maximum(dot(theirs + cross(spin, lever) - own - carried, normal), 0.0)

@@ -1,4 +1,4 @@
-"""Reads the contacts of the last step. Sleepers keep theirs."""
+"""Reads the contacts of the last step. Sleeping bodies keep theirs."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ from jaxsleep._state.state import State, check_state
 
 
 class Contacts(struct.PyTreeNode):
-    """One row per contact point. A row that is not `valid` holds zeros, and -1 for its bodies."""
+    """Holds one row per contact point. A row that is not `valid` holds zeros, and -1 for its bodies."""
 
     valid: Array
     body_a: Array  # the lower slot
@@ -47,7 +47,7 @@ class Contacts(struct.PyTreeNode):
 
 
 def _sides(state: State) -> tuple[Array, Array, Array]:
-    """Whether each pair counts, and the slots of its reference and incident bodies."""
+    """Returns whether each pair is near and still valid, and the slots of its reference and incident bodies."""
     pairs = state.pairs
     colliders = pairs.bodies if pairs.colliders is None else pairs.colliders
     counts = has(pairs.flags, PairFlag.NEAR) & (take(state.bvh.paired_box[:, 0], colliders) != EMPTY).all(1)
@@ -56,6 +56,7 @@ def _sides(state: State) -> tuple[Array, Array, Array]:
 
 
 def _normal(state: State, reference: Array) -> Vec:
+    """Returns each manifold's normal in the world frame, at the snapshot pose of its reference body."""
     orientation = take(stacked(Snapshot.unpack(columns(state.bodies.snapshot)).orientation), reference)
     return rotate(columns(orientation), Manifold.unpack(columns(state.pairs.manifold)).normal)
 
@@ -70,25 +71,25 @@ def _contacts(state: State) -> Contacts:
 def _rigid_contacts(state: State) -> Contacts:
     pairs, bodies, (counts, *ends) = state.pairs, state.bodies, _sides(state)
     manifold, load = Manifold.unpack(columns(pairs.manifold)), Load.unpack(columns(pairs.load))
-    turns = [unit(columns(take(bodies.orientation, end))) for end in ends]
+    orientations = [unit(columns(take(bodies.orientation, end))) for end in ends]
     centers = [
         columns(take(bodies.position, end)) + rotate(q, columns(take(bodies.center_of_mass, end)))
-        for end, q in zip(ends, turns, strict=True)
+        for end, q in zip(ends, orientations, strict=True)
     ]
-    normal, pressing = rotate(turns[0], manifold.normal), _normal(state, ends[0])
-    levers = manifold.on_surface((rotate(turns[1], point) for point in manifold.points), normal)
+    normal, force_normal = rotate(orientations[0], manifold.normal), _normal(state, ends[0])
+    levers = manifold.on_surface((rotate(orientations[1], point) for point in manifold.points), normal)
     gaps = Vec(dot(normal, centers[1] - centers[0] + lever) - manifold.offset for lever in levers)
     # Friction acts at the centre of pressure. Share it, and its twist, among the points as they share the pressure.
     weights = load.normal * reciprocal(total(load.normal))
     middle = total(lever * weight for lever, weight in zip(levers, weights, strict=True))
     around = Vec(cross(normal, lever - middle) for lever in levers)
-    swirl = ratio(load.twist, dot(weights, (dot(v, v) for v in around)), 1e-10)
+    twist_scale = ratio(load.twist, dot(weights, (dot(v, v) for v in around)), 1e-10)
     widths = Snapshot.unpack(columns(bodies.snapshot)).width
     margin, side = touch_margin(minimum(*(take(widths, end) for end in ends))), jnp.where(pairs.flipped, -1.0, 1.0)
 
     def at(i: int) -> Contacts:
         valid = counts & (manifold.valid[i] > 0) & ((gaps[i] < margin) | (load.normal[i] > 0))
-        force = pressing * load.normal[i] + (load.friction + around[i] * swirl) * weights[i]
+        force = force_normal * load.normal[i] + (load.friction + around[i] * twist_scale) * weights[i]
         vectors = centers[1] + levers[i] - normal * (gaps[i] / 2), normal * side, force * side
         point, towards, force_on_b = (jnp.where(valid[:, None], stacked(v), 0) for v in vectors)
         a, b = jnp.where(valid[:, None], pairs.bodies, -1).T
@@ -98,7 +99,7 @@ def _rigid_contacts(state: State) -> Contacts:
 
 
 def _soft_contacts(state: State) -> Contacts:
-    """Those between two bodies, as the last step left them."""
+    """Lists the soft contacts between two different bodies, as the last step left them."""
     soft, soft_contacts = state.soft, state.soft.contacts
     corners, spot = (
         take(soft.facets.particles, arange(len(soft_contacts.flags)) // FACET_CONTACTS).T,
@@ -124,16 +125,17 @@ def _soft_contacts(state: State) -> Contacts:
 
 
 def contacts(state: State) -> Contacts:
-    """All contact points, in arrays of a fixed size: `valid`, `body_a`, `body_b`, `point`, `normal`, `depth`, `force`.
+    """Returns all contact points: `valid`, `body_a`, `body_b`, `point`, `normal`, `depth` and `force`.
 
-    The normal points from a to b. The force, in N, acts on b and is averaged over the last step in which they moved.
+    The arrays have a fixed size. The normal points from a to b. The force, in N, acts on b and is averaged over the
+    last step in which they moved.
     """
     check_state(state)
     return _contacts(state)
 
 
 def soft_pairs(state: State) -> Array:
-    """Those in which a soft body touches something."""
+    """Returns a mask of the pairs in which a soft body touches something."""
     pairs = state.pairs
     present = (
         take(state.bvh.paired_box[:, 0], pairs.bodies if pairs.colliders is None else pairs.colliders) != EMPTY
@@ -142,6 +144,7 @@ def soft_pairs(state: State) -> Array:
 
 
 def _soft_forces(state: State) -> Array:
+    """Sums the forces of each pair's soft contacts on its second body."""
     soft_contacts, pairs = state.soft.contacts, state.pairs
     piece = take(
         state.soft.particles.piece,
@@ -159,7 +162,7 @@ def _soft_forces(state: State) -> Array:
 
 
 def pair_forces(state: State) -> Array:
-    """For each pair that is NEAR or one of the `soft_pairs`, the force on its second body."""
+    """Returns the force in N on the second body of each pair that is NEAR or one of the `soft_pairs`."""
     load = Load.unpack(columns(state.pairs.load))
     force = _normal(state, _sides(state)[1]) * total(load.normal) + load.friction
     rigid = stacked(select(state.pairs.flipped, -force, force))
@@ -182,7 +185,7 @@ def _contact_force(state: State, body: Body, other: Body | None) -> Array:
 
 
 def contact_force(state: State, body: Any, other: Any = None) -> Array:
-    """The total contact force on `body` in N, averaged over the last step; right while it sleeps too.
+    """Returns the total contact force on `body` in N, averaged over the last step. It holds during sleep too.
 
     With `other`, only the force from that body, or from those bodies together.
     """

@@ -1,4 +1,4 @@
-"""The signed distance between bodies."""
+"""Computes the signed distance between bodies."""
 
 import functools
 from typing import Any, NamedTuple
@@ -17,14 +17,14 @@ from jaxsleep._geometry.nearest import nearest_piece
 from jaxsleep._geometry.support import ShapePair, Solid
 from jaxsleep._queries.closest_points import (
     ClosestPoints,
-    around,
-    between,
     blank_closest,
+    bounding_probe,
     closest_of,
-    moving,
-    with_piece,
+    differentiable_contact,
+    shape_pair,
+    with_first_shape,
 )
-from jaxsleep._queries.query_world import Chunk, QueryView, Shaped, kinds_of, query_world_of, shapes_of
+from jaxsleep._queries.query_world import QueryChunk, QueryView, WorldShape, kinds_of, query_world_of, shapes_of
 from jaxsleep._runtime.access import combine, only, take, used
 from jaxsleep._runtime.lanes import with_derivative
 from jaxsleep._runtime.lists import arange, ceil_divide, count_up
@@ -36,7 +36,7 @@ from jaxsleep._state.state import State, check_state, has_parts, has_soft
 
 
 def _closed_form(state: State, slots: Array) -> Array:
-    """For a scene of single planes, boxes, capsules and spheres."""
+    """Computes the distances in closed form, for a scene of single planes, boxes, capsules and spheres."""
 
     def of_pair(slots: Array) -> Array:
         kinds = take(state.colliders.kind, slots)
@@ -56,6 +56,8 @@ def _closed_form(state: State, slots: Array) -> Array:
 
 
 class _NearestParts(NamedTuple):
+    """Holds the closest pair of parts of each query so far."""
+
     gap: Array
     first: Array
     second: Array
@@ -63,14 +65,17 @@ class _NearestParts(NamedTuple):
     at: Separation
 
 
-def _search(chunk: Chunk, question: tuple[Array, Array], _: Any) -> tuple[Array, ClosestPoints]:
-    """Goes through all pairs of parts of all lanes. The `order` of the query_world lists the colliders by body."""
-    (starts, counts), geometry, query_world, width = question, chunk.geometry, chunk.query_world, len(chunk.world)
+def _search(chunk: QueryChunk, query: tuple[Array, Array], _: Any) -> tuple[Array, ClosestPoints]:
+    """Runs GJK on all pairs of parts of all lanes, and keeps the closest pair of each.
+
+    The `order` of the `QueryWorld` must list the colliders by body.
+    """
+    (starts, counts), geometry, query_world, width = query, chunk.geometry, chunk.query_world, len(chunk.world)
     pairs = jnp.where(used(chunk.world), counts[:, 0] * counts[:, 1], 0)
     ends = jnp.cumsum(pairs, dtype="int32")
 
-    def ask(piece: Solid, shapes: ShapePair, live: Array, bound: Array) -> tuple[Array, Separation]:
-        found = least_overlap(geometry, with_piece(shapes, piece), live, bound)
+    def score_shape(convex: Solid, shapes: ShapePair, live: Array, bound: Array) -> tuple[Array, Separation]:
+        found = least_overlap(geometry, with_first_shape(shapes, convex), live, bound)
         return found.gap, found
 
     def visit(k: Array, kept: _NearestParts) -> _NearestParts:
@@ -80,36 +85,40 @@ def _search(chunk: Chunk, question: tuple[Array, Array], _: Any) -> tuple[Array,
         offset = (take(chunk.world, lane) * chunk.colliders)[None]
         rows = offset + take(query_world.order, offset + take(starts, lane).T + places)
         rows = swapped(rows, jnp.greater(*rank(take(query_world.shapes.solid.kind, rows))))
-        shapes, bound = geometry.run(between, *(rows_of(query_world.shapes, row) for row in rows)), take(kept.gap, lane)
+        shapes, bound = (
+            geometry.run(shape_pair, *(rows_of(query_world.shapes, row) for row in rows)),
+            take(kept.gap, lane),
+        )
         radii = sum(bounding_radius(solid.kind, solid.size) for solid in shapes[:2])
         live = used(lane) & ~is_scenery(shapes.second.kind) & (norm(shapes.center) - radii < bound)
-        probe = functools.partial(around, shapes.second, shapes.center, shapes.rotation)
-        found = nearest_piece(geometry, shapes.first, live, probe, bound, shapes, ask)
+        probe = functools.partial(bounding_probe, shapes.second, shapes.center, shapes.rotation)
+        found = nearest_piece(geometry, shapes.first, live, probe, bound, shapes, score_shape)
         return keep_lowest(Items(lane, lane, lane), _NearestParts(found.score, rows[0], rows[1], *found[1:]), kept)
 
     zero, nothing = jnp.zeros(width, query_world.bvh.boxes.dtype), jnp.full(width, -1, "int32")
     blank = _NearestParts(zero + FAR, nothing, nothing, nothing, Separation(zero, Vec([zero] * 3), Vec([zero] * 3)))
     found = count_up(ceil_divide(ends[-1], width), visit, blank)
-    shapes = geometry.run(between, *(rows_of(query_world.shapes, jnp.maximum(row, 0)) for row in found[1:3]))
+    shapes = geometry.run(shape_pair, *(rows_of(query_world.shapes, jnp.maximum(row, 0)) for row in found[1:3]))
     return found.second % chunk.colliders, closest_of(chunk, shapes, found.first, found.triangle, found.at)
 
 
-def _exactly(kinds: Kinds, first: Shaped, second: Shaped, closest: ClosestPoints) -> Array:
-    return moving(kinds, between(kinds, first, second), closest)[0]
+def _differentiable_gap(kinds: Kinds, first: WorldShape, second: WorldShape, closest: ClosestPoints) -> Array:
+    return differentiable_contact(kinds, shape_pair(kinds, first, second), closest)[0]
 
 
 def _by_search(state: State, slots: Array) -> Array:
+    """Computes the distances by GJK, for scenes with any shapes."""
     query_world, kinds = query_world_of(state, sensors=True), kinds_of(state)
     owner = only(query_world.body >= 0, query_world.body)
     counts = combine("add", jnp.zeros(len(state.bodies.alive), "int32"), owner, 1)
     view = QueryView(state, query_world._replace(order=jnp.argsort(owner).astype("int32")), kinds, state.static.assets)
-    question = take(jnp.cumsum(counts, dtype="int32") - counts, slots), take(counts, slots)
-    second, closest = view.ask(_search, question, (slots[:, 0], blank_closest(jnp.zeros(len(slots), state.dt.dtype))))
-    pieces = view.piece(closest.collider, closest.triangle), shapes_of(state, second)
-    gap = with_derivative(_exactly, (kinds,), closest.gap, *pieces, closest)
-    # No search serves two pieces of scenery.
+    query = take(jnp.cumsum(counts, dtype="int32") - counts, slots), take(counts, slots)
+    second, closest = view.run(_search, query, (slots[:, 0], blank_closest(jnp.zeros(len(slots), state.dt.dtype))))
+    convex_shapes = view.convex_shape(closest.collider, closest.triangle), shapes_of(state, second)
+    gap = with_derivative(_differentiable_gap, (kinds,), closest.gap, *convex_shapes, closest)
+    # The search skips pairs of scenery. Of those, only two planes can be a finite distance apart.
     a, b = (shapes_of(state, slot) for slot in slots.T)
-    shapes, planes = between(kinds, a, b), is_plane(a.solid.kind) & is_plane(b.solid.kind)
+    shapes, planes = shape_pair(kinds, a, b), is_plane(a.solid.kind) & is_plane(b.solid.kind)
     otherwise = jnp.where(planes, between_planes(a.solid.size, b.solid.size, shapes.rotation, shapes.center), jnp.inf)
     return jnp.where(closest.collider >= 0, gap, otherwise)
 
@@ -122,7 +131,7 @@ def _distance(state: State, a: Body, b: Body) -> Array:
 
 
 def distance(state: State, a: Any, b: Any) -> Array:
-    """The signed distance in metres between the surfaces of two bodies: their gap, or minus the depth of their overlap.
+    """Returns the signed distance in metres between two bodies' surfaces: their gap, or minus their overlap's depth.
 
     It is exact and differentiable at any range, so a loss can pull bodies together before they touch. Several bodies
     in `a` and `b` broadcast against each other. Index -1 gives zero.

@@ -1,4 +1,4 @@
-"""What changed in the last step. A step only keeps the old flags; the events are worked out when someone asks."""
+"""Reports what changed in the last step. A step only keeps the old flags, and events are derived on request."""
 
 from typing import Any
 
@@ -19,17 +19,17 @@ from jaxsleep._state.state import State, check_state, has_parts
 
 
 class PairEvents(struct.PyTreeNode):
-    """A row for each two bodies, at most. One that is not `valid` has -1 for its bodies."""
+    """Lists events, with at most one row for each pair of bodies. A row that is not `valid` has -1 for its bodies."""
 
     valid: Array
     body_a: Array  # the lower slot
     body_b: Array
-    sensor: Array  # it is the overlap of a sensor, and no contact
+    sensor: Array  # whether it is the overlap of a sensor instead of a contact
     force: Array  # N, between the two, averaged over the step
 
 
 class Torn(struct.PyTreeNode):
-    """A row for each soft body. One that is not `valid` has -1 and zeros."""
+    """Lists tears, with a row for each soft body. A row that is not `valid` holds -1 and zeros."""
 
     valid: Array
     body: Array  # the slot of the piece that has `particle` now
@@ -39,6 +39,8 @@ class Torn(struct.PyTreeNode):
 
 
 class Events(struct.PyTreeNode):
+    """Holds the result of `events`."""
+
     began: PairEvents
     ended: PairEvents
     impacts: PairEvents
@@ -48,7 +50,7 @@ class Events(struct.PyTreeNode):
 
 
 def _groups(bodies: Array, kind: Array) -> Array:
-    """For each row, a number that it shares with those of the same bodies and kind."""
+    """Labels each row with a number that it shares with the rows of the same bodies and kind."""
     *keys, order = lax.sort([bodies[:, 0], bodies[:, 1], kind, arange(len(kind))], num_keys=3)
     starts = (jnp.stack(keys) != jnp.roll(jnp.stack(keys), 1, 1)).any(0)
     return jnp.zeros_like(order).at[order].set(lax.cummax(jnp.where(starts, arange(len(kind)), 0)))
@@ -101,7 +103,7 @@ def _events(state: State, threshold: Array) -> Events:
 
 
 def events(state: State, *, force_threshold: Any = 0) -> Events:
-    """What happened in the last step: `began`, `ended`, `impacts`, `torn`, and the masks `woke` and `fell_asleep`.
+    """Returns the last step's events: `began`, `ended`, `impacts`, `torn`, and the masks `woke` and `fell_asleep`.
 
     The first three have `valid`, `body_a`, `body_b`, `sensor` and `force`, in arrays of a fixed size. An impact is a
     collision whose force, averaged over the step, is above `force_threshold` newtons. Falling asleep ends no contact.

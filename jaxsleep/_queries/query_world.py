@@ -1,6 +1,7 @@
-"""The colliders of a world as a query sees them, and the loops that every query shares.
+"""Presents the colliders of a world to queries, and holds the loops that every query shares.
 
-Bodies may have been moved since the broad phase last looked, so each call makes boxes of its own, in that tree's order.
+Bodies may have moved since the last broad phase, so each call builds a BVH of its own from fresh AABBs, in the leaf
+order of the dynamic BVH.
 """
 
 import dataclasses
@@ -46,28 +47,29 @@ from jaxsleep._state.state import State, has_parts
 T = TypeVar("T")
 
 _WIDEST = 16384  # lanes in a chunk on an accelerator
-_GROUP = 128  # questions that are worth a thread
+_GROUP = 128  # queries that are worth a thread
 
 
-class Shaped(NamedTuple):
-    """A shape in the world frame."""
+class WorldShape(NamedTuple):
+    """Holds a shape and its pose in the world frame."""
 
     solid: Solid
     pose: Pose
 
 
-def placed(part: PosedShape, position: Vec, orientation: Vec) -> Shaped:
-    return Shaped(part.solid, Pose(position, unit(orientation)).then(part.pose))
+def place_part(part: PosedShape, position: Vec, orientation: Vec) -> WorldShape:
+    """Composes a part's local pose with the pose of its body."""
+    return WorldShape(part.solid, Pose(position, unit(orientation)).then(part.pose))
 
 
 def _face_rows(state: State, rows: Array) -> tuple[Array, Array]:
-    """Whether each row of a `QueryWorld` is the face of a soft body, and its (corner, lane) particles."""
+    """Returns whether each row of a `QueryWorld` is the face of a soft body, and its particles as (corner, lane)."""
     face = rows - len(state.colliders.kind)
     return face >= 0, take(state.soft.facets.particles, face).T
 
 
 def collider_of(state: State, rows: Array) -> Array:
-    """That of a face is the box around its piece."""
+    """Returns the collider of each row of a `QueryWorld`. For a soft face, that is the box of its piece's proxy."""
     if state.soft is None:
         return rows
     is_face, corners = _face_rows(state, rows)
@@ -75,16 +77,18 @@ def collider_of(state: State, rows: Array) -> Array:
 
 
 def owner_of(state: State, rows: Array) -> Array:
+    """Returns the body slot of each row of a `QueryWorld`."""
     return take(state.colliders.body, collider_of(state, rows)) if has_parts(state) else collider_of(state, rows)
 
 
-def rigid_shapes_of(state: State, colliders: Array) -> Shaped:
+def rigid_shapes_of(state: State, colliders: Array) -> WorldShape:
+    """Returns the shapes of these colliders at their present poses."""
     pose = state.bodies.rows(owner_of(state, colliders), "position", "orientation").values()
-    return placed(parts_at(state.colliders, colliders), *map(unstacked, pose))
+    return place_part(parts_at(state.colliders, colliders), *map(unstacked, pose))
 
 
-def _face_shape(corners: Vec, radius: Scalar, is_segment: Scalar) -> Shaped:
-    """A segment is a capsule. A triangle is a facet in the plane z = 0 of its frame."""
+def _face_shape(corners: Vec, radius: Scalar, is_segment: Scalar) -> WorldShape:
+    """Makes the shape of a soft face: a capsule for a segment, or a facet in its frame's plane z = 0 for a triangle."""
     (a, b, c), zero = corners, 0 * radius
     axis, middle = (
         unit(select(is_segment, b - a, cross(b - a, c - a))),
@@ -95,11 +99,11 @@ def _face_shape(corners: Vec, radius: Scalar, is_segment: Scalar) -> Shaped:
     own = Vec(map(pose.inside, corners))
     size = select(is_segment, vec(radius, 0.5 * norm(b - a), zero), Vec(map(most, abs(own).T)) + radius)
     kind = select(is_segment, jnp.full_like(radius, CAPSULE.number, "int8"), FACET)
-    return Shaped(Solid(kind, size, jnp.full_like(radius, -1, "int32"), Vec([*own, *own]), radius), pose)
+    return WorldShape(Solid(kind, size, jnp.full_like(radius, -1, "int32"), Vec([*own, *own]), radius), pose)
 
 
-def shapes_of(state: State, rows: Array) -> Shaped:
-    """Of rows of a `QueryWorld`."""
+def shapes_of(state: State, rows: Array) -> WorldShape:
+    """Returns the shapes of these rows of a `QueryWorld`, whether colliders or soft faces."""
     rigid = rigid_shapes_of(state, collider_of(state, rows))
     if state.soft is None:
         return rigid
@@ -111,24 +115,28 @@ def shapes_of(state: State, rows: Array) -> Shaped:
 
 
 def kinds_of(state: State) -> Kinds:
-    """Those that a query may meet."""
+    """Returns the kinds of shape that a query may meet, including those of soft faces."""
     faces = {CAPSULE.number if body.dimension == 1 else FACET for body in state.static.soft.bodies}
     return tuple(sorted(faces.union(state.static.geometries)))
 
 
 class QueryWorld(NamedTuple):
-    """A row for each collider, and then for each face of a soft body; but for the `tree`."""
+    """Holds a row for each collider and then for each face of a soft body, and a BVH over those rows."""
 
-    shapes: Shaped
-    body: Array  # -1 for one that cannot be seen
+    shapes: WorldShape
+    body: Array  # a slot, or -1 for a row that queries ignore
     dynamic: Array
     layer: Array
     mask: Array
-    order: Array
+    order: Array  # the row at each leaf of the BVH
     bvh: BVH
 
 
 def query_world_of(state: State, sensors: Any = False, hidden: Array | None = None) -> QueryWorld:
+    """Builds the `QueryWorld` of one world, without derivatives.
+
+    It leaves out free and broken bodies, those in the mask `hidden`, and sensors unless `sensors` is set.
+    """
     state, count = lax.stop_gradient(state.replace(user=None)), len(state.colliders.kind)
     rows, bodies = arange(count + state.static.soft.faces), state.bodies
     shapes, body, order = (
@@ -159,36 +167,39 @@ def query_world_of(state: State, sensors: Any = False, hidden: Array | None = No
     )
 
 
-class Filter(NamedTuple):
-    """A row for each question."""
+class QueryFilter(NamedTuple):
+    """Says which colliders each query may hit, with a row for each query."""
 
     mask: Array
-    layer: Any  # None for a question that every mask lets through
+    layer: Any  # None for a query that every mask lets through
     exclude: Array  # (few,), slots
 
 
-class Chunk(NamedTuple):
-    """Some questions, one to a lane, and what they are asked of."""
+class QueryChunk(NamedTuple):
+    """Holds what a chunk of queries, one to a lane, runs against."""
 
     geometry: GeometryContext
     query_world: QueryWorld  # of all worlds
     colliders: int  # per world
-    nodes: int  # of the tree, per world
-    world: Array  # nowhere for a lane without a question
+    nodes: int  # of the BVH, per world
+    world: Array  # (lane,), NOWHERE for a lane without a query
 
-    def walk(
+    def traverse(
         self,
-        wanted: Filter,
+        query_filter: QueryFilter,
         probe: Probe,
         bound: Callable[[T], Array],
         visit: Callable[[Items, Array, T], T],
         carry: T,
     ) -> T:
-        """`visit(items, colliders, carry)` gets the rows of the `query_world` that the probe meets and the filter passes."""
+        """Traverses the BVH of each lane's world.
+
+        `visit(items, rows, carry)` gets the rows of the `QueryWorld` that the probe meets and the filter passes.
+        """
         query_world = self.query_world
 
         def each(items: Items, carry: T) -> T:
-            start, own = take(self.world, items.lane) * self.colliders, rows_of(wanted, items.lane)
+            start, own = take(self.world, items.lane) * self.colliders, rows_of(query_filter, items.lane)
             rows = start + take(query_world.order, start + items.leaf)
             passes = (take(query_world.layer, rows) & own.mask != 0) & (
                 own.exclude != take(query_world.body, rows)[:, None]
@@ -201,14 +212,14 @@ class Chunk(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)  # JAX refers weakly to a callable parameter, which rules out a tuple
-class Asker:
-    """Answers questions with `function(chunk, questions, blank answers)`."""
+class QueryRunner:
+    """Runs queries chunk by chunk, with `function(chunk, queries, blank answers)`."""
 
-    function: Callable[[Chunk, Any, Any], Any]
+    function: Callable[[QueryChunk, Any, Any], Any]
     kinds: Kinds
     assets: Assets
 
-    def __call__(self, blank: T, questions: Any, world: Array, query_worlds: QueryWorld, native: bool) -> T:
+    def __call__(self, blank: T, queries: Any, world: Array, query_worlds: QueryWorld, native: bool) -> T:
         count, geometry, sizes = (
             world.size,
             GeometryContext(self.kinds, self.assets),
@@ -219,19 +230,22 @@ class Asker:
 
         def run(k: Array, answers: T) -> T:
             rows = only(k * width + arange(width) < integer(count), k * width + arange(width))
-            chunk = Chunk(geometry, query_world, *sizes, only(used(rows), take(world, rows)))
-            found = self.function(chunk, *rows_of((questions, answers), rows))
+            chunk = QueryChunk(geometry, query_world, *sizes, only(used(rows), take(world, rows)))
+            found = self.function(chunk, *rows_of((queries, answers), rows))
             return jax.tree.map(lambda table, x: put(table, rows, x), answers, found)
 
         return count_up(ceil_divide(count, width), run, blank) if width else blank
 
     def template(self, rows: tuple[Any, Any, Array], query_worlds: QueryWorld) -> Template:
-        """An answer may have an entry for each body."""
+        """Describes the call for native compilation, with symbolic sizes.
+
+        A boolean answer with two axes has an entry for each body slot.
+        """
         tables, structure = jax.tree.flatten(query_worlds)
         names = ["colliders"] * (len(tables) - 2) + ["nodes"] * 2
         shared = [(x, ("query_worlds", name, *x.shape[2:])) for x, name in zip(tables, names, strict=True)]
 
-        def restore(_: QueryWorld, arrays: Sequence[Array]) -> tuple[Asker, QueryWorld]:
+        def restore(_: QueryWorld, arrays: Sequence[Array]) -> tuple[QueryRunner, QueryWorld]:
             own = dataclasses.replace(self, assets=TracedAssets(tables=arrays[len(tables) :]))
             return own, jax.tree.unflatten(structure, arrays[: len(tables)])
 
@@ -247,17 +261,18 @@ class Asker:
 
 
 class QueryView(NamedTuple):
-    """One world, ready for questions. The kinds and assets include those that the questions bring."""
+    """Holds one world that is ready for queries. Its kinds and assets include those that the queries bring."""
 
     state: State
     query_world: QueryWorld
     kinds: Kinds
     assets: Assets
 
-    def ask(self, function: Callable[[Chunk, Any, T], T], questions: Any, blank: T) -> T:
-        return answer(Asker(function, self.kinds, self.assets), blank, questions, self.query_world)
+    def run(self, function: Callable[[QueryChunk, Any, T], T], queries: Any, blank: T) -> T:
+        """Runs `function` on all queries, without derivatives, and pools them across any enclosing `vmap`."""
+        return answer(QueryRunner(function, self.kinds, self.assets), blank, queries, self.query_world)
 
-    def piece(self, collider: Array, triangle: Array) -> Shaped:
-        """With derivatives."""
+    def convex_shape(self, collider: Array, triangle: Array) -> WorldShape:
+        """Returns the shape of each collider, or the given triangle of a mesh, with derivatives."""
         solid, pose = shapes_of(self.state, jnp.maximum(collider, 0))
-        return Shaped(GeometryContext(self.kinds, self.assets).triangle(solid, triangle), pose)
+        return WorldShape(GeometryContext(self.kinds, self.assets).triangle(solid, triangle), pose)

@@ -1,4 +1,4 @@
-"""The first collider along each of many rays."""
+"""Casts rays through the BVH, and finds the first collider along each."""
 
 from typing import NamedTuple
 
@@ -10,14 +10,17 @@ from jaxsleep._geometry.kinds import Kinds
 from jaxsleep._geometry.nearest import first_entry
 from jaxsleep._geometry.ray_cast import stretch_in
 from jaxsleep._geometry.ray_intervals import Ray, below
-from jaxsleep._queries.query_world import Chunk, Filter, QueryView, Shaped
+from jaxsleep._queries.query_world import QueryChunk, QueryFilter, QueryView, WorldShape
 from jaxsleep._runtime.access import used
 from jaxsleep._runtime.lanes import with_derivative
 from jaxsleep._runtime.math import Pose, Vec, dot, rotate, select, unit, unrotate
 
 
 class RayHit(NamedTuple):
-    """What a ray or a swept shape meets, in the world frame. For a miss the collider is -1, and the rest is zero."""
+    """Describes what a ray or a swept shape hits, in the world frame.
+
+    For a miss the collider is -1, and the rest is zero.
+    """
 
     collider: Array
     distance: Array
@@ -26,6 +29,8 @@ class RayHit(NamedTuple):
 
 
 class _NearestHit(NamedTuple):
+    """Holds the nearest hit of each ray so far, during the traversal."""
+
     distance: Array
     collider: Array
     triangle: Array
@@ -36,8 +41,8 @@ def _in_frame(_: Kinds, ray: Ray, pose: Pose) -> Ray:
     return Ray(pose.inside(ray.origin), unrotate(pose.orientation, ray.direction))
 
 
-def _search(chunk: Chunk, question: tuple[Ray, Filter], blank: _NearestHit) -> _NearestHit:
-    ray, wanted = question
+def _search(chunk: QueryChunk, query: tuple[Ray, QueryFilter], blank: _NearestHit) -> _NearestHit:
+    ray, query_filter = query
 
     def visit(items: Items, rows: Array, kept: _NearestHit) -> _NearestHit:
         (solid, pose), (own, bound) = rows_of(chunk.query_world.shapes, rows), rows_of((ray, kept.distance), items.lane)
@@ -47,24 +52,28 @@ def _search(chunk: Chunk, question: tuple[Ray, Filter], blank: _NearestHit) -> _
         return keep_lowest(items, _NearestHit(found.score, rows % chunk.colliders, *found[1:]), kept)
 
     probe = Beam.of(ray.origin, 0 * ray.origin, ray.direction)
-    return chunk.walk(wanted, probe, lambda kept: kept.distance, visit, blank)
+    return chunk.traverse(query_filter, probe, lambda kept: kept.distance, visit, blank)
 
 
-def _exactly(kinds: Kinds, shaped: Shaped, ray: Ray, found: _NearestHit) -> tuple[Array, Vec]:
-    own = _in_frame(kinds, ray, shaped.pose)
+def _differentiable_hit(kinds: Kinds, world_shape: WorldShape, ray: Ray, found: _NearestHit) -> tuple[Array, Vec]:
+    """Recomputes the distance and the normal of a known hit in closed form, for their derivatives."""
+    own = _in_frame(kinds, ray, world_shape.pose)
     face = below(own, found.normal, lax.stop_gradient(dot(found.normal, own.at(found.distance))))
-    distance, _, normal = stretch_in(kinds, shaped.solid, own, face)
-    return distance, rotate(shaped.pose.orientation, unit(normal))
+    distance, _, normal = stretch_in(kinds, world_shape.solid, own, face)
+    return distance, rotate(world_shape.pose.orientation, unit(normal))
 
 
-def first_along(view: QueryView, ray: Ray, limit: Array, wanted: Filter) -> RayHit:
-    """A ray that starts inside a shape hits it at once, head on. Nothing is hit within a negative limit."""
+def trace_rays(view: QueryView, ray: Ray, limit: Array, query_filter: QueryFilter) -> RayHit:
+    """Returns the first hit of each ray within `limit`. Nothing is hit within a negative limit.
+
+    A ray that starts inside a shape hits it at distance 0, with the normal against its direction.
+    """
     nothing = jnp.full(limit.shape, -1, "int32")
     blank = _NearestHit(jnp.nextafter(lax.stop_gradient(limit), jnp.inf) + 1e-30, nothing, nothing, 0 * ray.origin)
-    found = view.ask(_search, (ray, wanted), blank)
-    hit, shaped = found.collider >= 0, view.piece(found.collider, found.triangle)
+    found = view.run(_search, (ray, query_filter), blank)
+    hit, world_shape = found.collider >= 0, view.convex_shape(found.collider, found.triangle)
     found = found._replace(distance=jnp.where(hit, found.distance, 0))
-    values = found.distance, rotate(lax.stop_gradient(shaped.pose.orientation), unit(found.normal))
-    values = with_derivative(_exactly, (view.kinds,), values, shaped, ray, found)
+    values = found.distance, rotate(lax.stop_gradient(world_shape.pose.orientation), unit(found.normal))
+    values = with_derivative(_differentiable_hit, (view.kinds,), values, world_shape, ray, found)
     distance, normal = select(found.distance > 0, values, (0 * found.distance, -ray.direction))
     return RayHit(found.collider, *select(hit, (distance, ray.at(distance), normal), 0.0))

@@ -1,4 +1,4 @@
-"""The first collider in the way of each of many convex shapes, and all that each overlaps."""
+"""Sweeps convex shapes to their first hit by conservative advancement, and tests them for overlaps with GJK."""
 
 import functools
 from typing import Any, NamedTuple
@@ -16,60 +16,67 @@ from jaxsleep._geometry.nearest import nearest_piece
 from jaxsleep._geometry.support import ShapePair, Solid, half_box
 from jaxsleep._queries.closest_points import (
     ClosestPoints,
-    around,
-    between,
     blank_closest,
+    bounding_probe,
     closest_of,
-    moving,
-    with_piece,
+    differentiable_contact,
+    shape_pair,
+    with_first_shape,
 )
-from jaxsleep._queries.query_world import Chunk, Filter, QueryView, Shaped
+from jaxsleep._queries.query_world import QueryChunk, QueryFilter, QueryView, WorldShape
 from jaxsleep._queries.ray_cast import RayHit
 from jaxsleep._runtime.access import only, put, take, used
 from jaxsleep._runtime.lanes import with_derivative
 from jaxsleep._runtime.math import Vec, dot, ratio, rotate, rotation_matrix, select, unrotate
 
 
-class Throw(NamedTuple):
-    shaped: Shaped
+class SweepQuery(NamedTuple):
+    """Describes a convex shape that moves along a direction without turning."""
+
+    world_shape: WorldShape
     direction: Vec
     skin: Array  # m; the gap at which it stops
-    # m; with less of a gap at the start, it is stuck whichever way it goes. For scenery, and for dynamic bodies.
+    # (2,), m, against other and against dynamic bodies; with a smaller gap at the start, it is stuck in any direction
     stuck: Vec
 
 
-class _FirstObstruction(NamedTuple):
-    score: Array  # the distance, or a negative number for one that is stuck, the lower the deeper
+class _NearestSweepHit(NamedTuple):
+    """Holds the best hit of each sweep so far, during the traversal."""
+
+    score: Array  # m, the distance; negative if it is stuck, and the lower the deeper
     collider: Array
     triangle: Array
     at: Separation
 
 
-def _relative(kinds: Kinds, other: Shaped, throw: Throw) -> tuple[ShapePair, Vec]:
-    return between(kinds, other, throw.shaped), unrotate(other.pose.orientation, throw.direction)
+def _relative(kinds: Kinds, other: WorldShape, cast: SweepQuery) -> tuple[ShapePair, Vec]:
+    return shape_pair(kinds, other, cast.world_shape), unrotate(other.pose.orientation, cast.direction)
 
 
-def _glancing(at: Separation, direction: Vec, skin: Array) -> Array:
-    """Added to a score, so that of hits within a little of the skin the most direct one wins: a floor, not its wall."""
+def _glancing_penalty(at: Separation, direction: Vec, skin: Array) -> Array:
+    """Returns a penalty on the score of a glancing hit.
+
+    Of hits within a fraction of the skin of each other, the most direct one then wins: a floor, and not its wall.
+    """
     return 0.2 * skin * jnp.maximum(1 + dot(at.normal, direction), 0)
 
 
-def _search(chunk: Chunk, question: tuple[Throw, Array, Filter], _: Any) -> tuple[Array, ClosestPoints]:
-    (throw, limit, wanted), geometry = question, chunk.geometry
+def _search(chunk: QueryChunk, query: tuple[SweepQuery, Array, QueryFilter], _: Any) -> tuple[Array, ClosestPoints]:
+    (cast, limit, query_filter), geometry = query, chunk.geometry
 
-    def ask(piece: Solid, question: Any, live: Array, bound: Array) -> tuple[Array, Separation]:
-        shapes, direction, skin, stuck = question
-        path = sweep(geometry, with_piece(shapes, piece), live, direction, jnp.maximum(bound, 0), skin)
+    def score_shape(convex: Solid, query: Any, live: Array, bound: Array) -> tuple[Array, Separation]:
+        shapes, direction, skin, stuck = query
+        path = sweep(geometry, with_first_shape(shapes, convex), live, direction, jnp.maximum(bound, 0), skin)
         return select(
             path.start.gap < stuck,
             (path.start.gap - stuck, path.start),
-            (path.time + _glancing(path.at, direction, skin), path.at),
+            (path.time + _glancing_penalty(path.at, direction, skin), path.at),
         )
 
-    def visit(items: Items, rows: Array, kept: _FirstObstruction) -> _FirstObstruction:
-        own, bound = rows_of((throw, kept.score), items.lane)
+    def visit(items: Items, rows: Array, kept: _NearestSweepHit) -> _NearestSweepHit:
+        own, bound = rows_of((cast, kept.score), items.lane)
         shapes, direction = geometry.run(_relative, rows_of(chunk.query_world.shapes, rows), own)
-        question = (
+        query = (
             shapes,
             direction,
             own.skin,
@@ -79,76 +86,89 @@ def _search(chunk: Chunk, question: tuple[Throw, Array, Filter], _: Any) -> tupl
         def beam() -> Beam:
             return Beam.of(shapes.center, half_box(shapes.second, shapes.rotation) + own.skin, direction)
 
-        found = nearest_piece(geometry, shapes.first, used(items.lane), beam, bound, question, ask)
-        return keep_lowest(items, _FirstObstruction(found.score, rows, *found[1:]), kept)
+        found = nearest_piece(geometry, shapes.first, used(items.lane), beam, bound, query, score_shape)
+        return keep_lowest(items, _NearestSweepHit(found.score, rows, *found[1:]), kept)
 
-    (solid, pose), zero, nothing = throw.shaped, jnp.zeros_like(limit), jnp.full(limit.shape, -1, "int32")
-    probe = Beam.of(pose.position, half_box(solid, rotation_matrix(pose.orientation)) + throw.skin, throw.direction)
-    blank = _FirstObstruction(
+    (solid, pose), zero, nothing = cast.world_shape, jnp.zeros_like(limit), jnp.full(limit.shape, -1, "int32")
+    probe = Beam.of(pose.position, half_box(solid, rotation_matrix(pose.orientation)) + cast.skin, cast.direction)
+    blank = _NearestSweepHit(
         jnp.minimum(limit, FAR) + 1e-30, nothing, nothing, Separation(zero, Vec([zero] * 3), Vec([zero] * 3))
     )
-    found = chunk._replace(world=only(limit >= 0, chunk.world)).walk(wanted, probe, lambda k: k.score, visit, blank)
-    shapes, direction = geometry.run(
-        _relative, rows_of(chunk.query_world.shapes, jnp.maximum(found.collider, 0)), throw
+    found = chunk._replace(world=only(limit >= 0, chunk.world)).traverse(
+        query_filter, probe, lambda k: k.score, visit, blank
     )
-    distance = jnp.maximum(found.score - _glancing(found.at, direction, throw.skin), 0)
+    shapes, direction = geometry.run(_relative, rows_of(chunk.query_world.shapes, jnp.maximum(found.collider, 0)), cast)
+    distance = jnp.maximum(found.score - _glancing_penalty(found.at, direction, cast.skin), 0)
     score = jnp.where(found.collider >= 0, jnp.minimum(found.score, distance), 0)
     shapes = shapes._replace(center=shapes.center + direction * jnp.maximum(score, 0))
     return score, closest_of(chunk, shapes, found.collider, found.triangle, found.at)
 
 
-def _results(kinds: Kinds, exact: bool, other: Shaped, throw: Throw, distance: Array, closest: ClosestPoints) -> Any:
-    shapes, direction = _relative(kinds, other, throw)
+def _results(
+    kinds: Kinds, exact: bool, other: WorldShape, cast: SweepQuery, distance: Array, closest: ClosestPoints
+) -> Any:
+    """Returns the distance, point, normal and gap of a known hit, in the world frame.
+
+    If `exact`, they have derivatives. That of the distance follows from the implicit function theorem.
+    """
+    shapes, direction = _relative(kinds, other, cast)
     gap, normal, point = closest.gap, closest.normal, closest.point
     if exact:
         wider = change(
-            moving(kinds, shapes._replace(center=shapes.center + direction * distance), closest)[0] - throw.skin
+            differentiable_contact(kinds, shapes._replace(center=shapes.center + direction * distance), closest)[0]
+            - cast.skin
         )
         distance += select(distance > 0, ratio(wider, -dot(normal, lax.stop_gradient(direction)), 1e-4), 0.0)
-        gap, normal, point = moving(kinds, shapes._replace(center=shapes.center + direction * distance), closest)
+        gap, normal, point = differentiable_contact(
+            kinds, shapes._replace(center=shapes.center + direction * distance), closest
+        )
     point = (
-        throw.shaped.pose.position + throw.direction * distance + rotate(other.pose.orientation, point - normal * gap)
+        cast.world_shape.pose.position
+        + cast.direction * distance
+        + rotate(other.pose.orientation, point - normal * gap)
     )
     return distance, point, rotate(other.pose.orientation, normal), gap
 
 
-class Obstruction(NamedTuple):
-    """The point of its `RayHit` is on the collider."""
+class SweepHit(NamedTuple):
+    """Describes the first hit of a sweep. The point of its `RayHit` is on the collider."""
 
-    strike: RayHit
-    gap: Array  # m, then
+    ray_hit: RayHit
+    gap: Array  # m, at the hit
     stuck: Array
     flat: Array  # they meet on a flat face
 
 
-def first_in_way(view: QueryView, throw: Throw, limit: Array, wanted: Filter) -> Obstruction:
-    """Nothing is hit within a negative limit."""
-    score, closest = view.ask(_search, (throw, limit, wanted), (limit, blank_closest(limit)))
-    arguments = view.piece(closest.collider, closest.triangle), throw, jnp.maximum(score, 0), closest
+def sweep_shapes(view: QueryView, cast: SweepQuery, limit: Array, query_filter: QueryFilter) -> SweepHit:
+    """Returns the first hit of each swept shape within `limit`. Nothing is hit within a negative limit."""
+    score, closest = view.run(_search, (cast, limit, query_filter), (limit, blank_closest(limit)))
+    arguments = view.convex_shape(closest.collider, closest.triangle), cast, jnp.maximum(score, 0), closest
     values = _results(view.kinds, False, *lax.stop_gradient(arguments))
     values = with_derivative(_results, (view.kinds, True), values, *arguments)
-    *strike, gap = select(closest.collider >= 0, values, 0.0)
-    return Obstruction(RayHit(closest.collider, *strike), gap, score < 0, closest.locked)
+    *ray_hit, gap = select(closest.collider >= 0, values, 0.0)
+    return SweepHit(RayHit(closest.collider, *ray_hit), gap, score < 0, closest.locked)
 
 
-def _search_overlaps(chunk: Chunk, question: tuple[Shaped, Filter], blank: Array) -> Array:
-    (shaped, wanted), geometry = question, chunk.geometry
-    touching = jnp.full_like(shaped.pose.position[0], 1e-30)
+def _search_overlaps(chunk: QueryChunk, query: tuple[WorldShape, QueryFilter], blank: Array) -> Array:
+    (world_shape, query_filter), geometry = query, chunk.geometry
+    touching = jnp.full_like(world_shape.pose.position[0], 1e-30)
 
-    def ask(piece: Solid, shapes: ShapePair, live: Array, _: Array) -> tuple[Array, None]:
-        return gjk(geometry, with_piece(shapes, piece), live, 0).gap, None
+    def score_shape(convex: Solid, shapes: ShapePair, live: Array, _: Array) -> tuple[Array, None]:
+        return gjk(geometry, with_first_shape(shapes, convex), live, 0).gap, None
 
     def visit(items: Items, rows: Array, found: Array) -> Array:
-        shapes = geometry.run(between, rows_of(chunk.query_world.shapes, rows), rows_of(shaped, items.lane))
-        probe = functools.partial(around, shapes.second, shapes.center, shapes.rotation)
-        gap = nearest_piece(geometry, shapes.first, used(items.lane), probe, touching, shapes, ask).score
+        shapes = geometry.run(shape_pair, rows_of(chunk.query_world.shapes, rows), rows_of(world_shape, items.lane))
+        probe = functools.partial(bounding_probe, shapes.second, shapes.center, shapes.rotation)
+        gap = nearest_piece(geometry, shapes.first, used(items.lane), probe, touching, shapes, score_shape).score
         return put(found, only(gap <= 0, items.lane * blank.shape[1] + take(chunk.query_world.body, rows)), True)
 
-    probe: Ball = around(shaped.solid, shaped.pose.position, rotation_matrix(shaped.pose.orientation))
-    return chunk.walk(wanted, probe, lambda _: touching, visit, blank.ravel()).reshape(blank.shape)
+    probe: Ball = bounding_probe(
+        world_shape.solid, world_shape.pose.position, rotation_matrix(world_shape.pose.orientation)
+    )
+    return chunk.traverse(query_filter, probe, lambda _: touching, visit, blank.ravel()).reshape(blank.shape)
 
 
-def overlapping(view: QueryView, shaped: Shaped, wanted: Filter) -> Array:
-    """A (shape, slot) mask."""
-    blank = jnp.zeros((len(jax.tree.leaves(shaped)[0]), len(view.state.bodies.alive)), bool)
-    return view.ask(_search_overlaps, (shaped, wanted), blank)
+def overlapping(view: QueryView, world_shape: WorldShape, query_filter: QueryFilter) -> Array:
+    """Returns a (shape, slot) mask of the bodies that each shape overlaps."""
+    blank = jnp.zeros((len(jax.tree.leaves(world_shape)[0]), len(view.state.bodies.alive)), bool)
+    return view.run(_search_overlaps, (world_shape, query_filter), blank)

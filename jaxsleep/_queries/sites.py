@@ -17,7 +17,7 @@ from jaxsleep._state.state import State, check_state
 
 
 class SiteView(struct.PyTreeNode):
-    """What `get_site` returns, in the world frame."""
+    """Holds the result of `get_site`, in the world frame."""
 
     position: Array  # (3,), m
     orientation: Array  # (4,)
@@ -42,7 +42,7 @@ def _view(state: State, index: Array) -> SiteView:
 
 
 def get_site(state: State, site: Any) -> SiteView:
-    """The `position`, `orientation`, `velocity` and `angular_velocity` of sites, in the world frame.
+    """Returns the `position`, `orientation`, `velocity` and `angular_velocity` of sites, in the world frame.
 
     `site` is a handle, a name, an index, or a list or array of these. Index -1 and a site of a removed body give zeros.
     """

@@ -5,39 +5,41 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsleep._edits.body_rows import blank_body, blank_colliders, collider_columns, form_of, new_rows
-from jaxsleep._edits.shape_rows import completed, joined
+from jaxsleep._edits.body_rows import blank_body, blank_colliders, collider_columns, new_rows, shape_properties
+from jaxsleep._edits.shape_rows import complete_parts, joined
 from jaxsleep._geometry.assets import Assets
 from jaxsleep._state.arguments import Values, namespace
 from jaxsleep._state.bodies import SURFACE
 
 
-def rounded(values: Values, dtype: Any) -> Values:
+def cast_floats(values: Values, dtype: Any) -> Values:
+    """Casts the float arrays to `dtype`, and leaves the others alone."""
     return jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, values)
 
 
 def most_parts(shapes: list[Values]) -> int:
+    """Returns the largest number of parts among these shapes, or 1 if there are none."""
     return max((shape["kind"].shape[1] for shape in shapes), default=1)
 
 
 def shape_table(shapes: list[Values], parts: bool) -> Values:
-    """Registered shapes as (shape, part) columns."""
+    """Stacks registered shapes into (shape, part) columns."""
     most, shapes = most_parts(shapes), [{"kind": np.zeros((0, 1), "int8"), "size": np.zeros((0, 1, 3))}, *shapes]
-    return joined([completed(shape, most) if parts else shape for shape in shapes], 0)
+    return joined([complete_parts(shape, most) if parts else shape for shape in shapes], 0)
 
 
 def group_tables(given: Values, assets: Assets, parts: bool) -> tuple[Values, Values]:
-    """The rows of a group of bodies, and the (body, part) columns of their colliders."""
+    """Returns the rows of a group of bodies, and the (body, part) columns of their colliders."""
     xp, blank = namespace(given), blank_body(len(given["kind"]), given["position"].dtype, parts)
     if parts:
-        colliders = collider_columns(xp, completed(given["parts"]), blank, given)
+        colliders = collider_columns(xp, complete_parts(given["parts"]), blank, given)
     else:
         colliders = given["parts"] | {name: (blank | given)[name][:, None] for name in SURFACE}
-    return new_rows(xp, given, form_of(xp, assets, colliders)), colliders
+    return new_rows(xp, given, shape_properties(xp, assets, colliders)), colliders
 
 
 def collider_table(groups: list[Values], spare_bodies: int, spares: int, dtype: Any, parts: bool) -> Values:
-    """The first part of each slot, then all further parts, and then the spare ones."""
+    """Lays out the collider table: the first part of each slot, then all further parts, then the spare ones."""
     firsts, others, slot = [], [], 0
     for group in groups:
         count, columns = group["kind"].shape

@@ -8,7 +8,7 @@ from jaxsleep._scene.scene import Scene
 
 
 def load_model(path: str | os.PathLike[str], **scene_keywords: Any) -> Scene:
-    """A new `Scene` with an MJCF or URDF file's time step and gravity, and MuJoCo's `friction_mix="max"`.
+    """Makes a `Scene` with an MJCF or URDF file's time step and gravity, and MuJoCo's `friction_mix="max"`.
 
     Keywords of `Scene` override these. The model is `scene.models[0]`, and one warning lists what is not simulated.
     """

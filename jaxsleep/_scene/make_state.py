@@ -21,12 +21,17 @@ from jaxsleep._state.state import DynamicBVH, Faults, Ledger, Pairs, State, Stat
 
 
 def default_pairs(colliders: int, meshes: int) -> int:
-    """`meshes` is the number of colliders that are one. A shape may lie on the seam of two."""
+    """Returns the default capacity of the pair table.
+
+    `meshes` is the number of mesh colliders. At most two count, for a shape that lies on the seam between them.
+    """
     convex = max(1, min(colliders * (colliders - 1) // 2, PAIRS_PER_BODY * colliders))
     return convex + (TRIANGLES - 1) * colliders * min(meshes, 2)
 
 
 def blank_pairs(count: int, dtype: Any, static: Static, parts: bool) -> Pairs:
+    """Makes a pair table whose rows are all free."""
+
     def zeros(*shape: int, dtype: Any = dtype) -> Any:
         return np.zeros((count, *shape), dtype)
 
@@ -54,10 +59,12 @@ def blank_pairs(count: int, dtype: Any, static: Static, parts: bool) -> Pairs:
 
 
 def blank_backlog(colliders: int, pairs: int) -> np.ndarray:
+    """Makes an empty backlog, which holds the overlapping pairs that find no row in the pair table."""
     return np.zeros((max(1, min(colliders * (colliders - 1) // 2, BACKLOG * pairs)), 2), "int32")
 
 
 def blank_bvh(colliders: int, dtype: Any, multibody: Multibody | None) -> DynamicBVH:
+    """Makes a dynamic BVH whose AABBs are all empty."""
     arrays: Values = {name: np.arange(colliders, dtype="int32") for name in ("order", "place")}
     arrays |= {
         "nodes": np.full((Levels.of(colliders).nodes, 6), EMPTY, dtype),
@@ -67,15 +74,17 @@ def blank_bvh(colliders: int, dtype: Any, multibody: Multibody | None) -> Dynami
 
 
 def bodies_of(rows: Values) -> Bodies:
+    """Makes the body table from its rows, with the fingerprint by which a step detects writes."""
     rows = {"generation": np.zeros(len(rows["mass"]), "int32")} | rows
     seen = fingerprint(jax.lax.stop_gradient(rows) if namespace(rows) is not np else rows, namespace(rows))
     return Bodies(**rows, seen=seen)
 
 
 def assemble(rows: Values, colliders: Values, pairs: int, chosen: bool, **world: Any) -> State:
-    """`world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`, and may give `multibody`, `sites` and `soft`.
+    """Makes a `State` with empty caches from the rows of its bodies and colliders.
 
-    `chosen` says whether the number of pairs is the user's.
+    `world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`, and may give `multibody`, `sites` and `soft`.
+    `chosen` says whether the user chose the number of pairs.
     """
     count, dtype = len(colliders["kind"]), rows["mass"].dtype
     zero: Any = np.int32(0)

@@ -1,4 +1,4 @@
-"""Gives a running simulation more room."""
+"""Grows the capacities of a running simulation."""
 
 import dataclasses
 from typing import Any
@@ -10,8 +10,8 @@ import numpy as np
 from jaxsleep._base.config import Capacity
 from jaxsleep._base.status import Status
 from jaxsleep._collision.dynamic_bvh import FAN, Levels
-from jaxsleep._edits.body_rows import blank_colliders, blank_rows, form_of
-from jaxsleep._edits.shape_rows import completed
+from jaxsleep._edits.body_rows import blank_colliders, blank_rows, shape_properties
+from jaxsleep._edits.shape_rows import complete_parts
 from jaxsleep._geometry.kinds import is_mesh
 from jaxsleep._runtime.lists import arange
 from jaxsleep._scene.make_state import blank_backlog, blank_bvh, blank_pairs, bodies_of, default_pairs
@@ -35,23 +35,24 @@ from jaxsleep._state.state import (
 
 
 def _with_parts(state: State) -> State:
-    """A state without parts, with the columns for them."""
+    """Adds the columns of compound shapes to a state that has none."""
     slots, dtype, bodies, pairs = len(state.bodies.alive), state.dt.dtype, state.bodies, state.pairs
     columns = (
         blank_colliders(slots, dtype, True) | state.colliders.tables() | {"used": bodies.alive, "body": arange(slots)}
     )
-    form = form_of(jnp, state.static.assets, {name: x[:, None] for name, x in columns.items()})
+    properties = shape_properties(jnp, state.static.assets, {name: x[:, None] for name, x in columns.items()})
     blank = blank_pairs(len(pairs.flags), dtype, state.static, True)
     return dataclasses.replace(
         state,
-        bodies=dataclasses.replace(bodies, bounds=form.bounds, parts_made=form.parts),
+        bodies=dataclasses.replace(bodies, bounds=properties.bounds, parts_made=properties.parts),
         colliders=Colliders(**columns),
-        shapes=completed(state.shapes),
+        shapes=complete_parts(state.shapes),
         pairs=dataclasses.replace(pairs, colliders=pairs.bodies, material=blank.material),
     )
 
 
 def _grow(state: State, slots: int, colliders: int, pairs: int, particles: int) -> State:
+    """Grows the tables of one world to these sizes, and clears its overflow bits."""
     state = _with_parts(state) if colliders > slots and not has_parts(state) else state
     dtype, parts, old_pairs = state.dt.dtype, has_parts(state), pair_capacity(state)
     old_slots, old_colliders = len(state.bodies.alive), len(state.colliders.kind)
@@ -75,7 +76,7 @@ def _grow(state: State, slots: int, colliders: int, pairs: int, particles: int) 
         )
         order = jnp.concatenate([jnp.asarray(moved)[bvh.order], added])
         bvh = DynamicBVH(
-            nodes=_enclosing(
+            nodes=_refit_bvh(
                 jnp.asarray(blank.nodes).at[start : start + old_colliders].set(leaves), Levels.of(colliders)
             ),
             order=order,
@@ -125,8 +126,8 @@ def _grow(state: State, slots: int, colliders: int, pairs: int, particles: int) 
     return state.replace(status=state.status & ~int(Status.CONTACT_OVERFLOW | Status.BODY_OVERFLOW))
 
 
-def _enclosing(nodes: jax.Array, levels: Levels) -> jax.Array:
-    """Computes the ancestors from the leaves."""
+def _refit_bvh(nodes: jax.Array, levels: Levels) -> jax.Array:
+    """Refits the BVH bottom-up: computes the AABBs of the inner nodes from those of the leaves."""
     ends = [levels.nodes, *levels.starts]
     for level in range(levels.depth - 1):
         merged = nodes[levels.starts[level] : ends[level]].reshape(-1, FAN, 6).min(1)
@@ -140,7 +141,7 @@ _resize = jax.jit(
 
 
 def resize(state: State, capacity: Capacity) -> State:
-    """The same simulation with at least this much room in every world, and its overflow bits cleared.
+    """Returns the same simulation with at least this much room in every world, and its overflow bits cleared.
 
     The spare bodies, colliders and particles count those that are free afterwards; each new slot also brings colliders
     for the largest registered shape. Nothing shrinks, and handles stay valid. Under `jit`, where it is not known which

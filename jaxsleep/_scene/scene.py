@@ -1,4 +1,4 @@
-"""The mutable builder."""
+"""Defines `Scene`, the mutable builder of a state."""
 
 import bisect
 import copy
@@ -14,16 +14,16 @@ from jaxsleep._base.constants import SUBSTEPS
 from jaxsleep._base.rules import NOT_NEGATIVE, POSITIVE, VECTOR, Rule
 from jaxsleep._base.status import InvalidHandle
 from jaxsleep._base.text_table import TextTable
-from jaxsleep._edits.bodies import require_solid
+from jaxsleep._edits.bodies import reject_dynamic_scenery
 from jaxsleep._edits.body_rows import blank_rows, shape_of_group, with_defaults
-from jaxsleep._edits.shape_rows import completed, is_compound, is_simple, joined, read_body, read_shape
+from jaxsleep._edits.shape_rows import complete_parts, is_compound, is_simple, joined, read_body, read_shape
 from jaxsleep._geometry.assets import Asset, Assets
 from jaxsleep._geometry.kinds import is_mesh, is_scenery
 from jaxsleep._geometry.shapes.box import Box
 from jaxsleep._geometry.shapes.plane import Plane
 from jaxsleep._geometry.shapes.shape_type import Shape
 from jaxsleep._runtime.math import Pose, columns, wide_floats
-from jaxsleep._scene.body_tables import collider_table, group_tables, most_parts, rounded, shape_table
+from jaxsleep._scene.body_tables import cast_floats, collider_table, group_tables, most_parts, shape_table
 from jaxsleep._scene.joints.arguments import read_joints, unit_rows
 from jaxsleep._scene.joints.layout import with_joint_tables
 from jaxsleep._scene.joints.plan import UPRIGHT, Naming, Plan
@@ -60,7 +60,7 @@ class Scene:
 
     Args:
         dt: The time step in seconds.
-        gravity: In m/s², along any direction.
+        gravity: The acceleration in m/s², along any direction.
         sleep: When islands fall asleep.
         capacity: Room for bodies that are spawned later, and for contacts.
         solver_substeps: Contacts get stiffer, and the step slower, with more of them.
@@ -99,7 +99,7 @@ class Scene:
         self._shapes: list[Values] = []
         self._names: dict[str, int] = {}
         self._assets: dict[Asset, int] = {}
-        self._drawn: list[tuple[int, int]] = []  # how many bodies were given a registered shape, of how many parts
+        self._registered_groups: list[tuple[int, int]] = []  # (bodies, parts) of each group with a registered shape
         self._count, self._plan, self._soft = 0, Plan(), SoftPlan()
         self.models: list[Model] = []
 
@@ -108,13 +108,13 @@ class Scene:
         return f"Scene({counted(self._count, 'body', 'bodies')}, {', '.join(settings)})"
 
     def _repr_html_(self) -> str:
-        """A row for each call of `add_body`, which shows its first body."""
+        """Renders a table with a row for each call of `add_body`, which shows its first body."""
         rows, first, names = [], 0, {slot: name for name, slot in self._names.items()}
         for group in filter(lambda group: len(group["kind"]), self._groups[:SHOWN]):
             last, cells = first + len(group["kind"]) - 1, ["traced"] * 3
             parts, kind, position = values = [group[name] for name in ("parts", "kind", "position")]
             if is_readable(values):
-                shape = shape_text(*(x[0][completed(parts)["used"][0]] for x in (parts["kind"], parts["size"])))
+                shape = shape_text(*(x[0][complete_parts(parts)["used"][0]] for x in (parts["kind"], parts["size"])))
                 cells = [shape, Kind.NAMES[kind[0]], numbers(position[0])]
             rows.append([str(first) if last == first else f"{first} to {last}", names.get(first, ""), *cells])
             first = last + 1
@@ -137,7 +137,7 @@ class Scene:
         if not (isinstance(shape, Shape) or is_compound(shape)):
             raise TypeError(f"shape must be a shape such as Box or Sphere, or a list of Colliders, got {shape!r}")
         reader, assets = Reader(_EXACT, (), lambda _: f"shape {len(self._shapes)}"), dict[Asset, int]()
-        self._shapes.append(read_shape(reader, shape, functools.partial(self._number, assets))["parts"])
+        self._shapes.append(read_shape(reader, shape, functools.partial(self._asset_index, assets))["parts"])
         self._assets |= assets
         return len(self._shapes) - 1
 
@@ -155,14 +155,14 @@ class Scene:
         lead, keywords = shape_of_group(Reader(_EXACT, None, describe), shape, position, keywords)
         reader, count = Reader(_EXACT, lead, describe), int(np.prod(lead))
         assets: dict[Asset, int] = {}  # a call that raises leaves the scene as it was
-        given = read_body(reader, keywords, ("name", "color"), functools.partial(self._number, assets))
-        if drawn := "shape_index" in given:
+        given = read_body(reader, keywords, ("name", "color"), functools.partial(self._asset_index, assets))
+        if is_registered := "shape_index" in given:
             given["parts"] = self._registered(reader, given.pop("shape_index"))
         given = with_defaults(given, count, _EXACT) | ({} if color is None else {"color": _read_color(reader, color)})
-        require_solid(reader, given["kind"], given["parts"]["kind"])
+        reject_dynamic_scenery(reader, given["kind"], given["parts"]["kind"])
         names.claim(count)
         self._groups.append(given)
-        self._drawn += [given["parts"]["kind"].shape] * drawn
+        self._registered_groups += [given["parts"]["kind"].shape] * is_registered
         self._firsts.append(first)
         self._assets |= assets
         self._count += count
@@ -189,7 +189,7 @@ class Scene:
             reader.numbers("step_height", step_height, NOT_NEGATIVE),
         )
         shaped = read_shape(reader, shape, lambda _: 0)
-        parts = completed(shaped.get("parts") or self._registered(reader, shaped["shape_index"]))
+        parts = complete_parts(shaped.get("parts") or self._registered(reader, shaped["shape_index"]))
         if not is_traced(parts["kind"]) and (parts["used"][:, 1:].any() or is_scenery(parts["kind"]).any()):
             raise ValueError("shape of the character must be one convex shape, such as a Capsule or a Box")
         if "kind" in keywords or "density" in keywords:
@@ -214,8 +214,8 @@ class Scene:
 
         Args:
             anchor: Where they meet. Like a joint's axis, it is in the world frame, with the bodies as they were added.
-            reduced: True for reduced coordinates, False for impulses, and None for reduced coordinates in a tree with
-                a motor. A `DistanceJoint`, and a joint that closes a loop, always uses impulses.
+            reduced: True for reduced coordinates, False for impulses, and None for an articulation if the tree of
+                joints has a motor. A `DistanceJoint`, and a joint that closes a loop, always uses impulses.
             child_anchor: The other end of a `DistanceJoint`; by default the child's origin.
             collide: Whether the two bodies touch each other. By default only those of a `DistanceJoint` do.
         """
@@ -263,11 +263,11 @@ class Scene:
         """Adds a `Rope`, a `Cloth` or a `SoftSolid`. Each connected piece of it takes a body slot.
 
         Args:
-            mass: Of all of it, in kg.
+            mass: The total mass, in kg.
             pinned: The numbers of the vertices that stay where they are.
-            tear_strain: It tears where an edge is longer by this share than it was.
-            internal_damping: In seconds; its viscosity over its stiffness.
-            keywords: Of those of `add_body`: `color`, `friction`, `linear_damping`, `gravity_scale`, `force`,
+            tear_strain: It tears where an edge has stretched by this fraction of its rest length.
+            internal_damping: The ratio of its viscosity to its stiffness, in seconds.
+            keywords: These keywords of `add_body`: `color`, `friction`, `linear_damping`, `gravity_scale`, `force`,
                 `collision_layer`, `collision_mask`, `can_sleep`, `awake` and `user_data`.
         """
         first, names = self._count, Naming("body", self._names, self._count, name)
@@ -308,8 +308,8 @@ class Scene:
         draft.models.append(convert(file, draft.add_body, draft._plan, position, orientation, prefix))
         vars(self).update(vars(draft))
 
-    def _number(self, new: dict[Asset, int], asset: Asset) -> int:
-        """One that the scene lacks is entered in `new`."""
+    def _asset_index(self, new: dict[Asset, int], asset: Asset) -> int:
+        """Returns the index of an asset. One that the scene lacks is entered in `new`."""
         return self._assets[asset] if asset in self._assets else new.setdefault(asset, len(self._assets) + len(new))
 
     def _slots(self, body: Any, pieces: bool = False) -> np.ndarray:
@@ -328,7 +328,7 @@ class Scene:
         return index
 
     def _poses(self, slots: np.ndarray) -> Pose:
-        """As they were added."""
+        """Returns the poses with which these bodies were added, and the identity for the world (-1)."""
         rows = [UPRIGHT]
         for slot in slots:
             number = bisect.bisect(self._firsts, max(slot, 0)) - 1
@@ -342,6 +342,7 @@ class Scene:
         return Pose(table[:3], table[3:])
 
     def _registered(self, reader: Reader, index: Any) -> Values:
+        """Returns the parts of the registered shapes at these indices."""
         if not self._shapes:
             raise ValueError(f"shape of {reader.describe(0)} is an integer, but add_shape has registered no shapes")
         known = (index >= 0) & (index < len(self._shapes))
@@ -354,15 +355,19 @@ class Scene:
         return parts | {"size": namespace(parts).where(known[:, None, None], parts["size"], np.nan)}
 
     def _spare_colliders(self) -> int:
-        """Those asked for, and enough that spare bodies and those with a registered shape can take any such shape."""
+        """Counts the spare colliders to allocate.
+
+        They are those asked for, and enough that spare bodies and those with a registered shape can take any registered
+        shape.
+        """
         movable = [g["parts"] for g in self._groups if is_traced(g["kind"]) or (g["kind"] != Kind.STATIC).any()]
         for_spares = self._capacity.spare_bodies * (most_parts(self._shapes + movable) - 1)
         most = most_parts(self._shapes)
-        for_drawn = sum(count * (most - parts) for count, parts in self._drawn)
-        return self._capacity.spare_colliders + for_spares + for_drawn
+        for_registered = sum(count * (most - parts) for count, parts in self._registered_groups)
+        return self._capacity.spare_colliders + for_spares + for_registered
 
     def build(self) -> State:
-        """The initial state, in float64 if `jax_enable_x64` is on and in float32 otherwise."""
+        """Returns the initial state, in float64 if `jax_enable_x64` is on and in float32 otherwise."""
         dtype, spares = (
             np.float64 if wide_floats() else np.float32,
             self._capacity.spare_bodies + self._soft.spare_slots,
@@ -374,12 +379,12 @@ class Scene:
             Assets(tuple(self._assets)),
         )
         parts = self._capacity.spare_colliders > 0 or bool(self._plan.frictionless) or not all(map(is_simple, shapes))
-        groups = [group_tables(rounded(given, dtype), assets, parts) for given in self._groups]
+        groups = [group_tables(cast_floats(given, dtype), assets, parts) for given in self._groups]
         rows = joined([*(rows for rows, _ in groups), blank_rows(spares, dtype, parts)], 0)
         rows["island"] = namespace(rows).where(rows["kind"] == Kind.DYNAMIC, np.arange(slots, dtype="int32"), -1)
         colliders = collider_table([own for _, own in groups], spares, self._spare_colliders(), dtype, parts)
 
-        kinds = [shape["kind"][completed(shape)["used"]] for shape in shapes if not is_traced(shape["kind"])]
+        kinds = [shape["kind"][complete_parts(shape)["used"]] for shape in shapes if not is_traced(shape["kind"])]
         geometries = tuple(np.unique(np.concatenate([np.zeros(0, "int8"), *kinds])).tolist())
         numbers = {name: x if name == "enabled" else x.astype(dtype) for name, x in vars(self._sleep).items()}
         names, plan = tuple(self._names.items()), self._plan
@@ -387,13 +392,13 @@ class Scene:
         rows, colliders, tables = with_joint_tables(plan, rows, colliders, dtype)
         soft_static, soft = self._soft.built(self._capacity.spare_particles, rows, dtype)
         return assemble(
-            rounded(rows, dtype),
-            rounded(colliders, dtype),
+            cast_floats(rows, dtype),
+            cast_floats(colliders, dtype),
             self._capacity.contacts or default_pairs(len(colliders["kind"]), sum(int(is_mesh(x).sum()) for x in kinds)),
             self._capacity.contacts is not None,
-            **rounded(self._world, dtype),
+            **cast_floats(self._world, dtype),
             sleep=Sleep(**numbers),
-            shapes=rounded(shape_table(self._shapes, parts), dtype),
+            shapes=cast_floats(shape_table(self._shapes, parts), dtype),
             static=Static(
                 names, geometries, self._substeps, self._friction_mix, assets, self._hooks, *further, soft_static
             ),

@@ -1,1 +1,1 @@
-"""States in files."""
+"""Saves states to files, and loads them."""

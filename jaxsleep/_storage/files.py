@@ -20,7 +20,7 @@ import numpy as np
 from jaxsleep._base.config import Hooks, Sleep, read_hooks
 from jaxsleep._base.status import FormatError
 from jaxsleep._edits.body_rows import blank_colliders, blank_rows
-from jaxsleep._edits.shape_rows import completed
+from jaxsleep._edits.shape_rows import complete_parts
 from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.kinds import ALL_KINDS, SHAPE_TYPES, has_asset
 from jaxsleep._geometry.shapes.polytopes import checked_asset
@@ -42,8 +42,8 @@ VERSION = 5
 MOST_BYTES = 2**32  # of all arrays together, unpacked
 _MOST_HEADER_BYTES = 2**26
 _HEADER = "header.json"
-# What the libraries raise when a file is not what it claims to be.
-_DAMAGE = (
+# The libraries raise these when a file is not what it claims to be.
+_CORRUPTION_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
     tokenize.TokenError,
@@ -57,7 +57,7 @@ _DAMAGE = (
     AttributeError,
 )
 
-# What a later version may drop and let the first step rebuild. All else is the user's data.
+# A later version may drop these arrays, and let the first step rebuild them. All else is the user's data.
 _CACHES = (
     "pairs.",
     "backlog",
@@ -71,14 +71,14 @@ _CACHES = (
 )
 
 
-# Arrays that have the sizes which the header gives. They are checked before any memory is taken on its word.
-_WITNESSES = {
+# These arrays must have the sizes in the header. They are checked before memory is allocated for those sizes.
+_SIZED_ARRAYS = {
     "data/bodies.alive.npy": "slots",
     "data/colliders.kind.npy": "colliders",
     "cache/pairs.flags.npy": "pairs",
     "data/shapes.kind.npy": "shapes shape_parts",
 }
-_MULTIBODY_WITNESSES = {
+_MULTIBODY_SIZED_ARRAYS = {
     "data/multibody.joints.kind.npy": "joints",
     "data/multibody.articulations.ancestry.npy": "articulations nodes nodes",
     "data/multibody.articulations.coupling.npy": "articulations derived dofs",
@@ -88,10 +88,13 @@ _MULTIBODY_WITNESSES = {
 
 
 class _NeedsHooks(Exception):
+    """Signals that the saved state had hooks, and that `load` was given none."""
+
     pass
 
 
 def _member(path: Any) -> str:
+    """Returns the name in the archive of the leaf at this pytree path."""
     name = jax.tree_util.keystr(path, simple=True, separator=".")
     is_cache = any(name == cache or (cache.endswith(".") and name.startswith(cache)) for cache in _CACHES)
     return f"{'cache' if is_cache else 'data'}/{name}.npy"
@@ -113,10 +116,11 @@ def _write(file: IO[bytes], header: str, arrays: dict[str, np.ndarray]) -> None:
 
 
 def _check_draft(draft: Path, state: State, path: str | os.PathLike[str]) -> None:
+    """Loads a newly written file, and raises `ValueError` if that fails."""
     try:
         with zipfile.ZipFile(draft) as archive, jax.enable_x64(wide_floats() or state.dt.dtype == "float64"):
             _read(archive, state.static.hooks, state.user)
-    except (*_DAMAGE, NeedsExample) as error:
+    except (*_CORRUPTION_ERRORS, NeedsExample) as error:
         raise ValueError(
             f"cannot save {os.fspath(path)!r}, because the file would not load again: {error}. Give the arrays of the "
             "state the shapes and types that they were built with, and keep only plain pytrees in state.user."
@@ -213,7 +217,7 @@ def _soft_static(header: dict[str, Any]) -> SoftStatic:
 
 
 def _check_soft(header: dict[str, Any], member: Any) -> None:
-    """Like the witnesses, for sizes that follow from those of the soft bodies."""
+    """Checks the sizes that follow from the header's soft bodies against the arrays, like `_SIZED_ARRAYS`."""
     soft, count = _soft_static(header), header["particles"]
     spare = count - sum(body.vertices for body in soft.bodies)
     sizes: dict[str, tuple[int, ...]] = {"facets.cell": (soft.faces + count,)}
@@ -231,7 +235,7 @@ def _check_soft(header: dict[str, Any], member: Any) -> None:
 
 
 def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
-    """One world with the shapes and types that the file must have."""
+    """Makes one blank world with the shapes and types that the file's arrays must have."""
     dtype, settings = {"float32": np.float32, "float64": np.float64}[header["dtype"]], header["static"]
     parts, sizes, sites = bool(header["parts"]), header["multibody"] and Sizes(**header["multibody"]), header["sites"]
     counts = {"names": header["slots"], "joint_names": sizes.joints if sizes else 0, "site_names": sites}
@@ -267,7 +271,7 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
         gravity=np.zeros(3, dtype),
         dt=zero,
         sleep=Sleep(enabled=np.True_, linear=zero, angular=zero, time=zero),
-        shapes=completed(shapes) if parts else shapes,
+        shapes=complete_parts(shapes) if parts else shapes,
         static=static,
         multibody=blank_multibody(sizes, header["slots"], dtype) if sizes else None,
         soft=blank_soft(static.soft, header["particles"], header["slots"], dtype) if static.soft.bodies else None,
@@ -277,8 +281,8 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
 
 def _read(archive: zipfile.ZipFile, hooks: Hooks | None, user_like: Any) -> State:
     header, member = migrated(_read_header(archive), functools.partial(_read_array, archive))
-    witnesses = _WITNESSES | ({"data/sites.body.npy": "sites"} if header["sites"] else {})
-    for name, counts in (witnesses | (_MULTIBODY_WITNESSES if header["multibody"] else {})).items():
+    sized_arrays = _SIZED_ARRAYS | ({"data/sites.body.npy": "sites"} if header["sites"] else {})
+    for name, counts in (sized_arrays | (_MULTIBODY_SIZED_ARRAYS if header["multibody"] else {})).items():
         shape = tuple((header | (header["multibody"] or {}))[count] for count in counts.split())
         if member(name).shape[-len(shape) :] != shape or math.prod(shape) > min(member(name).size, MOST_BYTES // 128):
             raise FormatError(f"it is damaged: {name} does not match its header")
@@ -329,5 +333,5 @@ def load(path: str | os.PathLike[str], *, hooks: Hooks | None = None, user_like:
             raise TypeError(f"{prefix} {error}. Pass a value of the same structure as user_like.") from None
         except FormatError as error:
             raise FormatError(f"{prefix} {error}") from None
-        except _DAMAGE as error:
+        except _CORRUPTION_ERRORS as error:
             raise FormatError(f"{prefix} it is truncated or damaged ({type(error).__name__}: {error})") from error

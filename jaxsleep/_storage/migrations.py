@@ -35,7 +35,7 @@ _NAMES_IN_VERSION_4 = {
 
 
 def _from_version_1(header: Header, read: Members) -> tuple[Header, Members]:
-    """It had one simple shape to a body, and no layers, sensors, events or characters."""
+    """Upgrades version 1, which had one simple shape to a body, and no layers, sensors, events or characters."""
     kinds, sizes = read("data/colliders.kind.npy"), read("data/colliders.size.npy")
     flags, everything = read("cache/pairs.flags.npy"), np.full(kinds.shape, 2**32 - 1, "uint32")
     role = DYNAMIC * read("cache/tree.paired_dynamic.npy") + CONVEX * ~is_scenery(kinds)
@@ -59,18 +59,18 @@ def _from_version_1(header: Header, read: Members) -> tuple[Header, Members]:
 
 
 def _from_version_2(header: Header, read: Members) -> tuple[Header, Members]:
-    """It had no joints or sites."""
+    """Upgrades version 2, which had no joints or sites."""
     static = header["static"] | {"joint_names": [], "site_names": [], "frictionless": False}
     return header | {"rig": None, "sites": 0, "static": static}, read
 
 
 def _from_version_3(header: Header, read: Members) -> tuple[Header, Members]:
-    """It had no soft bodies."""
+    """Upgrades version 3, which had no soft bodies."""
     return header | {"particles": 0, "static": header["static"] | {"soft": [[], False, False]}}, read
 
 
 def _from_version_4(header: Header, read: Members) -> tuple[Header, Members]:
-    """Version 4 had no backlog, rolling torques or firmness, and other names for some tables."""
+    """Upgrades version 4, which had no backlog, rolling torques or firmness, and other names for some tables."""
     blank = ["cache/backlog", "cache/ledger.backlog", "cache/pairs.torque", "cache/pairs.firmness"]
     count = header["colliders"]
     default = max(1, min(count * (count - 1) // 2, 14 * count))

@@ -1,4 +1,4 @@
-"""Writes `state.user`, which may be any pytree, without pickle."""
+"""Saves and restores `state.user`, which may be any pytree, without pickle."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 
 
 def describe_user(value: Any, arrays: dict[str, np.ndarray], where: str = "state.user") -> Any:
-    """A JSON description of a pytree, whose arrays go into `arrays`."""
+    """Returns a JSON description of a pytree, and adds its arrays to `arrays`."""
 
     def children(items: Any) -> list[Any]:
         return [describe_user(item, arrays, f"{where}[{key!r}]") for key, item in items]
@@ -44,7 +44,7 @@ def describe_user(value: Any, arrays: dict[str, np.ndarray], where: str = "state
 
 
 def restore_user(node: Any, read: Callable[[str], np.ndarray], like: Any) -> Any:
-    """`like` supplies the classes that a file cannot hold without pickle."""
+    """Rebuilds a pytree from its description. `like` supplies the classes that a file cannot hold without pickle."""
     kind = node["type"]
     if kind == "value":
         return node["value"]
@@ -70,4 +70,4 @@ def restore_user(node: Any, read: Callable[[str], np.ndarray], like: Any) -> Any
 
 
 class NeedsExample(Exception):
-    """The file holds a pytree class that only the user can supply."""
+    """Signals that the file holds a pytree class that only the user can supply."""

@@ -1,1 +1,1 @@
-"""Tools that check and time a simulation: fault reports, gradient checks and profiles."""
+"""Checks and times a simulation, with fault reports, gradient checks and profiles."""

@@ -28,6 +28,8 @@ _ADVICE = {
 
 
 class Entry(NamedTuple):
+    """Holds the comparison for one entry of an argument."""
+
     name: str
     gradient: float
     difference: float
@@ -36,7 +38,7 @@ class Entry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class GradientReport:
-    """What `check_grad` found. Print it, or test `ok`."""
+    """Holds the result of `check_grad`. Print it, or test `ok`."""
 
     value: float
     entries: tuple[Entry, ...]
@@ -68,7 +70,7 @@ class GradientReport:
 
 
 def _floats(args: tuple[Any, ...]) -> dict[int, str]:
-    """The number and the name of each leaf to check. Of a state, those are the leaves that users may write."""
+    """Returns the name of each float leaf to check, by its index. Of a state, only the writable leaves count."""
     leaves: list[tuple[str, Any]] = []
     for path, node in jax.tree.leaves_with_path(args, is_leaf=lambda x: isinstance(x, State)):
         for inner, leaf in jax.tree.leaves_with_path(node):
@@ -82,14 +84,14 @@ def _floats(args: tuple[Any, ...]) -> dict[int, str]:
 
 
 def _chosen(gradient: np.ndarray, count: int) -> list[int]:
-    """The entries that are not finite or largest, and as many at random, so that a wrong zero shows too."""
+    """Picks the entries that are not finite or largest, and as many at random, so that a wrong zero shows too."""
     order = np.argsort(-np.nan_to_num(abs(gradient), nan=np.inf), kind="stable")
     largest = (count + 1) // 2
     return sorted([*order[:largest], *np.random.default_rng(0).permutation(order[largest:])[: count - largest]])
 
 
 def _differences(function: Callable[[Any], float], x: Any, eps: float) -> Iterator[tuple[float, float]]:
-    """Central differences with ever smaller steps, each with the error that rounding alone may cause."""
+    """Yields central differences with ever smaller steps, each with the error that rounding alone may cause."""
     size = abs(float(x))
     step = eps**0.18 * max(size, 1)
     while step > max(eps**0.6 * np.clip(size, 1e-3, 1), 8 * eps * size):
@@ -100,7 +102,10 @@ def _differences(function: Callable[[Any], float], x: Any, eps: float) -> Iterat
 
 
 def _judge(gradient: float, differences: Iterator[tuple[float, float]], tolerance: float) -> tuple[float, str]:
-    """A gradient agrees if two steps in a row confirm it. Otherwise the steadiest difference is reported."""
+    """Returns a difference and the verdict on a gradient.
+
+    A gradient agrees if two steps in a row confirm it. Otherwise the steadiest difference is reported.
+    """
     previous, steadiest = np.nan, (np.inf, np.nan)
     for difference, rounding in differences:
         if all(error <= tolerance for error in (abs(previous - gradient), abs(difference - gradient), rounding)):
@@ -158,7 +163,7 @@ def check_grad(function: Callable[..., Any], *args: Any, rtol: float = 0.02, ent
     for i, leaf in point.items():
         gradient = np.asarray(gradients[i], "float64")
         eps = max(float(jnp.finfo(x.dtype).eps) for x in (leaf, value))
-        # An entry also agrees if its error is nothing beside its neighbours, or beside the value.
+        # An entry also agrees if its error is negligible beside the other entries of its array, or the value.
         floor = 0.1 * rtol * abs(gradient[np.isfinite(gradient)]).max(initial=0)
         for at in (np.unravel_index(k, leaf.shape) for k in _chosen(gradient.ravel(), entries)):
             unseen = eps**0.55 * max(abs(float(value)), 1e-30) / max(abs(float(leaf[at])), 1)

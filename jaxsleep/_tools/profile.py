@@ -18,7 +18,7 @@ from jaxsleep._state.state import State, check_state, with_user
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Profile:
-    """What `profile` measured."""
+    """Holds the timings that `profile` measured."""
 
     milliseconds: dict[str, float]  # by stage
     subject: str
@@ -38,7 +38,10 @@ class Profile:
 
 @functools.cache
 def _in_place(name: str) -> Callable[[State], State]:
-    """Otherwise each call would copy the state, which for a quiet batch takes longer than the stage."""
+    """Compiles a stage that donates its input.
+
+    Otherwise each call would copy the state, which for a quiet batch takes longer than the stage.
+    """
     return jax.jit(getattr(stages, name), donate_argnums=0)
 
 

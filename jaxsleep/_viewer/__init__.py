@@ -1,1 +1,1 @@
-"""Pictures of a run. Their dependencies are optional, and are imported on use."""
+"""Draws replays and plots of a run. Their dependencies are optional, and are imported on use."""

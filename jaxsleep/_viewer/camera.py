@@ -1,4 +1,4 @@
-"""Chooses what the opening camera looks at, from where, and through what."""
+"""Frames the opening view of a replay, and finds the scenery that occludes it."""
 
 import itertools
 from typing import NamedTuple
@@ -21,12 +21,15 @@ CAMERA = _DISTANCE * unit(np.array([0.55, -0.83, 0.42]))  # once the scene is tu
 _STRAY = 30  # a body this many times further out than is typical does not widen the view
 _SAMPLES = 32  # frames that are enough to find where the action is
 _MOST_HIDDEN = 0.15  # the share of the bodies that opaque scenery may hide
-_MOST_HIDDEN_BY_MESH = 0.5  # one hill in the way should not turn a whole terrain to glass
+_MOST_HIDDEN_BY_MESH = 0.5  # one hill in the way should not make a whole terrain translucent
 _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 
 
 class CameraView(NamedTuple):
-    """The scene is drawn at `(position - centre) * scale`, which also spares float32 a faraway origin."""
+    """Maps the world to the view.
+
+    The scene is drawn at `(position - centre) * scale`, which also spares float32 a faraway origin.
+    """
 
     centre: np.ndarray  # m
     scale: float  # units per metre
@@ -34,7 +37,7 @@ class CameraView(NamedTuple):
 
 
 def _corners(placed: PlacedColliders, frames: np.ndarray, colliders: np.ndarray) -> np.ndarray:
-    """(collider, 8, 3): the corners of a box around each collider in its frame."""
+    """Returns the corners of each collider's oriented bounding box in its given frame, as (collider, 8, 3)."""
     at = frames, colliders
     local = half_extents(placed.shape_kind[at], placed.size[at])[:, None] * _CORNERS
     return placed.position[at][:, None] + rotate(unit(placed.orientation[at].astype(float))[:, None], local)
@@ -45,7 +48,7 @@ def _radius(points: np.ndarray) -> np.ndarray:
 
 
 def _subject(placed: PlacedColliders, chosen: np.ndarray) -> np.ndarray:
-    """Points around where the chosen colliders start, and around where most of them go."""
+    """Returns points that bound where the chosen colliders start, and where most of them go."""
     colliders = np.flatnonzero(chosen.any(0))
     first = chosen.argmax(0)[colliders]
     start = _corners(placed, first, colliders)
@@ -68,7 +71,7 @@ def _middle(points: np.ndarray) -> np.ndarray:
 
 
 def _ground_below(placed: PlacedColliders, point: np.ndarray, up: np.ndarray, depth: float) -> np.ndarray:
-    """The points of planes and meshes that are under this one, and at most that far."""
+    """Returns the points of planes and meshes that are under `point`, within `depth` of it."""
     at = 0, np.flatnonzero(planes(placed)[0])
     normals = plane_normals(placed, at)
     heights = ((point - placed.position[at]) * normals).sum(-1, keepdims=True)
@@ -95,18 +98,19 @@ def _points_to_show(placed: PlacedColliders, up: np.ndarray) -> np.ndarray:
     # Nearby scenery is shown whole, unless it is as large as a floor.
     scenery = _corners(placed, np.array(0), np.flatnonzero(solids[0] & ~(movers & subject)[0]))
     scenery = scenery[np.linalg.norm(scenery - centre, axis=-1).max(-1) < 3 * radius]
-    # A body above the ground looks as if it were, only with the ground in the picture.
+    # The ground must be in the picture, or a body's height above it would not show.
     return np.r_[points, scenery.reshape(-1, 3), _ground_below(placed, centre, up, _STRAY * float(radius))]
 
 
 def _up(placed: PlacedColliders, gravity: np.ndarray) -> np.ndarray:
-    """Against gravity; without any, along the normal of the first plane, or else z."""
+    """Returns the up direction: against gravity, or without any the normal of the first plane, or else z."""
     normals = plane_normals(placed, (0, np.flatnonzero(planes(placed)[0])))
     candidates = -gravity.astype(float), *normals, np.array([0.0, 0, 1])
     return unit(next(x for x in candidates if np.isfinite(x).all() and x.any()))
 
 
 def opening_view(placed: PlacedColliders, gravity: np.ndarray) -> CameraView:
+    """Chooses the centre and the scale at which the moving bodies and nearby scenery fit in the picture."""
     up = _up(placed, gravity)
     points = _points_to_show(placed, up)
     back = rotate(from_z_to(up), unit(CAMERA))
@@ -120,8 +124,8 @@ def opening_view(placed: PlacedColliders, gravity: np.ndarray) -> CameraView:
     return CameraView(centre, _DISTANCE / (needed.max() or 1), up)
 
 
-def in_the_way(placed: PlacedColliders, view: CameraView) -> np.ndarray:
-    """(collider,): the scenery that hides the action from the opening camera, such as the near walls of a bin."""
+def occluders(placed: PlacedColliders, view: CameraView) -> np.ndarray:
+    """Returns a mask of the scenery that hides the action from the opening camera, such as a bin's near walls."""
     eye = view.centre + rotate(from_z_to(view.up), CAMERA) / view.scale
     result = np.zeros(placed.visible.shape[1], bool)
     is_plane, is_dynamic = planes(placed)[0], placed.kind == Kind.DYNAMIC

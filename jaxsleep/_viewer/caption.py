@@ -1,4 +1,4 @@
-"""The line above a replay: how many bodies are awake, and what the colours mean."""
+"""Adds the caption above a replay, which says how many bodies are awake and what the colours mean."""
 
 import html
 import json
@@ -6,7 +6,7 @@ import json
 import numpy as np
 
 from jaxsleep._base.status import Status
-from jaxsleep._viewer.colors import census, legend
+from jaxsleep._viewer.colors import count_awake, legend
 from jaxsleep._viewer.recording import Recording
 
 _STYLE = """
@@ -32,8 +32,11 @@ def _count_text(awake: int, bodies: int, status: int) -> str:
 
 
 def with_caption(page: str, recording: Recording, times: np.ndarray, tint: str) -> str:
-    """Nothing that a user wrote enters the markup: names are drawn by viser, as glyphs on its canvas."""
-    facts = np.stack([*census(recording), recording.status], -1)
+    """Inserts the caption into the HTML of a replay.
+
+    Nothing that a user wrote enters the markup: viser draws names as glyphs on its canvas.
+    """
+    facts = np.stack([*count_awake(recording), recording.status], -1)
     news = np.flatnonzero(np.r_[True, np.diff(facts, axis=0).any(-1)])
     counts = [(float(times[frame]), _count_text(*facts[frame].tolist())) for frame in news]
     entries = [

@@ -1,4 +1,4 @@
-"""Where each collider of a recording is in the world, and what it takes from its body."""
+"""Computes the world pose of each collider of a recording, and gathers what it takes from its body."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,10 @@ Index = tuple[int | np.ndarray, int | np.ndarray]  # frames and colliders
 
 
 class PlacedColliders(NamedTuple):
-    """Every array starts with the axes (frame, collider), and means nothing where the collider is not visible."""
+    """Holds the colliders of a recording at their world poses.
+
+    Every array starts with the axes (frame, collider), and means nothing where the collider is not visible.
+    """
 
     visible: np.ndarray  # whether it is in use, and has a place and a size
     body: np.ndarray  # a slot
@@ -28,11 +31,12 @@ class PlacedColliders(NamedTuple):
 
 
 def of_bodies(field: np.ndarray, body: np.ndarray) -> np.ndarray:
-    """A field with a row for each body of each frame, with one for each collider instead."""
+    """Gathers a (frame, body) field at the slots in `body`, such as those of each frame's colliders."""
     return field[np.arange(len(field))[:, None], body]
 
 
 def place(recording: Recording) -> PlacedColliders:
+    """Composes the pose of each collider with that of its body, in every frame."""
     position, orientation, present = recording.position, recording.orientation, recording.alive
     if (parts := recording.parts) is None:
         body, asset = (np.broadcast_to(x, present.shape) for x in (np.arange(present.shape[1]), -1))
@@ -60,8 +64,10 @@ def place(recording: Recording) -> PlacedColliders:
 
 
 def planes(placed: PlacedColliders) -> np.ndarray:
+    """Returns a (frame, collider) mask of the visible planes."""
     return placed.visible & is_plane(placed.shape_kind)
 
 
 def plane_normals(placed: PlacedColliders, at: Index) -> np.ndarray:
+    """Returns the unit normals of these planes in the world frame."""
     return unit(rotate(unit(placed.orientation[at].astype(float)), placed.size[at]))

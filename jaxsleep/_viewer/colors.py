@@ -1,4 +1,4 @@
-"""What colour each body has, and what the colours mean."""
+"""Chooses the colour of each body, and the legend that explains it."""
 
 import colorsys
 
@@ -13,6 +13,8 @@ TINTS = ("sleep", "island", "color")
 
 
 class Activity:
+    """Enumerates the sleep states that the viewer tells apart, with their names and colours."""
+
     ABSENT, FIXED, ASLEEP, AWAKE, NEVER_SLEEPS = range(5)
     NAMES = ("absent", "fixed", "asleep", "awake", "never sleeps")
     # The last three also differ in lightness, for readers who cannot tell their hues apart.
@@ -31,7 +33,10 @@ _BY_ISLAND = (255 * np.array([colorsys.hsv_to_rgb(0.618034 * i % 1, 0.72, 0.9) f
 
 
 def activity(frames: Recording) -> np.ndarray:
-    """An `Activity` for each body of each frame. A kinematic body is awake while it moves, and fixed otherwise."""
+    """Returns the `Activity` of each body in each frame.
+
+    A kinematic body is awake while it moves, and fixed otherwise.
+    """
     dynamic = frames.kind == Kind.DYNAMIC
     sleepless = dynamic & ~(frames.can_sleep & frames.sleep_enabled[..., None])
     cases = {
@@ -43,17 +48,17 @@ def activity(frames: Recording) -> np.ndarray:
     return np.select(list(cases.values()), [np.uint8(case) for case in cases], np.uint8(Activity.FIXED))
 
 
-def census(frames: Recording) -> tuple[np.ndarray, np.ndarray]:
-    """For each frame, how many bodies are awake, and how many could be."""
+def count_awake(frames: Recording) -> tuple[np.ndarray, np.ndarray]:
+    """Counts, for each frame, the bodies that are awake and those that could be."""
     awake, alive, kind = (np.asarray(frames[name]) for name in ("awake", "alive", "kind"))
     return awake.sum(-1), (alive & (kind != Kind.STATIC)).sum(-1)
 
 
 def colors(recording: Recording, tint: str) -> np.ndarray:
-    """(frame, body, 3), in 8-bit sRGB. Scenery keeps its own colour under every tint."""
-    doing = activity(recording)
+    """Returns the colours of bodies as (frame, body, 3), in 8-bit sRGB. Scenery keeps its own under every tint."""
+    activities = activity(recording)
     own, colored = recording.color[..., :3], recording.color[..., 3] > 0
-    result = _BY_ACTIVITY[doing]
+    result = _BY_ACTIVITY[activities]
     if tint == "island":
         rank = np.searchsorted(np.unique(recording.island), recording.island)
         hue = _BY_ISLAND[rank % len(_BY_ISLAND)]
@@ -61,11 +66,11 @@ def colors(recording: Recording, tint: str) -> np.ndarray:
         result = np.where((recording.island >= 0)[..., None], hue, result)
     if tint == "color":
         result[recording.kind != Kind.STATIC] = _UNCOLORED
-    return np.where((colored & ((doing == Activity.FIXED) | (tint == "color")))[..., None], own, result)
+    return np.where((colored & ((activities == Activity.FIXED) | (tint == "color")))[..., None], own, result)
 
 
 def collider_colors(recording: Recording, placed: PlacedColliders, tint: str) -> np.ndarray:
-    """(frame, collider, 3): that of its body."""
+    """Returns the colour of each collider's body, as (frame, collider, 3). Grey meshes get a darker grey."""
     result = of_bodies(colors(recording, tint), placed.body)
     meshes = np.nonzero(is_mesh(placed.shape_kind))
     grey = (result[meshes] == _BY_ACTIVITY[Activity.FIXED]).all(-1, keepdims=True)
@@ -74,7 +79,7 @@ def collider_colors(recording: Recording, placed: PlacedColliders, tint: str) ->
 
 
 def legend(recording: Recording, tint: str) -> list[tuple[str, str | None]]:
-    """Each entry is a text and its colour, if it has one."""
+    """Returns the entries of the legend. Each is a text and its colour, if it has one."""
     if tint != "sleep":
         return [("one hue per island, pale when asleep", None)] if tint == "island" else []
     shown = [Activity.AWAKE, Activity.ASLEEP]

@@ -1,4 +1,4 @@
-"""The lines that stand for joints."""
+"""Computes the line segments that depict joints."""
 
 import numpy as np
 
@@ -9,9 +9,10 @@ from jaxsleep._viewer.rotations import rotate, unit
 
 
 def joint_lines(recording: Recording) -> np.ndarray:
-    """(frame, line, 2, 3), in m: from each parent to its anchor, on to the child's, and to the child.
+    """Returns segments from each parent to its anchor, on to the child's anchor, and to the child.
 
-    A line that is not to be seen has no length. The origin of a static body may be far off, and gets none.
+    The shape is (frame, line, 2, 3), in m. A hidden line has zero length. The origin of a static body may be far off,
+    so no line leads to it.
     """
     if (joints := recording.joints) is None:
         return np.zeros((len(recording.time), 0, 2, 3))

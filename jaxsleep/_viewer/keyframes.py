@@ -11,7 +11,7 @@ import numpy as np
 
 
 def changes(*fields: np.ndarray) -> np.ndarray:
-    """(frame, collider): whether any of these fields differs from the frame before. All do in the first frame."""
+    """Returns a (frame, collider) mask of where any field differs from the frame before. Frame 0 is all true."""
     changed = np.zeros(fields[0].shape[:2], bool)
     changed[0] = True
     for field in fields:
@@ -22,7 +22,7 @@ def changes(*fields: np.ndarray) -> np.ndarray:
 
 
 def rewrites(changed: np.ndarray) -> Iterator[tuple[int, dict[int, np.ndarray]]]:
-    """Each frame in which something changes, with the colliders of the layers that are rewritten then."""
+    """Yields each frame in which something changes, with the colliders of the layers that are rewritten then."""
     frames = np.flatnonzero(changed.any(-1))
     version = np.cumsum(changed[frames], 0, dtype="int32")
     slowest = (len(frames) - 1).bit_length()

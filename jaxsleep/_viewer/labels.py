@@ -1,4 +1,4 @@
-"""Which bodies carry their names, and where."""
+"""Chooses which bodies are labelled with their names, and where."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _MOST_LABELS = 12  # more would hide the bodies
 
 
 def chosen_names(recording: Recording, placed: PlacedColliders, labels: bool | None) -> list[tuple[str, int]]:
-    """A body that is nothing but planes has no top to put a name on."""
+    """Lists the names to show, with their slots. A body of planes alone has no top to put a name on."""
     flat = planes(placed)[0]
     endless = set(placed.body[0, flat].tolist()) - set(placed.body[0, placed.visible[0] & ~flat].tolist())
     names = [(name, slot) for name, slot in recording.names if slot not in endless]
@@ -19,7 +19,7 @@ def chosen_names(recording: Recording, placed: PlacedColliders, labels: bool | N
 
 
 def anchors(placed: PlacedColliders, frame: int, slots: list[int], up: np.ndarray) -> dict[int, np.ndarray]:
-    """A point a little above all parts of each of these bodies, if it has any."""
+    """Returns a point a little above all parts of each of these bodies, if it has any."""
     at = frame, np.flatnonzero(placed.visible[frame] & np.isin(placed.body[frame], slots))
     bodies, owner, counts = np.unique(placed.body[at], return_inverse=True, return_counts=True)
     middle, height = np.zeros((len(bodies), 3)), np.zeros(len(bodies))

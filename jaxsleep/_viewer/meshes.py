@@ -1,4 +1,4 @@
-"""How each kind of shape is drawn: as a few stretched copies of meshes, which all colliders share."""
+"""Draws each kind of shape as a few scaled instances of meshes, which all colliders share."""
 
 import functools
 import itertools
@@ -26,13 +26,15 @@ _BEVELLED_ASPECT = 4  # a bevel stretches with its box, and on a longer one it w
 
 
 class RenderMesh(NamedTuple):
+    """Holds a triangle mesh for drawing."""
+
     vertices: np.ndarray  # (vertex, 3)
     faces: np.ndarray  # (face, 3), counter-clockwise from outside
     flat: bool  # whether its edges are sharp
 
 
 class MeshInstances(NamedTuple):
-    """One copy of a mesh for each chosen collider."""
+    """Describes one instance of a mesh for each chosen collider."""
 
     mesh: str | int  # a key of MESHES, the name of a shape, or the index of an asset
     chosen: np.ndarray  # (collider,)
@@ -50,7 +52,7 @@ def _convex(vertices: np.ndarray, faces: np.ndarray, flat: bool) -> RenderMesh:
 
 
 def _box(bevel: float) -> RenderMesh:
-    """Each corner has three vertices: one on each face that meets there."""
+    """Makes a box of half extent 1 with bevelled edges. Each corner has three vertices, one on each of its faces."""
     corners = np.array(list(itertools.product((-1, 1), repeat=3)))
     vertices = (corners[:, None] * (1 - bevel * (1 - np.eye(3)))).reshape(-1, 3)
     quads = []
@@ -64,7 +66,7 @@ def _box(bevel: float) -> RenderMesh:
 
 
 def _lathe(radii: np.ndarray, heights: np.ndarray) -> RenderMesh:
-    """A profile turned about z."""
+    """Makes a surface of revolution about z."""
     angles = np.linspace(0, 2 * np.pi, _SIDES, endpoint=False)
     vertices = np.stack(np.broadcast_arrays(*(np.outer(radii, f(angles)) for f in (np.cos, np.sin)), heights[:, None]))
     here = np.arange(len(radii) * _SIDES).reshape(-1, _SIDES)
@@ -74,7 +76,10 @@ def _lathe(radii: np.ndarray, heights: np.ndarray) -> RenderMesh:
 
 
 def _closed(radii: list[float], heights: list[float]) -> RenderMesh:
-    """A profile from the axis to the axis. A point that is given twice makes a sharp rim, with two sets of normals."""
+    """Makes a closed surface of revolution, from a profile that starts and ends on the axis.
+
+    A point that is given twice makes a sharp rim, with two sets of normals.
+    """
     vertices, faces, flat = _lathe(np.array(radii, float), np.array(heights, float))
     corners = vertices[faces]
     return RenderMesh(vertices, faces[(corners != np.roll(corners, 1, 1)).any(-1).all(-1)], flat)
@@ -108,13 +113,14 @@ def support_mesh(shape: ShapeType) -> RenderMesh:
 
 
 def mesh_of(key: str | int, assets: tuple[Asset, ...]) -> RenderMesh:
+    """Returns the mesh for a value of `MeshInstances.mesh`."""
     if isinstance(key, str):
         return MESHES[key] if key in MESHES else support_mesh(_PLAIN[key])
     return RenderMesh(assets[key].vertices, assets[key].faces, flat=True)
 
 
 def is_sheet(key: str | int, assets: tuple[Asset, ...]) -> bool:
-    """Whether it is a surface with no inside, whose faces may be wound either way."""
+    """Returns whether a mesh is a surface with no inside, whose faces may be wound either way."""
     return isinstance(key, int) and is_mesh(assets[key].kind)
 
 
@@ -127,9 +133,8 @@ def _primitives(kind: np.ndarray, size: np.ndarray) -> Iterator[MeshInstances]:
 
     radii, half_height = size[:, [0, 0, 0]], size[:, 1]
     yield MeshInstances("ball", sphere, radii)
-    yield MeshInstances(
-        "tube", sphere, radii * (1.004, 1.004, 0.09), shade=0.6
-    )  # a stripe, to tell rolling from sliding
+    # A stripe tells rolling from sliding.
+    yield MeshInstances("tube", sphere, radii * (1.004, 1.004, 0.09), shade=0.6)
     yield MeshInstances("tube", capsule, size[:, [0, 0, 1]])
     yield MeshInstances("ball", capsule, radii, half_height)
     yield MeshInstances("ball", capsule, radii, -half_height)
@@ -147,17 +152,17 @@ def _primitives(kind: np.ndarray, size: np.ndarray) -> Iterator[MeshInstances]:
         yield MeshInstances(name, kind == shape.number, size)
 
 
-def pieces(kind: np.ndarray, size: np.ndarray, asset: np.ndarray) -> Iterator[MeshInstances]:
-    """What colliders with these shapes are drawn as, in metres. A plane has no pieces, because it is a grid."""
+def mesh_instances(kind: np.ndarray, size: np.ndarray, asset: np.ndarray) -> Iterator[MeshInstances]:
+    """Yields the mesh instances that draw these colliders, in metres. A plane has none, because it is a grid."""
     yield from _primitives(kind, size)
     for index in np.unique(asset[asset >= 0]).tolist():
         yield MeshInstances(index, asset == index, np.ones_like(size))
 
 
 def half_extents(kind: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """(collider, 3): a box in each collider's frame that holds all its pieces."""
+    """Returns the half extents, as (collider, 3), of a box in each collider's frame that holds all its instances."""
     result = np.where(has_asset(kind)[:, None], size, 0.0)
-    for piece in _primitives(kind, size):
-        reach = piece.scale + np.abs(piece.lift)[..., None] * np.array([0, 0, 1])
-        result = np.where(piece.chosen[:, None], np.maximum(result, reach), result)
+    for instances in _primitives(kind, size):
+        reach = instances.scale + np.abs(instances.lift)[..., None] * np.array([0, 0, 1])
+        result = np.where(instances.chosen[:, None], np.maximum(result, reach), result)
     return result

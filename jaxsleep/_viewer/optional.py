@@ -4,8 +4,8 @@ import importlib
 from types import ModuleType
 
 
-def require(module: str, user: str) -> ModuleType:
-    """The module, or an error that tells `user`'s caller how to install it."""
+def require(module: str, caller: str) -> ModuleType:
+    """Imports an optional module, or raises an error that says that `caller` needs it and how to install it."""
     package = module.partition(".")[0]
     try:
         importlib.import_module(package)
@@ -13,7 +13,7 @@ def require(module: str, user: str) -> ModuleType:
         if error.name != package:
             raise  # it is installed, and its own error says more
         raise ModuleNotFoundError(
-            f"{user} needs {package}, which is part of the optional viewer extra. Install it with "
+            f"{caller} needs {package}, which is part of the optional viewer extra. Install it with "
             f'`pip install {package}`, or with `pip install ".[viewer]"` in a clone of jaxsleep.',
             name=package,
         ) from None

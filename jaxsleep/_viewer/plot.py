@@ -1,4 +1,4 @@
-"""A figure of who is awake when."""
+"""Plots which bodies are awake over time."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxsleep._pipeline.frames import Frames
 from jaxsleep._state.flags import Kind
-from jaxsleep._viewer.colors import Activity, activity, census
+from jaxsleep._viewer.colors import Activity, activity, count_awake
 from jaxsleep._viewer.optional import require
 from jaxsleep._viewer.recording import Recording, check_frames, one_world
 
@@ -21,7 +21,10 @@ _COLORS = [_ASLEEP if case == Activity.ASLEEP else color for case, color in enum
 
 
 def _time_axis(time: np.ndarray) -> tuple[np.ndarray, str]:
-    """The edges of the frames, and their unit. Seconds need a clock that runs evenly, in some world at least."""
+    """Returns the edges of the frames on the time axis, and its label.
+
+    The axis is in seconds if the clock runs evenly in some world at least, and in frames otherwise.
+    """
     clock = time.reshape(-1, time.shape[-1]).max(0).astype(float)
     gaps = np.diff(clock)
     if len(gaps) and gaps.min() > 0.9 * gaps.max() > 0:
@@ -42,7 +45,7 @@ def _plot_bodies(top: Any, bottom: Any, edges: np.ndarray, recording: Recording)
     from matplotlib.patches import Patch
     from matplotlib.ticker import MaxNLocator
 
-    awake, bodies = census(recording)
+    awake, bodies = count_awake(recording)
     top.stairs(awake, edges, fill=True, color=_AWAKE)
     top.stairs(bodies, edges, baseline=None, color="#6b7280", linewidth=0.8, linestyle="--")
     top.set(ylabel="bodies awake", ylim=(0, 1.08 * max(bodies.max(), 1)))
@@ -50,8 +53,8 @@ def _plot_bodies(top: Any, bottom: Any, edges: np.ndarray, recording: Recording)
 
     shown = recording.alive & (recording.kind != Kind.STATIC)
     slots = np.flatnonzero(shown.any(0)) if shown.any() else np.arange(shown.shape[1])
-    doing = activity(recording)[:, slots].T
-    _draw_rows(bottom, np.round(255 * to_rgba_array(_COLORS)).astype("uint8")[doing], edges)
+    activities = activity(recording)[:, slots].T
+    _draw_rows(bottom, np.round(255 * to_rgba_array(_COLORS)).astype("uint8")[activities], edges)
     rows = np.arange(len(slots))
     if len(rows) > _MOST_LABELLED_ROWS:
         rows = np.linspace(0, len(slots) - 1, 9).round().astype(int)
@@ -60,7 +63,7 @@ def _plot_bodies(top: Any, bottom: Any, edges: np.ndarray, recording: Recording)
     # Matplotlib would read a name with two dollar signs as a formula.
     bottom.set_yticks(rows, [names.get(slot, str(slot)) for slot in slots[rows]], parse_math=False, fontsize="small")
     bottom.set_ylabel("body")
-    cases = [case for case in np.unique(doing)[::-1] if case != Activity.ABSENT]
+    cases = [case for case in np.unique(activities)[::-1] if case != Activity.ABSENT]
     handles = [Patch(color=_COLORS[case], label=Activity.NAMES[case]) for case in cases]
     top.legend(handles=handles, loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, borderpad=0)
 
@@ -69,7 +72,7 @@ def _plot_worlds(top: Any, bottom: Any, edges: np.ndarray, frames: Frames) -> No
     from matplotlib.colors import LinearSegmentedColormap
     from matplotlib.ticker import MaxNLocator
 
-    awake, bodies = (count.reshape(-1, len(edges) - 1) for count in census(frames))
+    awake, bodies = (count.reshape(-1, len(edges) - 1) for count in count_awake(frames))
     share = 100 * awake / np.maximum(bodies, 1)
     top.stairs(share.max(0), edges, fill=True, color=_AWAKE, alpha=0.3, label="busiest world")
     overall = 100 * awake.sum(0) / np.maximum(bodies.sum(0), 1)
@@ -86,11 +89,11 @@ def _plot_worlds(top: Any, bottom: Any, edges: np.ndarray, frames: Frames) -> No
 
 
 def plot_sleep(frames: Frames, *, world: Any = None) -> "Figure":
-    """A Matplotlib figure of who is awake when, from the default frames of `rollout`. It needs the `viewer` extra.
+    """Plots which bodies are awake when, from the default frames of `rollout`. It needs the `viewer` extra.
 
-    For one world it has a row for each body that can move, under the count of those awake. For a batch it has a row for
-    each world, unless `world` picks one. It displays as the last value of a notebook cell; in a script, call its
-    `savefig`, or `matplotlib.pyplot.show`.
+    It returns a Matplotlib figure. For one world that has a row for each body that can move, under the count of those
+    awake. For a batch it has a row for each world, unless `world` picks one. It displays as the last value of a
+    notebook cell; in a script, call its `savefig`, or `matplotlib.pyplot.show`.
     """
     check_frames("plot_sleep", frames)
     *batch, count = np.shape(frames.time)

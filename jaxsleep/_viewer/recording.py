@@ -1,4 +1,4 @@
-"""Checks what the user hands to a picture, and turns it into one world's frames on the host."""
+"""Checks the arguments of the viewer's functions, and turns them into one world's frames on the host."""
 
 from typing import Any
 
@@ -10,13 +10,14 @@ from jaxsleep._pipeline.frames import Frames, default_frame
 from jaxsleep._state.arguments import check_concrete
 from jaxsleep._state.state import State, batch_shape, check_state, has_parts
 
-# The fields of `Frames`, as NumPy arrays whose first axis counts the frames of one world.
+# A recording has the fields of `Frames`, as NumPy arrays whose first axis counts the frames of one world.
 Recording = Any
 
 _WHOLE = "It takes a batch whole."
 
 
-def check_frames(user: str, frames: Any) -> None:
+def check_frames(caller: str, frames: Any) -> None:
+    """Raises unless these are concrete default frames of `rollout`. The message names `caller`."""
     if not isinstance(frames, Frames):
         if isinstance(frames, tuple) and len(frames) == 2 and isinstance(frames[0], State):
             remedy = "rollout returns a pair, so write `state, frames = rollout(...)`."
@@ -24,14 +25,16 @@ def check_frames(user: str, frames: Any) -> None:
             remedy = "Record some with `state, frames = rollout(state, steps)`."
         else:
             remedy = "Call rollout without `observe` to record them."
-        raise TypeError(f"{user} needs the default frames of rollout, got {type(frames).__name__}. {remedy}")
-    check_concrete(user, frames, _WHOLE)
+        raise TypeError(f"{caller} needs the default frames of rollout, got {type(frames).__name__}. {remedy}")
+    check_concrete(caller, frames, _WHOLE)
     if np.ndim(frames.time) == 0:
-        raise ValueError(f"{user} got a single frame with no frame axis. Slice the frames with x[i : i + 1], not x[i].")
+        raise ValueError(
+            f"{caller} got a single frame with no frame axis. Slice the frames with x[i : i + 1], not x[i]."
+        )
 
 
 def one_world(tree: Any, batch: tuple[int, ...], world: Any) -> Any:
-    """One world of a batch as NumPy arrays. Only that world leaves the device."""
+    """Returns one world of a batch as NumPy arrays. Only that world leaves the device."""
     index = tuple(whole_number("world", i) for i in (world if isinstance(world, tuple) else (world,)))
     if index == (0,) and 0 not in batch:
         index = (0,) * len(batch)
@@ -68,7 +71,10 @@ def _check_match(state: State, frames: Frames) -> None:
 
 
 def recording_of(state: Any, frames: Any, world: Any) -> Recording:
-    """The frames of one world, led by `state` if the rollout started from it. Without frames, `state` alone."""
+    """Returns the frames of one world, led by `state` if the rollout started from it.
+
+    Without frames, `state` is the only one.
+    """
     if isinstance(state, Frames) or isinstance(state, tuple) and any(isinstance(x, State) for x in state):
         raise TypeError("show takes a state and then its frames, as in show(state, frames) or show(*rollout(...))")
     check_state(state)
@@ -90,7 +96,7 @@ def recording_of(state: Any, frames: Any, world: Any) -> Recording:
 
 
 def playback_times(time: np.ndarray) -> np.ndarray:
-    """When each frame appears, in seconds from 0. They go on where a world's clock has stopped or was reset."""
+    """Returns when each frame appears, in seconds from 0. Time goes on where a world's clock stopped or was reset."""
     gaps = np.diff(time.astype(float))
     forward = np.isfinite(gaps) & (gaps > 0)
     usual = np.median(gaps[forward]) if forward.any() else 1 / 30

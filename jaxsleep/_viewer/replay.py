@@ -1,4 +1,4 @@
-"""A 3D replay that needs no server to watch."""
+"""Makes a 3D replay that needs no server to watch."""
 
 import html
 import os
@@ -16,7 +16,7 @@ from jaxsleep._viewer.viser_scene import viser_page
 
 
 class Replay:
-    """What `show` returns. It displays as the last value of a notebook cell."""
+    """Holds the replay that `show` returns. It displays as the last value of a notebook cell."""
 
     def __init__(self, page: str, summary: str) -> None:
         self._page, self._summary = page, summary
@@ -40,7 +40,7 @@ class Replay:
 def show(
     state: State, frames: Frames | None = None, *, world: Any = 0, tint: str = "sleep", labels: bool | None = None
 ) -> Replay:
-    """A 3D replay that displays in a notebook, and whose `.save("run.html")` writes one file that works offline.
+    """Makes a 3D replay that displays in a notebook, and whose `.save("run.html")` writes one offline file.
 
     It needs the `viewer` extra, and concrete values, so call it outside `jit`.
 

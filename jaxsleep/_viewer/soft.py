@@ -1,4 +1,4 @@
-"""The surface of each piece of a soft body, as triangles."""
+"""Triangulates the surface of each piece of a soft body."""
 
 import numpy as np
 
@@ -9,10 +9,12 @@ _SIDES = 6  # of the tube around a rope
 
 
 def piece_slots(recording: Recording) -> list[int]:
+    """Lists the slots that hold a piece of a soft body in any frame."""
     return [] if recording.soft is None else np.flatnonzero((recording.soft["number"] >= 0).any(0)).tolist()
 
 
 def _tubes(ends: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the vertices and faces of a tube around each segment of a rope."""
     turns = np.stack([from_z_to(unit(b - a + 1e-12)) for a, b in ends.astype(float)])
     angles = 2 * np.pi * np.arange(_SIDES) / _SIDES
     ring = rotate(turns[:, None], radius * np.c_[np.cos(angles), np.sin(angles), 0 * angles])
@@ -24,7 +26,7 @@ def _tubes(ends: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 def surface(recording: Recording, frame: int, slot: int) -> tuple[np.ndarray, np.ndarray]:
-    """Vertices and faces; none if the slot holds no piece in this frame."""
+    """Returns the vertices and faces of a piece. They are empty if the slot holds no piece in this frame."""
     soft = {name: x[frame] for name, x in recording.soft.items()}
     faces = soft["faces"][soft["piece"][soft["faces"][:, 0]] == slot]
     if len(faces) and faces[0, 0] == faces[0, 2]:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsleep._state.flags import Kind
-from jaxsleep._viewer.camera import CAMERA, FIELD_OF_VIEW, in_the_way, opening_view
+from jaxsleep._viewer.camera import CAMERA, FIELD_OF_VIEW, occluders, opening_view
 from jaxsleep._viewer.colliders import PlacedColliders, plane_normals, planes
 from jaxsleep._viewer.joints import joint_lines
 from jaxsleep._viewer.keyframe_schedule import Layer, redrawn, schedule
 from jaxsleep._viewer.labels import anchors
-from jaxsleep._viewer.meshes import is_sheet, mesh_of, pieces
+from jaxsleep._viewer.meshes import is_sheet, mesh_instances, mesh_of
 from jaxsleep._viewer.optional import require
 from jaxsleep._viewer.recording import Recording
 from jaxsleep._viewer.rotations import from_z_to, inverse, rotate, unit
@@ -34,7 +34,7 @@ _NO_SURFACE = {"vertices": np.zeros((3, 3), "float32"), "faces": np.array([[0, 1
 
 @contextlib.contextmanager
 def _silent_server() -> Iterator[Any]:
-    """viser records only through a running server. This one is on a free loopback port, and only for the block."""
+    """Runs a quiet viser server on a free loopback port for the block, since viser records only through one."""
     viser, console = require("viser", "show"), require("rich", "show").get_console()
     # viser prints banners even with verbose=False, and in a notebook they do not pass through sys.stdout.
     was_quiet, console.quiet = console.quiet, True
@@ -49,17 +49,19 @@ def _silent_server() -> Iterator[Any]:
 
 
 def _linear(colors: np.ndarray) -> np.ndarray:
-    """viser takes the colours of instances as linear light, and not as sRGB."""
+    """Converts sRGB to linear light, in which viser takes the colours of instances."""
     return np.round(255 * (colors / 255) ** 2.2).astype("uint8")
 
 
 class _Style(NamedTuple):
+    """Identifies one batched mesh within a layer."""
+
     mesh: str | int
     glass: bool
 
 
-class _Stage:
-    """The nodes of the scene. viser records an assignment to one only if it changes the value."""
+class _ViserScene:
+    """Holds the nodes of the scene. viser records an assignment to one only if it changes the value."""
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class _Stage:
     ) -> None:
         self.scene, self.recording, self.placed, self.colors = server.scene, recording, placed, colors
         self.view = opening_view(placed, recording.gravity[0])
-        self.glass = in_the_way(placed, self.view)
+        self.glass = occluders(placed, self.view)
         self.scene.add_frame("/world", show_axes=False, wxyz=inverse(from_z_to(self.view.up)))
         # viser's own light shines from its "up", and its player puts that light back at every rewind. So instead of
         # adding another, we call the sun's direction up, and give the camera the true one.
@@ -86,10 +88,10 @@ class _Stage:
             slot: self.scene.add_label(f"/world/names/{slot}", name, anchor="bottom-center") for name, slot in labels
         }
         self.layers: dict[Layer, dict[_Style, Any]] = {}
-        self.lines = self._staged(joint_lines(recording)).astype("float32")
+        self.lines = self._to_view(joint_lines(recording)).astype("float32")
         if self.lines.size:
             self.joints = self.scene.add_line_segments("/world/joints", self.lines[0], _JOINT, thickness=0.006)
-        self.sheets = {
+        self.soft_meshes = {
             slot: self.scene.add_mesh_simple(f"/world/soft/{slot}", **_NO_SURFACE, side="double", flat_shading=True)
             for slot in piece_slots(recording)
         }
@@ -114,28 +116,30 @@ class _Stage:
     def _plane_opacity(self, frame: int, collider: int) -> float:
         return 0 if self.glass[collider] else _GLASS if self.placed.sensor[frame, collider] else 0.7
 
-    def _staged(self, positions: np.ndarray) -> np.ndarray:
+    def _to_view(self, positions: np.ndarray) -> np.ndarray:
         # The bound keeps a body that has flown off within float32.
         return np.clip((positions - self.view.centre) * self.view.scale, -1e9, 1e9)
 
     def _instances(self, frame: int, colliders: np.ndarray) -> dict[_Style, dict[str, np.ndarray]]:
-        """For each style that these colliders use, the arrays of its instances."""
+        """Returns the arrays of instances for each style that these colliders use."""
         placed, scale = self.placed, self.view.scale
         if self.recording.soft is not None:  # the box around a piece serves only to frame and to label it
             colliders = colliders & (self.recording.soft["number"][frame, placed.body[frame]] < 0)
         at = frame, np.flatnonzero(colliders & placed.visible[frame])
         if not len(at[1]):
             return {}
-        position, orientation = self._staged(placed.position[at]), unit(placed.orientation[at])
+        position, orientation = self._to_view(placed.position[at]), unit(placed.orientation[at])
         axis, colors = rotate(orientation, np.array([0.0, 0, 1])), self.colors[at]
         glass = placed.sensor[at] | self.glass[at[1]] & (placed.kind[at] != Kind.DYNAMIC)
         found: dict[_Style, list[list[np.ndarray]]] = {}
-        for piece in pieces(placed.shape_kind[at], placed.size[at], placed.asset[at]):
+        for instances in mesh_instances(placed.shape_kind[at], placed.size[at], placed.asset[at]):
             for is_glass in False, True:
-                if (chosen := piece.chosen & (glass == is_glass)).any():
-                    lifted = position + scale * np.reshape(piece.lift, (-1, 1)) * axis
-                    columns = lifted, orientation, scale * piece.scale, _linear(piece.shade * colors)
-                    found.setdefault(_Style(piece.mesh, is_glass), []).append([column[chosen] for column in columns])
+                if (chosen := instances.chosen & (glass == is_glass)).any():
+                    lifted = position + scale * np.reshape(instances.lift, (-1, 1)) * axis
+                    columns = lifted, orientation, scale * instances.scale, _linear(instances.shade * colors)
+                    found.setdefault(_Style(instances.mesh, is_glass), []).append(
+                        [column[chosen] for column in columns]
+                    )
         return {
             style: {
                 name: np.concatenate(column).astype(blank.dtype)
@@ -175,7 +179,7 @@ class _Stage:
         if grid.visible:
             normal = plane_normals(self.placed, at)
             grid.wxyz = from_z_to(normal)
-            grid.position = normal * (self._staged(self.placed.position[at]) @ normal)
+            grid.position = normal * (self._to_view(self.placed.position[at]) @ normal)
             *own, given = self.recording.color[frame, self.placed.body[at]].tolist()
             grid.plane_color = tuple(own) if given else _GROUND
             grid.plane_opacity = self._plane_opacity(*at)
@@ -185,11 +189,11 @@ class _Stage:
             self.joints.points = self.lines[frame]
 
     def draw_soft_bodies(self, frame: int) -> None:
-        for slot, node in self.sheets.items():
+        for slot, node in self.soft_meshes.items():
             vertices, faces = surface(self.recording, frame, slot)
             node.visible = bool(len(faces))
             if node.visible:
-                node.vertices, node.faces = self._staged(vertices).astype("float32"), faces.astype("uint32")
+                node.vertices, node.faces = self._to_view(vertices).astype("float32"), faces.astype("uint32")
                 node.color = tuple(self.colors[frame, slot].tolist())
 
     def draw_labels(self, frame: int, slots: list[int]) -> None:
@@ -198,34 +202,34 @@ class _Stage:
             label = self.labels[slot]
             label.visible = bool(slot in points and self.recording.generation[frame, slot] == 0)
             if label.visible:
-                label.position = self._staged(points[slot])
+                label.position = self._to_view(points[slot])
 
 
 def viser_page(
     recording: Recording, placed: PlacedColliders, times: np.ndarray, colors: np.ndarray, labels: list[tuple[str, int]]
 ) -> str:
-    """viser's player with the whole recording inside, as one HTML document."""
+    """Returns viser's player with the whole recording inside, as one HTML document."""
     changed = redrawn(recording, placed, colors)
     with _silent_server() as server:
-        stage = _Stage(server, recording, placed, colors, labels)
+        viser_scene = _ViserScene(server, recording, placed, colors, labels)
         # All nodes exist from the start, so that playing never waits for a new one.
         for frame, layers in schedule(placed, changed):
             for layer, colliders in layers.items():
-                stage.add_meshes(frame, layer, colliders)
+                viser_scene.add_meshes(frame, layer, colliders)
         serializer, now = server.get_scene_serializer(), 0.0
         for frame, layers in schedule(placed, changed):
             serializer.insert_sleep(float(times[frame] - now))
             now = times[frame]
             for layer, colliders in layers.items():
-                stage.draw_layer(frame, layer, colliders)
-            stage.draw_joints(frame)
-            stage.draw_soft_bodies(frame)
-            for collider in stage.grids:
+                viser_scene.draw_layer(frame, layer, colliders)
+            viser_scene.draw_joints(frame)
+            viser_scene.draw_soft_bodies(frame)
+            for collider in viser_scene.grids:
                 if changed[frame, collider]:
-                    stage.draw_plane(frame, collider)
+                    viser_scene.draw_plane(frame, collider)
             # A collider that has passed to another body changes the label of the one before, too.
             moved = set(placed.body[max(frame - 1, 0) : frame + 1, changed[frame]].ravel().tolist())
-            stage.draw_labels(frame, [slot for slot in stage.labels if frame == 0 or slot in moved])
+            viser_scene.draw_labels(frame, [slot for slot in viser_scene.labels if frame == 0 or slot in moved])
         # The last frame lasts as long as the one before it.
         serializer.insert_sleep(float(times[-1] - now + np.diff(times[-2:]).sum()))
         return serializer.as_html()
