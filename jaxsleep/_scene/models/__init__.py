@@ -1,1 +1,1 @@
-"""MJCF and URDF files. MuJoCo compiles them: it is optional, and is imported on use."""
+"""Loads MJCF and URDF files with MuJoCo's compiler, an optional dependency that is imported on first use."""

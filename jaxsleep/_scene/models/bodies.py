@@ -19,18 +19,17 @@ from jaxsleep._runtime.math import Vec, rotation_matrix
 from jaxsleep._scene.joints.plan import Plan
 from jaxsleep._scene.models.file import File
 from jaxsleep._scene.models.optional import require_mujoco
-from jaxsleep._scene.models.phrases import counted
-from jaxsleep._scene.models.poses import chained, pose
-from jaxsleep._scene.models.unsupported import FILTER_BITS, geom_colours, simulated_geoms
+from jaxsleep._scene.models.poses import composed, pose
+from jaxsleep._scene.models.unsupported import FILTER_BITS, counted, geom_colours, simulated_geoms
 
 _LEAST_MASS = 1e-9  # kg; MuJoCo allows none in a body that is welded to another
 _LEAST_INERTIA = 1e-12  # m², per unit mass
-_SPECK = 1e-3  # m; the size of a body without geoms
+_PLACEHOLDER_SIZE = 1e-3  # m; the size of a body without geoms
 
 
 def _hull(m: Any, mesh: int) -> ConvexHull:
     vertices = m.mesh_vert[m.mesh_vertadr[mesh] :][: m.mesh_vertnum[mesh]]
-    if (start := m.mesh_graphadr[mesh]) >= 0:  # the corners that MuJoCo chose, which may be fewer
+    if (start := m.mesh_graphadr[mesh]) >= 0:  # MuJoCo's own hull may use fewer vertices
         count = m.mesh_graph[start]
         vertices = vertices[m.mesh_graph[start + 2 + count :][:count]]
     return ConvexHull(vertices)
@@ -58,10 +57,11 @@ def _shape(m: Any, geom: int) -> Any:
 
 
 def _filter(contype: int, conaffinity: int) -> dict[str, int]:
-    """MuJoCo pairs two geoms if either's type meets the other's affinity, and jaxsleep only if both masks agree.
+    """Translates MuJoCo's contype and conaffinity into a collision layer and mask.
 
-    With both words in the layer, and both swapped in the mask, each of jaxsleep's tests is all of MuJoCo's. Bit 0 is
-    left to bodies from elsewhere, which act as geoms with the defaults.
+    MuJoCo pairs two geoms if either's type meets the other's affinity, and jaxsleep only if both masks agree. With
+    both words in the layer, and both swapped in the mask, each of jaxsleep's two tests equals MuJoCo's whole test.
+    Bit 0 is left to bodies from outside the file, which act as geoms with the defaults.
     """
     kind, affinity = (int(word) % 2**FILTER_BITS for word in (contype, conaffinity))
     high = FILTER_BITS + 2
@@ -81,12 +81,12 @@ def _mass(m: Any, body: int) -> dict[str, Any]:
 
 
 def can_move(m: Any) -> np.ndarray:
-    """(body,): it has a joint above it, or rides on a mocap body."""
+    """Returns a mask of the bodies that have a joint between them and the world, or descend from a mocap body."""
     return (m.body_treeid >= 0) | ((m.body_mocapid < 0) & (m.body_mocapid[m.body_rootid] >= 0))
 
 
-def _shunned(file: File, solid: list[int]) -> list[tuple[int, int]]:
-    """The pairs of bodies that MuJoCo keeps apart: welded, parent and child, or excluded."""
+def _excluded_pairs(file: File, solid: list[int]) -> list[tuple[int, int]]:
+    """Returns the pairs of bodies that MuJoCo does not collide: welded, parent and child, or explicitly excluded."""
     m, welded, moves = file.model, collections.defaultdict(list), can_move(file.model)
     for body in solid:
         welded[m.body_weldid[body]].append(body)
@@ -99,30 +99,41 @@ def _shunned(file: File, solid: list[int]) -> list[tuple[int, int]]:
 
 
 def add_bodies(file: File, add_body: Callable[..., Any], plan: Plan, frame: np.ndarray, prefix: str) -> np.ndarray:
-    """Returns the slot of each. The world has none, and each of its geoms becomes a static body, after the others."""
+    """Adds the model's bodies and returns the slot of each.
+
+    The world body gets -1. Each of its geoms becomes a static body, after the others.
+    """
     m, mujoco = file.model, require_mujoco()
     mujoco.mj_kinematics(m, data := mujoco.MjData(m))
     filters = (m.geom_contype | m.geom_conaffinity) % 2**FILTER_BITS != 0
     kept, solid, (colours, shown) = simulated_geoms(m), filters & file.has("contact", "constraint"), geom_colours(m)
-    smooth = kept & solid & (m.geom_condim == 1)
-    speck = Box([_SPECK] * 3) if (m.geom_type == int(mujoco.mjtGeom.mjGEOM_BOX)).any() else Sphere(_SPECK)
+    frictionless = kept & solid & (m.geom_condim == 1)
+    placeholder = (
+        Box([_PLACEHOLDER_SIZE] * 3)
+        if (m.geom_type == int(mujoco.mjtGeom.mjGEOM_BOX)).any()
+        else Sphere(_PLACEHOLDER_SIZE)
+    )
     dropped = 0
 
     def surface(geom: int) -> dict[str, Any]:
         words = _filter(m.geom_contype[geom] * solid[geom], m.geom_conaffinity[geom] * solid[geom])
         return words | {"friction": m.geom_friction[geom, 0]}
 
-    def add(geoms: np.ndarray, poses: list[np.ndarray], place: np.ndarray, looks: np.ndarray, **keywords: Any) -> int:
+    def add(
+        geoms: np.ndarray, poses: list[np.ndarray], place: np.ndarray, colour_geoms: np.ndarray, **keywords: Any
+    ) -> int:
         if len(geoms) == 1 and (poses[0] == pose()).all():
             shape, keywords = _shape(m, geoms[0]), keywords | surface(geoms[0])
         elif len(geoms):
             shape = [Collider(_shape(m, g), at[:3], at[3:], **surface(g)) for g, at in zip(geoms, poses, strict=True)]
         else:
-            shape, keywords = speck, keywords | _filter(0, 0)
-        colour = colours[looks[shown[looks].argmax()], :3].clip(0, 1) if len(looks) else None
-        place = chained(frame, place)
+            shape, keywords = placeholder, keywords | _filter(0, 0)
+        colour = colours[colour_geoms[shown[colour_geoms].argmax()], :3].clip(0, 1) if len(colour_geoms) else None
+        place = composed(frame, place)
         slot = int(add_body(shape, place[:3], orientation=place[3:], color=colour, **keywords).index)
-        plan.frictionless += [(slot, part) for part in np.flatnonzero(smooth[geoms] & (smooth.sum() > 1)).tolist()]
+        plan.frictionless += [
+            (slot, part) for part in np.flatnonzero(frictionless[geoms] & (frictionless.sum() > 1)).tolist()
+        ]
         return slot
 
     def geoms_of(body: int) -> np.ndarray:
@@ -130,7 +141,7 @@ def add_bodies(file: File, add_body: Callable[..., Any], plan: Plan, frame: np.n
 
     slots, names, moves = [-1], file.names("body", m.nbody, prefix), can_move(m)
     for body in range(1, m.nbody):
-        # Geoms that only show are kept for a body that would otherwise not be seen.
+        # Visual geoms are kept only on a body that has no collision geoms, which would otherwise be invisible.
         own = geoms_of(body)
         geoms = own[filters[own]] if filters[own].any() else own
         dropped += len(own) - len(geoms)
@@ -145,7 +156,7 @@ def add_bodies(file: File, add_body: Callable[..., Any], plan: Plan, frame: np.n
         slots.append(add(geoms, poses, pose(data.xpos[body], data.xquat[body]), own, name=names[body], **keywords))
 
     labels = file.names("geom", m.ngeom, prefix)
-    scenery = [
+    world_slots = [
         add(
             one,
             [pose()],
@@ -156,7 +167,7 @@ def add_bodies(file: File, add_body: Callable[..., Any], plan: Plan, frame: np.n
         )
         for geom, one in zip(geoms_of(0), geoms_of(0)[:, None], strict=True)
     ]
-    for a, b in _shunned(file, np.unique(m.geom_bodyid[kept & solid]).tolist()):
-        plan.shunned += [(slot, slots[b]) for slot in ([slots[a]] if a else scenery)]
+    for a, b in _excluded_pairs(file, np.unique(m.geom_bodyid[kept & solid]).tolist()):
+        plan.shunned += [(slot, slots[b]) for slot in ([slots[a]] if a else world_slots)]
     file.ignored.extend(counted("visual geom", dropped))
     return np.array(slots)

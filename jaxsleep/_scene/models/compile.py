@@ -1,7 +1,7 @@
-"""From a file to a model compiled by MuJoCo.
+"""Compiles an MJCF or URDF file with MuJoCo.
 
 MuJoCo reads only UTF-8, knows no ROS packages and cannot tell in which file an error lies. So it is handed one text,
-with the includes in place and every path absolute.
+with the includes expanded and every path absolute.
 """
 
 import contextlib
@@ -20,12 +20,12 @@ import numpy as np
 from jaxsleep._scene.models import urdf
 from jaxsleep._scene.models.optional import require_mujoco
 from jaxsleep._scene.models.paths import locate, packages, slashed
-from jaxsleep._scene.models.phrases import named
-from jaxsleep._scene.models.xml import parse, place, serialised, source
+from jaxsleep._scene.models.unsupported import named
+from jaxsleep._scene.models.xml import location, parse, serialised, source
 
 _MESH_SUFFIXES = (".stl", ".obj", ".msh")
 _STL_FACE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
-# The compiler attribute that gives the folder of each element's files.
+# These compiler attributes give the folder of each element's files.
 _FOLDERS = {"mesh": "meshdir", "hfield": "meshdir", "skin": "meshdir", "flexcomp": "meshdir", "texture": "texturedir"}
 _HANDLER_LOCK = threading.Lock()  # MuJoCo has one warning handler for the process
 
@@ -46,6 +46,7 @@ def _collected_warnings(mujoco: Any) -> Iterator[list[str]]:
 
 
 def _expand_includes(root: Element, folder: Path) -> None:
+    """Replaces each <include>, nested ones too, by the children of its file's root element."""
     pending: list[tuple[Element, Element, tuple[Path, ...]]] = [
         (parent, include, (source(root).resolve(),)) for parent in root.iter() for include in parent.findall("include")
     ]
@@ -53,7 +54,7 @@ def _expand_includes(root: Element, folder: Path) -> None:
         parent, include, chain = pending.pop()
         file = locate(include, include.get("file", ""), [folder, source(include).parent])
         if file.resolve() in chain:
-            raise ValueError(f"{file.name!r} includes itself, through {place(include)}")
+            raise ValueError(f"{file.name!r} includes itself, through {location(include)}")
         part, index = parse(file), list(parent).index(include)
         parent[index : index + 1] = list(part)
         pending += [
@@ -64,7 +65,7 @@ def _expand_includes(root: Element, folder: Path) -> None:
 
 
 def _settings(compilers: list[Element]) -> dict[str, str]:
-    """Takes the settings for paths out of the tree, where they would apply a second time."""
+    """Removes and returns the compiler's path settings, which MuJoCo would otherwise apply a second time."""
     settings: dict[str, str] = {}
     for compiler in compilers:
         if "assetdir" in compiler.attrib:
@@ -84,13 +85,13 @@ def _find(element: Element, name: str, folder: Path, settings: dict[str, str], o
     return locate(element, name, folders, own_package)
 
 
-class _Sources:
-    """The texts and files that MuJoCo gets in place of the user's."""
+class _Preprocessor:
+    """Prepares the texts and files that MuJoCo gets in place of the user's."""
 
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
-        self.places: list[str] = []  # where each line of the texts came from
-        self.originals: dict[str, Path] = {}  # of the files in the scratch folder
+        self.locations: list[str] = []  # where each line of the texts came from
+        self.originals: dict[str, Path] = {}  # the user's file behind each copy in the scratch folder
         self.dropped: list[str] = []
 
     def _copy(self, original: Path, name: str, content: bytes) -> Path:
@@ -101,10 +102,10 @@ class _Sources:
         return copy
 
     def _mesh(self, element: Element, file: Path) -> Path:
-        """The mesh in a form that MuJoCo reads, which ASCII STL is not."""
+        """Returns the path of the mesh in a form that MuJoCo reads, converting ASCII STL to binary."""
         if file.suffix.lower() not in _MESH_SUFFIXES and "content_type" not in element.attrib:
             raise ValueError(
-                f"MuJoCo cannot read the mesh {str(file)!r} in {place(element)}. Convert it to STL or OBJ."
+                f"MuJoCo cannot read the mesh {str(file)!r} in {location(element)}. Convert it to STL or OBJ."
             )
         if file.suffix.lower() != ".stl":
             return file
@@ -116,7 +117,7 @@ class _Sources:
         try:
             faces["corners"] = np.array(corners, float).reshape(-1, 3, 3)
         except ValueError:
-            raise ValueError(f"the mesh {str(file)!r} in {place(element)} is damaged") from None
+            raise ValueError(f"the mesh {str(file)!r} in {location(element)} is damaged") from None
         return self._copy(file, file.name, bytes(80) + len(faces).to_bytes(4, "little") + faces.tobytes())
 
     def mjcf(self, root: Element, chain: tuple[Path, ...] = ()) -> str:
@@ -133,10 +134,10 @@ class _Sources:
                     file = self._mesh(element, file)
                 elif element.tag == "model":
                     if file.resolve() in chain:
-                        raise ValueError(f"{file.name!r} attaches itself, through {place(element)}")
+                        raise ValueError(f"{file.name!r} attaches itself, through {location(element)}")
                     file = self._copy(file, f"{file.stem}.xml", self.text(parse(file), chain).encode())
                 element.set(key, file.as_posix())
-        return serialised(root, self.places)
+        return serialised(root, self.locations)
 
     def urdf(self, root: Element) -> str:
         urdf.check_expanded(root)
@@ -155,7 +156,7 @@ class _Sources:
             except FileNotFoundError:
                 missing.append(mesh.attrib["filename"])
         self.dropped += named("visual meshes that do not exist", missing)
-        return serialised(root, self.places)
+        return serialised(root, self.locations)
 
     def text(self, root: Element, chain: tuple[Path, ...] = ()) -> str:
         if root.tag == "robot":
@@ -168,17 +169,17 @@ class _Sources:
         )
 
     def reworded(self, message: str) -> str:
-        """A message of MuJoCo's on one line, in terms of the user's files."""
+        """Puts a message of MuJoCo's on one line, and makes it refer to the user's files and lines."""
         for copy, original in self.originals.items():
             message = message.replace(copy, str(original))
-        lines = {str(number): where for number, where in enumerate(self.places, 1)}
+        lines = {str(number): where for number, where in enumerate(self.locations, 1)}
         message = re.sub(r"(?<=, )line (\d+)", lambda found: lines.get(found[1], found[0]), message)
         message = re.sub(r"(XML )?Error: |WARNING: ", "", message)
         return "; ".join(line.strip(" .") for line in message.splitlines() if line.strip())
 
 
 def read_model(path: str | os.PathLike[str]) -> tuple[Any, list[str]]:
-    """The `mujoco.MjModel` of an MJCF or URDF file, and phrases for what the file has and the model has not."""
+    """Returns the `mujoco.MjModel` of an MJCF or URDF file, and phrases for what compiling it dropped or changed."""
     mujoco, prefix = require_mujoco(), f"cannot load {os.fspath(path)!r}:"
     file = Path(os.path.expanduser(path)).absolute()
     if file.is_dir():
@@ -186,9 +187,9 @@ def read_model(path: str | os.PathLike[str]) -> tuple[Any, list[str]]:
     if not file.exists():
         raise FileNotFoundError(f"{prefix} the file {str(file)!r} does not exist")
     with tempfile.TemporaryDirectory() as scratch, _collected_warnings(mujoco) as messages:
-        sources = _Sources(Path(scratch))
+        preprocessor = _Preprocessor(Path(scratch))
         try:
-            text = sources.text(root := parse(file))
+            text = preprocessor.text(root := parse(file))
         except FileNotFoundError as error:
             raise FileNotFoundError(f"{prefix} {error}") from None
         except ValueError as error:
@@ -199,8 +200,8 @@ def read_model(path: str | os.PathLike[str]) -> tuple[Any, list[str]]:
             spec = mujoco.MjSpec.from_string(text)
             model, changed = urdf.compiled(spec) if root.tag == "robot" else (spec.compile(), [])
         except (ValueError, mujoco.FatalError) as error:
-            raise ValueError(f"{prefix} {sources.reworded(str(error))}") from None
+            raise ValueError(f"{prefix} {preprocessor.reworded(str(error))}") from None
     # The empty ranges of a URDF are listed already, including those that MuJoCo does not warn of.
     messages = [message for message in messages if root.tag != "robot" or "equal lower and upper" not in message]
-    remarks = named("what MuJoCo warns of", [sources.reworded(message) for message in messages])
-    return model, list(dict.fromkeys([*sources.dropped, *changed, *remarks]))
+    remarks = named("what MuJoCo warns of", [preprocessor.reworded(message) for message in messages])
+    return model, list(dict.fromkeys([*preprocessor.dropped, *changed, *remarks]))

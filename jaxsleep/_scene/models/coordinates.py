@@ -31,7 +31,7 @@ from jaxsleep._runtime.math import (
     unrotate,
     vec,
 )
-from jaxsleep._scene.models.model import Layout, Model
+from jaxsleep._scene.models.model import CoordinateLayout, Model
 from jaxsleep._state.arguments import Reader
 from jaxsleep._state.batch import per_world
 from jaxsleep._state.handles import Body
@@ -39,7 +39,8 @@ from jaxsleep._state.joints import AXES, TURN
 from jaxsleep._state.state import State, check_state, has_articulations, has_joints, with_fault, with_multibody
 
 
-def _layout(state: State, model: Model) -> Layout:
+def _layout(state: State, model: Model) -> CoordinateLayout:
+    """Returns the model's coordinate layout, after checking that the state is large enough to hold the model."""
     check_state(state)
     if not isinstance(model, Model):
         raise TypeError(f"model must be what add_model returned, or scene.models[0], got {type(model).__name__}")
@@ -53,25 +54,29 @@ def _span(starts: np.ndarray, size: int) -> np.ndarray:
     return starts[:, None] + np.arange(size, dtype="int32")
 
 
-def _frame(state: State, layout: Layout) -> Pose:
+def _frame(state: State, layout: CoordinateLayout) -> Pose:
     frame = columns(layout.frame.astype(state.dt.dtype))
     return Pose(frame[:3], frame[3:])
 
 
-# A free joint has the velocity of the body's origin, and the spin in the body's own frame.
+# A free joint's qvel holds the velocity of the body's origin, and the angular velocity in the body's own frame.
 
 
 def _from_body(frame: Pose, body: dict[str, Vec]) -> tuple[Vec, Vec]:
-    turn, spin = unit(body["orientation"]), body["angular_velocity"]
-    velocity = body["velocity"] - cross(spin, rotate(turn, body["center_of_mass"]))
-    qpos = vec(*frame.inside(body["position"]), *compose(conjugate(frame.orientation), turn))
-    return qpos, vec(*unrotate(frame.orientation, velocity), *unrotate(turn, spin))
+    orientation, angular_velocity = unit(body["orientation"]), body["angular_velocity"]
+    velocity = body["velocity"] - cross(angular_velocity, rotate(orientation, body["center_of_mass"]))
+    qpos = vec(*frame.inside(body["position"]), *compose(conjugate(frame.orientation), orientation))
+    return qpos, vec(*unrotate(frame.orientation, velocity), *unrotate(orientation, angular_velocity))
 
 
 def _to_body(frame: Pose, center: Vec, qpos: Vec, qvel: Vec) -> tuple[Vec, ...]:
     pose = frame.then(Pose(qpos[:3], unit(qpos[3:])))
-    spin = rotate(pose.orientation, qvel[3:])
-    return *pose, rotate(frame.orientation, qvel[:3]) + cross(spin, rotate(pose.orientation, center)), spin
+    angular_velocity = rotate(pose.orientation, qvel[3:])
+    return (
+        *pose,
+        rotate(frame.orientation, qvel[:3]) + cross(angular_velocity, rotate(pose.orientation, center)),
+        angular_velocity,
+    )
 
 
 @per_world
@@ -96,7 +101,10 @@ def _get(state: State, model: Model) -> tuple[Array, Array]:
 
 
 def get_coordinates(state: State, model: Model) -> tuple[Array, Array]:
-    """`(qpos, qvel)` of a model, as MuJoCo has them. Free joints are in the frame at which the model was added."""
+    """Returns a model's `(qpos, qvel)` in MuJoCo's layout.
+
+    Free joints are expressed in the frame at which the model was added.
+    """
     _layout(state, model)
     return _get(state, model)
 
@@ -108,10 +116,10 @@ def _set(state: State, model: Model, qpos: Array | None, qvel: Array | None, wak
         layout[2:5],
         [old if x is None else x for x, old in zip((qpos, qvel), now, strict=True)],
     )
-    turns = given[0][np.concatenate([_span(ball.qpos, 4), _span(free.qpos + 3, 4)])]
-    sound = jnp.isfinite(jnp.concatenate(given)).all() & (turns != 0).any(1).all()
-    state = with_fault(state, Status.INVALID_VALUE, ~sound)
-    qpos, qvel = (jnp.where(sound, x, old) for x, old in zip(given, now, strict=True))
+    quaternions = given[0][np.concatenate([_span(ball.qpos, 4), _span(free.qpos + 3, 4)])]
+    valid = jnp.isfinite(jnp.concatenate(given)).all() & (quaternions != 0).any(1).all()
+    state = with_fault(state, Status.INVALID_VALUE, ~valid)
+    qpos, qvel = (jnp.where(valid, x, old) for x, old in zip(given, now, strict=True))
 
     result, moved = Disturbance(state, None, None), jnp.zeros(0, bool)
     if len(free.rows):
@@ -125,12 +133,12 @@ def _set(state: State, model: Model, qpos: Array | None, qvel: Array | None, wak
         return result
 
     state, rows = result.state, jnp.concatenate([scalar.rows, _span(ball.rows * AXES + TURN, 3).ravel()])
-    old, turned = state.multibody.axes.rows(rows, "position", "velocity"), jnp.zeros(0, state.dt.dtype)
+    old, ball_angles = state.multibody.axes.rows(rows, "position", "velocity"), jnp.zeros(0, state.dt.dtype)
     if len(ball.rows):
-        turned = unless_rounding(
+        ball_angles = unless_rounding(
             jnp, rotation_vectors(qpos[_span(ball.qpos, 4)]), old["position"][len(scalar.rows) :].reshape(-1, 3)
         )
-    new = {"position": jnp.concatenate([qpos[scalar.qpos], turned.ravel()])}
+    new = {"position": jnp.concatenate([qpos[scalar.qpos], ball_angles.ravel()])}
     new["velocity"] = qvel[np.concatenate([scalar.qvel, _span(ball.qvel, 3).ravel()])]
     state = with_multibody(
         state, axes={name: put(vars(state.multibody.axes)[name], rows, x) for name, x in new.items()}
@@ -157,7 +165,10 @@ def _flag(state: State, wake: Any) -> Any:
 
 
 def set_coordinates(state: State, model: Model, qpos: Any, qvel: Any = None, *, wake: Any = True) -> State:
-    """Moves a model's bodies at once, and wakes those that change. `None` for either vector keeps its value."""
+    """Sets a model's `qpos` and `qvel`, which teleports its bodies and wakes those that change.
+
+    Passing `None` for either vector keeps its value.
+    """
     layout = _layout(state, model)
     vectors = zip(("qpos", "qvel"), (qpos, qvel), layout.sizes, strict=False)
     qpos, qvel = (None if x is None else _vector(state, name, x, size) for name, x, size in vectors)
@@ -183,7 +194,10 @@ def _control(state: State, model: Model, control: Array, wake: Array) -> State:
 
 
 def set_control(state: State, model: Model, control: Any, *, wake: Any = True) -> State:
-    """Sets MuJoCo's `ctrl`, clamped to `model.control_range`. It holds until it is set again, and a change wakes."""
+    """Sets MuJoCo's `ctrl`, clamped to `model.control_range`.
+
+    The control holds until it is set again. A change wakes the bodies that it drives.
+    """
     layout = _layout(state, model)
     control = _vector(state, "control", control, layout.sizes[2])
     return _control(state, model, control, _flag(state, wake)) if len(layout.controls.entry) else state

@@ -1,4 +1,4 @@
-"""A model file, compiled, with the settings that it asks for."""
+"""Compiles a model file and gives access to the settings that it asks for."""
 
 import os
 import warnings
@@ -10,26 +10,29 @@ from jaxsleep._scene.models.unsupported import unsupported
 
 
 class File(NamedTuple):
+    """Holds a compiled model file and the list of its features that are not simulated."""
+
     path: str
     model: Any  # a `mujoco.MjModel`
     ignored: list[str]
 
     def has(self, *flags: str) -> bool:
-        """Whether none of these is disabled."""
+        """Returns whether the file leaves all of these MuJoCo flags enabled."""
         bits = require_mujoco().mjtDisableBit
         return not any(self.model.opt.disableflags & int(getattr(bits, f"mjDSBL_{flag.upper()}")) for flag in flags)
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Keywords of `Scene`."""
+        """Returns the keywords of `Scene` that reproduce the file's time step, gravity and friction mixing."""
         options = self.model.opt
         return {"dt": options.timestep, "gravity": options.gravity * self.has("gravity"), "friction_mix": "max"}
 
     def names(self, element: str, count: int, prefix: str) -> list[str | None]:
+        """Returns the prefixed name of each element of one type, or `None` for an unnamed one."""
         return [prefix + name if (name := getattr(self.model, element)(i).name) else None for i in range(count)]
 
     def warn(self) -> None:
-        """On behalf of the function that calls this."""
+        """Warns of the features that are not simulated, pointing at the line that called this method's caller."""
         if self.ignored:
             warnings.warn(
                 f"{self.path!r} has what jaxsleep does not simulate: {'; '.join(self.ignored)}.", stacklevel=3
@@ -37,5 +40,6 @@ class File(NamedTuple):
 
 
 def compile_file(path: str | os.PathLike[str]) -> File:
+    """Compiles an MJCF or URDF file and lists what in it is not simulated."""
     model, dropped = read_model(path)
     return File(os.fspath(path), model, unsupported(model) + dropped)

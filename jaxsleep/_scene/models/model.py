@@ -1,4 +1,4 @@
-"""What a scene knows of a model that was added to it."""
+"""Defines `Model`, through which a program refers to the contents of a loaded file."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from jaxsleep._state.handles import Body, Joint, Site
 
 
 class Keyframe(NamedTuple):
+    """Holds one of MuJoCo's keyframes, in MuJoCo's layout."""
+
     qpos: np.ndarray
     qvel: np.ndarray
     ctrl: np.ndarray
@@ -21,7 +23,7 @@ class Keyframe(NamedTuple):
 
 
 class Keyframes(dict[str | int, Keyframe]):
-    """By name, and also by number."""
+    """Looks up keyframes by name or by number."""
 
     def __missing__(self, key: Any) -> Keyframe:
         if isinstance(key, int | np.integer) and -len(self) <= key < len(self):
@@ -29,16 +31,16 @@ class Keyframes(dict[str | int, Keyframe]):
         raise KeyError(f"the model has no keyframe {key!r}.{suggestion(str(key), map(str, self))}")
 
 
-class Places(NamedTuple):
-    """The joints of one kind: their rows, and where they start in `qpos` and in `qvel`."""
+class JointAddresses(NamedTuple):
+    """Gives the rows of the joints of one kind, and where each starts in `qpos` and in `qvel`."""
 
-    rows: Any  # slots for free joints
+    rows: Any  # body slots for free joints
     qpos: np.ndarray
     qvel: np.ndarray
 
 
-class Controls(NamedTuple):
-    """Each writes `scale * control + offset` into one entry of the drives."""
+class ControlMap(NamedTuple):
+    """Maps each control to one entry of the drives, which is set to `scale * control + offset`."""
 
     entry: np.ndarray  # of the control vector
     axis: np.ndarray
@@ -48,21 +50,23 @@ class Controls(NamedTuple):
     range: np.ndarray  # (2,), to which the control is clamped
 
 
-class Layout(NamedTuple):
+class CoordinateLayout(NamedTuple):
+    """Relates MuJoCo's `qpos`, `qvel` and `ctrl` to the tables of a state."""
+
     frame: np.ndarray  # (7,), the pose of the file's world
     sizes: tuple[int, int, int]  # of qpos, qvel and the controls
-    scalar: Places  # whose rows are those of axes
-    ball: Places
-    free: Places
-    controls: Controls
-    slots: int  # the scene had at least so many, and so many joints
-    joints: int
+    scalar: JointAddresses  # hinges and sliders; their rows index the table of axes
+    ball: JointAddresses
+    free: JointAddresses
+    controls: ControlMap
+    slots: int  # the least number of body slots in a state that holds the model
+    joints: int  # the least number of joints in such a state
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Handles for the contents of a file, in MuJoCo's order, so that its ids index them. It is static under `jit`."""
+    """Holds handles for the contents of a file, indexed by MuJoCo's ids. It is static under `jit`."""
 
     bodies: Body  # the first, MuJoCo's world, has index -1
     joints: Joint  # a free joint has index -1
@@ -71,7 +75,7 @@ class Model:
     actuators: tuple[str | None, ...]  # their names
     control_range: np.ndarray  # (control, 2); infinite without a limit
     keyframes: Keyframes
-    _layout: Layout
+    _layout: CoordinateLayout
 
     def __repr__(self) -> str:
         counts = counted(len(self.bodies) - 1, "body", "bodies"), counted(len(self.joints), "joint", "joints")

@@ -1,11 +1,11 @@
-"""Imports the optional dependency."""
+"""Imports MuJoCo, which is an optional dependency."""
 
 import importlib
 from types import ModuleType
 
 
 def require_mujoco() -> ModuleType:
-    """The module, or an error that says how to install it."""
+    """Returns the `mujoco` module, or raises an error that says how to install it."""
     try:
         return importlib.import_module("mujoco")
     except ModuleNotFoundError as error:

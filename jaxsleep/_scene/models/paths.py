@@ -8,12 +8,13 @@ from urllib.parse import unquote
 from urllib.request import url2pathname
 from xml.etree.ElementTree import Element
 
-from jaxsleep._scene.models.xml import place, source
+from jaxsleep._scene.models.xml import location, source
 
 _PACKAGE = re.compile(r"(?:package|model)://+([^/]+)/+(.*)")
 
 
 def slashed(name: str) -> str:
+    """Strips a path of surrounding spaces and turns its backslashes into slashes."""
     return name.strip().replace("\\", "/")
 
 
@@ -29,7 +30,7 @@ def _is_package(folder: Path, package: str) -> bool:
 
 
 def _package_folders(package: str, file: Path) -> Iterator[Path]:
-    """The places where a ROS package may be, nearest first."""
+    """Yields the folders in which a ROS package may be, nearest first."""
     for folder in dict.fromkeys([*file.parents, *file.resolve().parents, *_search_path("ROS_PACKAGE_PATH")]):
         yield folder if _is_package(folder, package) else folder / package
         yield folder / package  # a repository often holds a package of its own name
@@ -40,6 +41,7 @@ def _package_folders(package: str, file: Path) -> Iterator[Path]:
 
 
 def packages(names: list[str]) -> set[str]:
+    """Returns the ROS packages that these `package://` or `model://` URIs refer to."""
     return {found[1] for name in names if (found := _PACKAGE.match(slashed(name)))}
 
 
@@ -55,7 +57,7 @@ def _candidates(name: str, file: Path, folders: list[Path], own_package: bool) -
 
 
 def locate(element: Element, name: str, folders: list[Path], own_package: bool = False) -> Path:
-    """The file that `element` calls `name`, which is relative to one of `folders` or is a URI.
+    """Finds the file that `element` calls `name`, which is relative to one of `folders` or is a URI.
 
     With `own_package`, a package that is found nowhere is taken to be the model's own folder under another name.
     """
@@ -66,5 +68,5 @@ def locate(element: Element, name: str, folders: list[Path], own_package: bool =
         tried[repr(str(candidate))] = None
     remedy = " Add the folder that holds the package to ROS_PACKAGE_PATH." if packages([name]) else ""
     raise FileNotFoundError(
-        f"the {element.tag} file '{name}' in {place(element)} does not exist. Looked for {', '.join(tried)}.{remedy}"
+        f"the {element.tag} file '{name}' in {location(element)} does not exist. Looked for {', '.join(tried)}.{remedy}"
     )

@@ -1,4 +1,4 @@
-"""Poses as seven NumPy numbers: a position and an orientation."""
+"""Composes and inverts poses that are packed as NumPy arrays of seven numbers."""
 
 import functools
 from typing import Any
@@ -9,6 +9,7 @@ from jaxsleep._runtime.math import Pose, Vec
 
 
 def pose(position: Any = (0, 0, 0), orientation: Any = (1, 0, 0, 0)) -> np.ndarray:
+    """Packs a position and a quaternion (w, x, y, z) into one array. The default is the identity."""
     return np.array([*position, *orientation], float)
 
 
@@ -16,10 +17,10 @@ def _unpacked(packed: np.ndarray) -> Pose:
     return Pose(Vec(packed[:3]), Vec(packed[3:]))
 
 
-def chained(*poses: np.ndarray) -> np.ndarray:
-    """Each is given in the frame of the one before."""
+def composed(*poses: np.ndarray) -> np.ndarray:
+    """Composes poses, each of which is given in the frame of the one before."""
     return pose(*functools.reduce(Pose.then, map(_unpacked, poses)))
 
 
-def undone(packed: np.ndarray) -> np.ndarray:
+def inverted(packed: np.ndarray) -> np.ndarray:
     return pose(*_unpacked(packed).inverted())

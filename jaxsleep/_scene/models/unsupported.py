@@ -1,13 +1,14 @@
-"""Which parts of a compiled MuJoCo model are simulated, and a list of all the others."""
+"""Decides which parts of a compiled MuJoCo model are simulated, and describes all the others."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxsleep._scene.models.optional import require_mujoco
-from jaxsleep._scene.models.phrases import counted, named
 
 FILTER_BITS = 15  # of contype and conaffinity
+_MOST_NAMES = 3  # that one phrase lists
 _SHOWN_GROUPS = 3  # MuJoCo draws the geoms of groups 0 to 2
 _GREY = (0.5, 0.5, 0.5, 1)  # a geom of this colour takes that of its material
 _READ_OPTIONS = {"timestep", "gravity", "disableflags", "enableflags", "disableactuator"}
@@ -16,57 +17,71 @@ _READ_FLAGS = {
     *("constraint", "equality", "frictionloss", "limit", "contact", "spring", "damper", "gravity"),
     *("clampctrl", "filterparent", "actuation", "sleep"),
 }
-# A model that shows MuJoCo's defaults.
-_PLAIN = '<mujoco><asset><material name="m"/></asset><worldbody><geom size="1"/></worldbody></mujoco>'
+# Comparing with this model reveals the settings that differ from MuJoCo's defaults.
+_DEFAULTS = '<mujoco><asset><material name="m"/></asset><worldbody><geom size="1"/></worldbody></mujoco>'
+
+
+def counted(noun: str, count: int) -> list[str]:
+    """Returns a phrase such as ["3 sensors"], or no phrase for a count of zero."""
+    return [f"{count} {noun}{'s' * (count != 1)}"] if count else []
+
+
+def named(feature: str, names: Sequence[str | int]) -> list[str]:
+    """Returns a phrase such as ["spatial tendons ('a', #1)"], or no phrase for no names. Numbers are unnamed items."""
+    distinct = list(dict.fromkeys(names))
+    shown = ", ".join(repr(name) if isinstance(name, str) else f"#{name}" for name in distinct[:_MOST_NAMES])
+    more = f" and {len(distinct) - _MOST_NAMES} more" if len(distinct) > _MOST_NAMES else ""
+    return [f"{feature} ({shown}{more})"] if distinct else []
 
 
 def _among(values: np.ndarray, enum: str, *members: str) -> np.ndarray:
-    """Where the values are one of the members, which go without prefix: "HINGE" for mjtJoint.mjJNT_HINGE."""
+    """Marks the values that equal one of an enum's members, named without prefix: "HINGE" for mjJNT_HINGE."""
     known = {name.partition("_")[2]: int(value) for name, value in getattr(require_mujoco(), enum).__members__.items()}
     return np.isin(values, [known[member] for member in members])
 
 
-def _rows(differs: np.ndarray) -> np.ndarray:
+def _any_per_row(differs: np.ndarray) -> np.ndarray:
     return np.asarray(differs.any(axis=tuple(range(1, differs.ndim))))
 
 
-def _named(m: Any, kind: str, features: dict[str, np.ndarray], where: np.ndarray | bool = True) -> list[str]:
-    """A phrase for each feature that some element has. A feature is an array with a row, zero or not, per element."""
+def _feature_phrases(m: Any, kind: str, features: dict[str, np.ndarray], where: np.ndarray | bool = True) -> list[str]:
+    """Returns a phrase for each feature in use. An element has a feature if its row of that array is not zero."""
     return [
         phrase
         for feature, values in features.items()
         for phrase in named(
-            feature, [getattr(m, kind)(i).name or i for i in np.flatnonzero(_rows(values != 0) & where).tolist()]
+            feature, [getattr(m, kind)(i).name or i for i in np.flatnonzero(_any_per_row(values != 0) & where).tolist()]
         )
     ]
 
 
-def _softened(solref: np.ndarray, solimp: np.ndarray, plain: Any) -> np.ndarray:
-    return _rows(solref != plain.opt.o_solref) | _rows(solimp != plain.opt.o_solimp)
+def _has_custom_softness(solref: np.ndarray, solimp: np.ndarray, defaults: Any) -> np.ndarray:
+    return _any_per_row(solref != defaults.opt.o_solref) | _any_per_row(solimp != defaults.opt.o_solimp)
 
 
 def simulated_geoms(m: Any) -> np.ndarray:
-    """(geom,): whether there is a shape for it. It may still collide with nothing."""
+    """Returns a mask of the geoms that jaxsleep has a shape for, whether or not they collide with anything."""
     solid = _among(m.geom_type, "mjtGeom", "PLANE", "SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "BOX", "MESH")
     return solid | (_among(m.geom_type, "mjtGeom", "HFIELD") & (m.body_treeid[m.geom_bodyid] < 0))
 
 
 def simulated_tendons(m: Any) -> np.ndarray:
-    """(tendon,): the fixed ones, which MuJoCo allows only over hinges and sliders."""
+    """Returns a mask of the fixed tendons, which MuJoCo allows only over hinges and sliders."""
     return _among(m.tendon_type, "mjtTendon", "FIXED")
 
 
 def simulated_equalities(m: Any) -> np.ndarray:
-    """(equality,): the active ones of the types connect, weld and joint."""
+    """Returns a mask of the active connect, weld and joint equalities."""
     return _among(m.eq_type, "mjtEq", "CONNECT", "WELD", "JOINT") & m.eq_active0.astype(bool)
 
 
 def on_joint(m: Any) -> np.ndarray:
+    """Returns a mask of the actuators whose transmission is a joint."""
     return _among(m.actuator_trntype, "mjtTrn", "JOINT", "JOINTINPARENT")  # the same for hinges and sliders
 
 
-def _actuator_obstacles(m: Any) -> dict[str, np.ndarray]:
-    """Each reason to leave an actuator out, and the actuators that have it."""
+def _reasons_to_omit_actuators(m: Any) -> dict[str, np.ndarray]:
+    """Maps each reason to leave an actuator out to a mask of the actuators that it applies to."""
     target, group = m.actuator_trnid[:, 0], m.actuator_group
     direct, on_tendon = on_joint(m), _among(m.actuator_trntype, "mjtTrn", "TENDON")
     on_scalar = np.isin(target, np.flatnonzero(_among(m.jnt_type, "mjtJoint", "HINGE", "SLIDE")))
@@ -85,30 +100,30 @@ def _actuator_obstacles(m: Any) -> dict[str, np.ndarray]:
         "actuators with activation dynamics": ~_among(m.actuator_dyntype, "mjtDyn", "NONE") | (m.actuator_actnum > 0),
         "actuators with a varying gain or a nonlinear bias": ~linear,
         "actuators without exactly one control and one force": (m.actuator_ctrlnum != 1) | (m.actuator_outnum != 1),
-        "actuators with positive feedback": affine & _rows(m.actuator_biasprm[:, 1:3] > 0),
+        "actuators with positive feedback": affine & _any_per_row(m.actuator_biasprm[:, 1:3] > 0),
         "actuators with a delay": m.actuator_delay > 0,
     }
 
 
 def simulated_actuators(m: Any) -> np.ndarray:
-    """(actuator,): motors and servos on a hinge, a slider or a fixed tendon."""
-    return ~np.any(list(_actuator_obstacles(m).values()), axis=0)
+    """Returns a mask of the motors and servos that act on a hinge, a slider or a fixed tendon."""
+    return ~np.any(list(_reasons_to_omit_actuators(m).values()), axis=0)
 
 
-def _options(m: Any, plain: Any) -> list[str]:
+def _options(m: Any, defaults: Any) -> list[str]:
     mujoco = require_mujoco()
     changed = [
         name
         for name in dir(m.opt)
         if not (name.startswith("_") or name in _READ_OPTIONS)
-        and not np.array_equal(getattr(m.opt, name), getattr(plain.opt, name))
+        and not np.array_equal(getattr(m.opt, name), getattr(defaults.opt, name))
     ]
     flags = [
         flag
         for enum, field in ((mujoco.mjtDisableBit, "disableflags"), (mujoco.mjtEnableBit, "enableflags"))
         for name, bit in enum.__members__.items()
         if (flag := name.partition("_")[2].lower()) and flag not in _READ_FLAGS
-        if (getattr(m.opt, field) ^ getattr(plain.opt, field)) & int(bit)
+        if (getattr(m.opt, field) ^ getattr(defaults.opt, field)) & int(bit)
     ]
     groups = {
         "fluid forces": [name for name in changed if name in _FLUID_OPTIONS],
@@ -118,7 +133,7 @@ def _options(m: Any, plain: Any) -> list[str]:
     return [f"{group} ({', '.join(names)})" for group, names in groups.items() if names]
 
 
-def _geoms(m: Any, plain: Any) -> list[str]:
+def _geoms(m: Any, defaults: Any) -> list[str]:
     kept, terrain = simulated_geoms(m), _among(m.geom_type, "mjtGeom", "HFIELD")
     filters = m.geom_contype | m.geom_conaffinity
     left_out = {
@@ -132,14 +147,14 @@ def _geoms(m: Any, plain: Any) -> list[str]:
         "priority of geoms": m.geom_priority,
         "margin of geoms": m.geom_margin,
         "gap of geoms": m.geom_gap,
-        "solref and solimp of geoms": _softened(m.geom_solref, m.geom_solimp, plain),
+        "solref and solimp of geoms": _has_custom_softness(m.geom_solref, m.geom_solimp, defaults),
         "surface velocity of geoms": m.geom_surfacevel,
         "adhesion of geoms": m.geom_adhesion,
     }
-    return _named(m, "geom", left_out) + _named(m, "geom", contact, kept & (filters != 0))
+    return _feature_phrases(m, "geom", left_out) + _feature_phrases(m, "geom", contact, kept & (filters != 0))
 
 
-def _joints(m: Any, plain: Any) -> list[str]:
+def _joints(m: Any, defaults: Any) -> list[str]:
     def of_dofs(mask: np.ndarray) -> np.ndarray:
         return np.isin(np.arange(m.njnt), m.dof_jntid[mask])
 
@@ -148,24 +163,27 @@ def _joints(m: Any, plain: Any) -> list[str]:
     for tendon in target[kept & ~direct]:
         shared[m.wrap_objid[m.tendon_adr[tendon] :][: m.tendon_num[tendon]]] = True
     limited = m.jnt_limited.astype(bool)
-    soft_friction = of_dofs((m.dof_frictionloss > 0) & _softened(m.dof_solref, m.dof_solimp, plain))
+    soft_friction = of_dofs((m.dof_frictionloss > 0) & _has_custom_softness(m.dof_solref, m.dof_solimp, defaults))
     features = {
         "stiffness of free joints": _among(m.jnt_type, "mjtJoint", "FREE") & (m.jnt_stiffness != 0),
         "nonlinear stiffness of joints": m.jnt_stiffnesspoly,
-        "nonlinear damping of joints": of_dofs(_rows(m.dof_dampingpoly != 0)),
+        "nonlinear damping of joints": of_dofs(_any_per_row(m.dof_dampingpoly != 0)),
         "plastic springs of joints": m.jnt_plasticadr >= 0,
         "margin of joints": limited & (m.jnt_margin != 0),
-        "solref and solimp of joints": limited & _softened(m.jnt_solref, m.jnt_solimp, plain) | soft_friction,
+        "solref and solimp of joints": limited & _has_custom_softness(m.jnt_solref, m.jnt_solimp, defaults)
+        | soft_friction,
         "actuatorfrcrange of joints that a tendon or several actuators drive": shared & (m.jnt_actfrclimited != 0),
         "actuatorgravcomp of joints": m.jnt_actgravcomp,
     }
-    return _named(m, "joint", features)
+    return _feature_phrases(m, "joint", features)
 
 
-def _tendons(m: Any, plain: Any) -> list[str]:
+def _tendons(m: Any, defaults: Any) -> list[str]:
     kept, limited, (shortest, longest) = simulated_tendons(m), m.tendon_limited.astype(bool), m.tendon_lengthspring.T
-    soft_limit = limited & _softened(m.tendon_solref_lim, m.tendon_solimp_lim, plain)
-    soft_friction = (m.tendon_frictionloss > 0) & _softened(m.tendon_solref_fri, m.tendon_solimp_fri, plain)
+    soft_limit = limited & _has_custom_softness(m.tendon_solref_lim, m.tendon_solimp_lim, defaults)
+    soft_friction = (m.tendon_frictionloss > 0) & _has_custom_softness(
+        m.tendon_solref_fri, m.tendon_solimp_fri, defaults
+    )
     features = {
         "spring dead bands of tendons": (m.tendon_stiffness != 0) & (shortest != longest),
         "nonlinear stiffness of tendons": m.tendon_stiffnesspoly,
@@ -175,59 +193,59 @@ def _tendons(m: Any, plain: Any) -> list[str]:
         "solref and solimp of tendons": soft_limit | soft_friction,
         "actuatorfrcrange of tendons": m.tendon_actfrclimited,
     }
-    return _named(m, "tendon", {"spatial tendons": ~kept}) + _named(m, "tendon", features, kept)
+    return _feature_phrases(m, "tendon", {"spatial tendons": ~kept}) + _feature_phrases(m, "tendon", features, kept)
 
 
-def _equalities(m: Any, plain: Any) -> list[str]:
+def _equalities(m: Any, defaults: Any) -> list[str]:
     kept, active, on_tendons = simulated_equalities(m), m.eq_active0.astype(bool), _among(m.eq_type, "mjtEq", "TENDON")
     scaled = _among(m.eq_type, "mjtEq", "WELD") & ~np.isin(m.eq_data[:, 10], (0, 1))
     features = {
         "inactive equalities": ~active,
         "tendon equalities": active & on_tendons,
         "flex equalities": active & ~kept & ~on_tendons,
-        "solref and solimp of equalities": kept & _softened(m.eq_solref, m.eq_solimp, plain),
+        "solref and solimp of equalities": kept & _has_custom_softness(m.eq_solref, m.eq_solimp, defaults),
         "torquescale of welds": kept & scaled,
     }
-    return _named(m, "equality", features)
+    return _feature_phrases(m, "equality", features)
 
 
 def _actuators(m: Any) -> list[str]:
     phrases, kept = [], np.ones(m.nactuator, bool)
-    for obstacle, mask in _actuator_obstacles(m).items():  # one reason for each is enough
-        phrases += _named(m, "actuator", {obstacle: mask}, kept)
+    for reason, mask in _reasons_to_omit_actuators(m).items():  # each actuator is listed under its first reason only
+        phrases += _feature_phrases(m, "actuator", {reason: mask}, kept)
         kept &= ~mask
     features = {
-        "damping of actuators": (m.actuator_damping != 0) | _rows(m.actuator_dampingpoly != 0),
+        "damping of actuators": (m.actuator_damping != 0) | _any_per_row(m.actuator_dampingpoly != 0),
         "armature of actuators": m.actuator_armature,
         "control history of actuators": m.actuator_history[:, 0],
     }
-    return phrases + _named(m, "actuator", features, kept)
+    return phrases + _feature_phrases(m, "actuator", features, kept)
 
 
 def geom_colours(m: Any) -> tuple[np.ndarray, np.ndarray]:
-    """(geom, 4), and whether MuJoCo shows each."""
+    """Returns the RGBA colour of each geom, and a mask of the geoms that MuJoCo draws."""
     colours = m.geom_rgba.copy()
-    inherits = (m.geom_matid >= 0) & ~_rows(colours != _GREY)
+    inherits = (m.geom_matid >= 0) & ~_any_per_row(colours != _GREY)
     colours[inherits] = m.mat_rgba[m.geom_matid[inherits]]
     return colours, (m.geom_group < _SHOWN_GROUPS) & (colours[:, 3] > 0)
 
 
-def _looks(m: Any, plain: Any) -> list[str]:
+def _appearance(m: Any, defaults: Any) -> list[str]:
     colours, shown = geom_colours(m)
     shown &= m.geom_bodyid > 0  # each geom of the world is a body of its own
     painted = np.unique(np.column_stack([m.geom_bodyid, colours])[shown], axis=0)[:, 0].astype(int)
     fields = ("emission", "specular", "shininess", "reflectance", "metallic", "roughness")
-    finish = np.column_stack([getattr(m, f"mat_{field}") != getattr(plain, f"mat_{field}") for field in fields])
+    finish = np.column_stack([getattr(m, f"mat_{field}") != getattr(defaults, f"mat_{field}") for field in fields])
     return [
-        *_named(m, "body", {"several colours on one body": np.bincount(painted, minlength=m.nbody) > 1}),
-        *_named(m, "material", {"gloss and glow of materials": finish}),
-        *(["<visual> settings"] if repr(m.vis) != repr(plain.vis) else []),
+        *_feature_phrases(m, "body", {"several colours on one body": np.bincount(painted, minlength=m.nbody) > 1}),
+        *_feature_phrases(m, "material", {"gloss and glow of materials": finish}),
+        *(["<visual> settings"] if repr(m.vis) != repr(defaults.vis) else []),
     ]
 
 
 def unsupported(m: Any) -> list[str]:
-    """Short phrases for everything in a `mujoco.MjModel` that is not simulated, with what affects the motion first."""
-    plain = require_mujoco().MjModel.from_xml_string(_PLAIN)
+    """Returns a phrase for each feature of a `mujoco.MjModel` that is not simulated, those affecting motion first."""
+    defaults = require_mujoco().MjModel.from_xml_string(_DEFAULTS)
     counts = {
         "explicit contact pair": m.npair,
         "flex object": m.nflex,
@@ -242,13 +260,15 @@ def unsupported(m: Any) -> list[str]:
     has_user_data = m.nuserdata or any(getattr(m, name) for name in dir(m) if name.startswith("nuser_"))
     return [
         *_actuators(m),
-        *_tendons(m, plain),
-        *_equalities(m, plain),
-        *_joints(m, plain),
-        *_geoms(m, plain),
-        *_options(m, plain),
-        *_named(m, "key", {"activations in keyframes": m.key_act, "plastic state in keyframes": m.key_plastic}),
+        *_tendons(m, defaults),
+        *_equalities(m, defaults),
+        *_joints(m, defaults),
+        *_geoms(m, defaults),
+        *_options(m, defaults),
+        *_feature_phrases(
+            m, "key", {"activations in keyframes": m.key_act, "plastic state in keyframes": m.key_plastic}
+        ),
         *(phrase for noun, count in counts.items() for phrase in counted(noun, count)),
         *(["user data"] if has_user_data else []),
-        *_looks(m, plain),
+        *_appearance(m, defaults),
     ]

@@ -1,4 +1,4 @@
-"""Adapts a URDF tree to MuJoCo's compiler, and lists what that compiler passes over in silence."""
+"""Adapts a URDF tree to MuJoCo's compiler, and lists what that compiler silently ignores."""
 
 import re
 from collections import Counter
@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement
 
-from jaxsleep._scene.models.phrases import counted, named
-from jaxsleep._scene.models.xml import place
+from jaxsleep._scene.models.unsupported import counted, named
+from jaxsleep._scene.models.xml import location
 
-# For a link that moves and has none: small beside the links of a robot, yet within reach of float32.
+# A moving link without mass or inertia gets these. They are small for a robot, yet float32 resolves them.
 _DUMMY_MASS = 1e-3  # kg
 _DUMMY_INERTIA = 1e-6  # kg m^2
 
-# The children that MuJoCo reads.
+# MuJoCo reads only these children of each element.
 _READ = {
     "robot": {"link", "joint", "material", "mujoco"},
     "link": {"inertial", "visual", "collision"},
@@ -27,12 +27,13 @@ _READ = {
 
 
 def check_expanded(robot: Element) -> None:
+    """Raises an error if the tree still has xacro macros."""
     macros = [element for element in robot.iter() if element.tag.startswith("xacro:")]
     read = robot.findall("link//") + robot.findall("joint//")
     macros += [element for element in read if re.search(r"\$[{(]", " ".join(element.attrib.values()))]
     if macros:
         raise ValueError(
-            f"it is a xacro file, with a macro in {place(macros[0])}. Expand it first: `xacro in.xacro > out.urdf`."
+            f"it is a xacro file, with a macro in {location(macros[0])}. Expand it first: `xacro in.xacro > out.urdf`."
         )
 
 
@@ -57,9 +58,9 @@ def _number(joint: Element, tag: str, attribute: str) -> float:
 
 
 def dropped(robot: Element) -> list[str]:
-    """What the compiled model will lack."""
+    """Returns phrases for the parts of the file that the compiled model will lack."""
     phrases = [phrase for tag, n in Counter(_unread(robot)).items() for phrase in counted(f"{tag} element", n)]
-    dressed = [
+    with_own_visuals = [
         link.get("name", "")
         for link in robot.findall("link")
         if any(_shape(visual) not in map(_shape, link.findall("collision")) for visual in link.findall("visual"))
@@ -82,7 +83,7 @@ def dropped(robot: Element) -> list[str]:
     ]
     return [
         *phrases,
-        *named("visual geometry of links", dressed),
+        *named("visual geometry of links", with_own_visuals),
         *named("velocity limits of joints", limited),
         *named("empty ranges of joints, which move freely instead", unbounded),
         *named("joint attributes", extensions),
@@ -111,7 +112,7 @@ def adapt(robot: Element) -> None:
 
 
 def compiled(spec: Any) -> tuple[Any, list[str]]:
-    """The model, and phrases for the inertias that had to change: URDF allows some that no real body has."""
+    """Compiles the model, repairing the unphysical inertias that URDF allows, and returns phrases for the repairs."""
     massless, impossible = list[str](), list[str]()
     while True:
         try:

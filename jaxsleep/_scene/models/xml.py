@@ -10,18 +10,21 @@ from xml.parsers import expat
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["'](?!utf-?(?:16|32))([\w.-]+)""", re.IGNORECASE)
 
 
-class Element(ElementTree.Element):
+class SourceElement(ElementTree.Element):
+    """Records the file and the line in which an element was written."""
+
     file: Path
     line: int
 
 
-def place(element: ElementTree.Element) -> str:
-    """Where an element was written, for a message."""
-    return f"line {element.line} of {element.file.name!r}" if isinstance(element, Element) else "an added element"
+def location(element: ElementTree.Element) -> str:
+    """Describes where an element was written, for use in a message."""
+    return f"line {element.line} of {element.file.name!r}" if isinstance(element, SourceElement) else "an added element"
 
 
 def source(element: ElementTree.Element) -> Path:
-    return cast(Element, element).file
+    """Returns the file in which a parsed element was written."""
+    return cast(SourceElement, element).file
 
 
 def _text(file: Path) -> str:
@@ -51,10 +54,10 @@ def _text(file: Path) -> str:
 
 def parse(file: Path) -> ElementTree.Element:
     # Without namespaces, because URDF files use prefixes that they never declare.
-    parser, builder = expat.ParserCreate(), ElementTree.TreeBuilder(element_factory=Element)
+    parser, builder = expat.ParserCreate(), ElementTree.TreeBuilder(element_factory=SourceElement)
 
     def start(tag: str, attributes: dict[str, str]) -> None:
-        element = cast(Element, builder.start(tag, attributes))
+        element = cast(SourceElement, builder.start(tag, attributes))
         element.file, element.line = file, parser.CurrentLineNumber
 
     parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = start, builder.end, builder.data
@@ -66,14 +69,14 @@ def parse(file: Path) -> ElementTree.Element:
     return builder.close()
 
 
-def serialised(root: ElementTree.Element, places: list[str]) -> str:
-    """The tree with one element to a line. It extends `places`, so that line n came from `places[n - 1]`.
+def serialised(root: ElementTree.Element, locations: list[str]) -> str:
+    """Writes the tree with one element to a line, and extends `locations` so that line n is `locations[n - 1]`.
 
-    Lines count on from the trees written before, because MuJoCo's errors give a line but no file.
+    Line numbers continue from the trees written before, because MuJoCo's errors give a line but no file.
     """
-    before = "\n" * len(places)
+    before = "\n" * len(locations)
     for element in root.iter():
-        places.append(place(element))
+        locations.append(location(element))
         if element.tag == "text" and (element.text or "").strip():  # MJCF's only element with content
             element.set("data", element.text or "")
         element.text = "\n" if len(element) else None
