@@ -4,6 +4,7 @@ import itertools
 import re
 import struct
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -109,6 +110,7 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "loose comments": lambda text: b"\n<!-- \xa9 ---- -->\n" + declared("UTF-8", text).encode(),
+    "banner comments": lambda text: text.replace("\n", "\n<!----- part ----->", 2).encode(),
     "tight attributes": lambda text: text.replace('" ', '"').encode(),
 }
 
@@ -222,6 +224,11 @@ BROKEN = {
     "Load the file that includes it": "<mujocoinclude/>",
     "line 4 of 'm.xml': mismatched tag": mjcf().replace("</body>", "").replace("\n", "\r"),
     "ends too early": mjcf().removesuffix("</mujoco>"),
+    "line 3 of 'm.xml': unclosed token.*complete copy": mjcf().partition("mass")[0],
+    "line 5 of 'm.xml' uses an entity from another file": '<!DOCTYPE mujoco [<!ENTITY part SYSTEM "part.xml">]>'
+    + mjcf(rest="&part;"),
+    "line 6 of 'm.xml' uses an entity from another file": '<!DOCTYPE mujoco SYSTEM "m.dtd">\n' + mjcf(rest="&part;"),
+    "starts with <COLLADA>": "<COLLADA><never></closed>",
     "line 3 of 'm.xml' is not utf-8": mjcf("Fuß").encode("latin-1"),
     "cannot be read as klingon": declared("klingon", mjcf()),
     "colour.*line 4 of 'part.xml'": mjcf(rest='<include file="part.xml"/>'),
@@ -249,6 +256,31 @@ def test_broken_file_is_named_with_the_cause(write, words):
     write("m.xml", BROKEN[words])
     with pytest.raises(ValueError, match=f"^cannot load 'm.xml': .*{words}"):
         read_model("m.xml")
+
+
+STARTS = {
+    "zeros": b"",
+    "random bytes": np.random.default_rng(0).bytes(2**16),
+    "one long line": b"word " * 2**14,
+    "another root": b"<COLLADA>" + b"<node/>" * 2**14,
+}
+
+
+@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize("name", ["huge.xml", "includes.xml", "attaches.xml"])
+def test_huge_file_is_refused_without_being_read_whole(write, name, start):
+    size = 200 * 10**6
+    with write("huge.xml", STARTS[start]).open("r+b") as stream:
+        stream.truncate(size)  # the rest is sparse
+    write("includes.xml", mjcf(rest='<include file="huge.xml"/>'))
+    write("attaches.xml", mjcf(rest='<asset><model file="huge.xml"/></asset>'))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="'huge.xml' is larger than 64 MiB.*right file"):
+            read_model(name)
+        assert tracemalloc.get_traced_memory()[1] < size / 2
+    finally:
+        tracemalloc.stop()
 
 
 def test_folder_is_refused():

@@ -55,7 +55,7 @@ def _expand_includes(root: Element, folder: Path) -> None:
         file = locate(include, include.get("file", ""), [folder, source(include).parent])
         if file.resolve() in chain:
             raise ValueError(f"{file.name!r} includes itself, through {location(include)}")
-        part, index = parse(file), list(parent).index(include)
+        part, index = parse(file, included=True), list(parent).index(include)
         parent[index : index + 1] = list(part)
         pending += [
             (parent if holder is part else holder, nested, (*chain, file.resolve()))
@@ -159,14 +159,7 @@ class _Preprocessor:
         return serialised(root, self.locations)
 
     def text(self, root: Element, chain: tuple[Path, ...] = ()) -> str:
-        if root.tag == "robot":
-            return self.urdf(root)
-        if root.tag == "mujoco":
-            return self.mjcf(root, chain)
-        remedy = " Load the file that includes it." if root.tag == "mujocoinclude" else ""
-        raise ValueError(
-            f"{source(root).name!r} starts with <{root.tag}>, not with <mujoco> for MJCF or <robot> for URDF.{remedy}"
-        )
+        return self.urdf(root) if root.tag == "robot" else self.mjcf(root, chain)
 
     def reworded(self, message: str) -> str:
         """Puts a message of MuJoCo's on one line, and makes it refer to the user's files and lines."""

@@ -3,10 +3,11 @@
 import json
 import re
 from pathlib import Path
-from typing import cast
+from typing import NoReturn, cast
 from xml.etree import ElementTree
 from xml.parsers import expat
 
+_SIZE_LIMIT = 64 * 2**20  # bytes in one XML file, whose tree takes many times as much memory
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["'](?!utf-?(?:16|32))([\w.-]+)""", re.IGNORECASE)
 
 
@@ -28,13 +29,21 @@ def source(element: ElementTree.Element) -> Path:
 
 
 def _text(file: Path) -> str:
-    data = file.read_bytes()
+    with file.open("rb") as stream:
+        data = stream.read(_SIZE_LIMIT + 1)
+    if len(data) > _SIZE_LIMIT:
+        raise ValueError(
+            f"{file.name!r} is larger than {_SIZE_LIMIT // 2**20} MiB, the limit for an MJCF or URDF file. Check that "
+            "it is the right file, or move its inline meshes into STL or OBJ files."
+        )
     # A declaration that reads as ASCII is not in UTF-16, whatever it says. JSON marks the wide encodings as XML does.
     encoding = declared[1].decode() if (declared := _DECLARED.match(data)) else json.detect_encoding(data)
     try:
         text = data.decode(encoding, "surrogateescape")  # a stray byte does no harm in a comment
     except (LookupError, UnicodeError):
         raise ValueError(f"{file.name!r} cannot be read as {encoding} text. Save it as UTF-8.") from None
+    if text.lstrip()[:1] not in ("<", ""):
+        raise ValueError(f"{file.name!r} is not XML text, so it is neither MJCF nor URDF")
     # MuJoCo and ROS accept what strict XML does not, so models are full of it: dashes within a comment, something
     # before the declaration, a bare ampersand, no space between attributes.
     text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a\0")
@@ -42,8 +51,6 @@ def _text(file: Path) -> str:
     text = re.sub(r'(="[^"<]*")(?=[\w:]+=)', r"\1 ", re.sub(r"&(?!#?\w+;)", "&amp;", text))
     if not text.strip():
         raise ValueError(f"{file.name!r} is empty")
-    if not text.lstrip().startswith("<"):
-        raise ValueError(f"{file.name!r} is not XML text, so it is neither MJCF nor URDF")
     if stray := re.search("[\udc80-\udcff]", text):
         line = text.count("\n", 0, stray.start()) + 1
         raise ValueError(
@@ -52,20 +59,43 @@ def _text(file: Path) -> str:
     return text
 
 
-def parse(file: Path) -> ElementTree.Element:
-    # Without namespaces, because URDF files use prefixes that they never declare.
+def _check_root(file: Path, tag: str) -> None:
+    if tag not in ("mujoco", "robot"):
+        remedy = " Load the file that includes it." if tag == "mujocoinclude" else ""
+        raise ValueError(f"{file.name!r} starts with <{tag}>, not with <mujoco> for MJCF or <robot> for URDF.{remedy}")
+
+
+def parse(file: Path, included: bool = False) -> ElementTree.Element:
+    """Reads a model file into a tree. Only an included file may have a root other than <mujoco> or <robot>."""
+    # Namespaces are off, because URDF files use prefixes that they never declare.
     parser, builder = expat.ParserCreate(), ElementTree.TreeBuilder(element_factory=SourceElement)
 
     def start(tag: str, attributes: dict[str, str]) -> None:
         element = cast(SourceElement, builder.start(tag, attributes))
         element.file, element.line = file, parser.CurrentLineNumber
 
-    parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = start, builder.end, builder.data
+    def start_root(tag: str, attributes: dict[str, str]) -> None:
+        _check_root(file, tag)  # before a large file of another format is built into a tree
+        parser.StartElementHandler = start
+        start(tag, attributes)
+
+    def refuse_entity(*_: object) -> NoReturn:
+        raise ValueError(
+            f"line {parser.CurrentLineNumber} of {file.name!r} uses an entity from another file, which is never read. "
+            "Write its text in place, or use <include> in MJCF."
+        )
+
+    parser.StartElementHandler = start if included else start_root
+    parser.EndElementHandler, parser.CharacterDataHandler = builder.end, builder.data
+    # Expat opens no other file, and would leave these entities out without an error.
+    parser.ExternalEntityRefHandler = parser.SkippedEntityHandler = refuse_entity
     try:
         parser.Parse(_text(file), True)
     except expat.ExpatError as error:
         cause = expat.ErrorString(error.code).replace("no element found", "the file ends too early")
-        raise ValueError(f"broken XML in line {error.lineno} of {file.name!r}: {cause}") from None
+        raise ValueError(
+            f"broken XML in line {error.lineno} of {file.name!r}: {cause}. Correct that line, or get a complete copy."
+        ) from None
     return builder.close()
 
 
