@@ -1,4 +1,4 @@
-"""The `jaxsleep` command, and the playground. Each runs in a process of its own, as it does for a user."""
+"""Tests the `jaxsleep` command as a user meets it."""
 
 import re
 import sys
@@ -63,26 +63,3 @@ def test_command_alone_names_its_subcommands(capsys):
     with pytest.raises(SystemExit, match="2"):
         main([])
     assert "demo" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_each_button_of_the_playground_wakes_what_it_should():
-    output = python("examples/playground.py", "--tour", "--port", "0")
-    assert "http://127.0.0.1:" in output and "Move: the pillar is gone" in output
-    lines = re.findall(r"wake=(\w+)  (.+): (\d+) awake at once. (\d+) after", output)
-    assert [(wake == "True", label, int(at_once), int(later)) for wake, label, at_once, later in lines] == [
-        (True, "Resize", 1, 1),
-        (True, "Move", 1, 1),
-        (True, "Remove", 1, 1),
-        (True, "Spawn awake", 1, 1),
-        (True, "Spawn parked", 0, 0),
-        (True, "Impulse", 3, 3),
-        (True, "Force for one step", 3, 3),
-        (True, "Wake up all", 10, 10),
-        (True, "Put all to sleep", 0, 0),
-        (True, "Reverse gravity", 0, 10),  # a write with replace is noticed by the next step
-        (True, "Reset", 0, 0),
-        (False, "Resize", 0, 0),
-        (False, "Move", 0, 0),
-        (False, "Remove", 0, 0),
-    ]

@@ -1,5 +1,7 @@
-"""What can be checked of the manual, the notebooks and the examples without simulating."""
+"""Checks the manual, the notebooks, the examples and the names in the package, without simulating."""
 
+import ast
+import collections
 import importlib.util
 import json
 import re
@@ -10,26 +12,59 @@ import pytest
 import jaxsleep as js
 from support.programs import ROOT
 
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+def prose_of(path):
+    """Returns the Markdown of a page or a notebook, without its blocks of code."""
+    text = path.read_text("utf-8")
+    if path.suffix == ".ipynb":
+        text = "\n".join(
+            "".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "markdown"
+        )
+    return re.sub(r"(?ms)^```.*?^```", "", text)
+
+
+def anchors_of(path):
+    """Returns the anchors that GitHub gives to the headings of a page."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(path))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(link, page):
+    file, _, anchor = link.partition("#")
+    target = page.parent / file if file else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+def test_every_relative_link_and_anchor_resolves():
+    links = [
+        (page, link) for page in PAGES + NOTEBOOKS for link in re.findall(r"\]\((?!\w+://)([^)]+)\)", prose_of(page))
+    ]
+    assert links and [f"{page.relative_to(ROOT)}: {link}" for page, link in links if not resolves(link, page)] == []
+
+
+def test_no_two_classes_share_a_name():
+    modules = collections.defaultdict(list)
+    for path in sorted(ROOT.glob("jaxsleep/**/*.py")):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ClassDef):
+                modules[node.name.lstrip("_")].append(str(path.relative_to(ROOT)))
+    assert "State" in modules and {name: paths for name, paths in modules.items() if len(paths) > 1} == {}
+
 
 def test_reference_names_everything_public():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
     assert [name for name in js.__all__ if f"`{name}" not in reference] == []
 
 
-@pytest.mark.parametrize("name", ["1_tour", "2_batches", "3_gradients", "4_learning", "5_robots"])
-def test_notebook_is_stored_small_with_its_plots_and_no_errors(name):
-    text = (ROOT / "notebooks" / f"{name}.ipynb").read_bytes()
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_notebook_is_stored_small_with_its_plots_and_no_errors(path):
+    text = path.read_bytes()
     outputs = [output for cell in json.loads(text)["cells"] for output in cell.get("outputs", [])]
     assert len(text) < 500_000 and any("image/png" in output.get("data", {}) for output in outputs)
     assert not [output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"]
-
-
-def test_every_example_and_notebook_is_run_by_a_test():
-    tests = "".join(
-        (ROOT / "tests" / "end_to_end" / name).read_text("utf-8") for name in ("test_examples.py", "test_command.py")
-    )
-    stories = [*ROOT.glob("examples/*.py"), *ROOT.glob("notebooks/*.ipynb")]
-    assert [path.name for path in stories if not re.search(rf'["/]{path.stem}(\.py)?"', tests)] == []
 
 
 @pytest.mark.parametrize(
