@@ -56,7 +56,8 @@ def laundry():
     soft(js.Cloth.sheet(0.5, at := spot(1), 12), pinned=[0, 11, 132, 143], name="net")
     body(js.Box((0.05,) * 3), at + (0.02, 0.01, 0.3), name="cube")
     soft(js.Cloth.sheet(0.5, at := spot(1), 4), pinned=[0, 3, 12, 15], name="sieve")
-    body(js.Sphere(0.01), at + (0.1, -0.13, 0.5), mass=0.03, angular_damping=5, name="bead")
+    # Rolling friction holds the bead on slopes of up to 1 in 20. With damping alone it creeps down any slope.
+    body(js.Sphere(0.01), at + (0.1, -0.13, 0.5), mass=0.03, angular_damping=5, rolling_friction=5e-4, name="bead")
     for name, shape in SHAPES.items():
         body(shape, at := spot(0.1), kind="static", name=name)
         soft(js.Cloth.sheet(0.35, at + (0.01, 0.005, 0.15), 6), name=f"on {name}")
@@ -88,10 +89,9 @@ def after(seconds):
     return state
 
 
-@functools.cache
 def settled():
-    """The bead rolls along a crease for twenty seconds or more, long after all else sleeps."""
-    return next((after(seconds) for seconds in range(15, 60) if not awake(after(seconds))), None) or after(60)
+    """Returns the state at 15 s, nearly twice as long as the last islands, the swing and the net, take to sleep."""
+    return after(15)
 
 
 def slot(name):
