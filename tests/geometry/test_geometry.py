@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
-from scipy.optimize import lsq_linear
 from scipy.spatial.transform import Rotation
 
 from jaxsleep._geometry.bvh import Beam
@@ -20,6 +19,7 @@ from jaxsleep._geometry.manifolds.types import Placement
 from jaxsleep._geometry.support import ShapePair, Solid
 from jaxsleep._runtime.codegen.program import ScalarProgram
 from jaxsleep._runtime.math import Vec
+from support.reference_geometry import distance
 from support.shape_scenes import CONVEX, extent
 
 pytestmark = pytest.mark.xdist_group("geometry")
@@ -49,18 +49,6 @@ def manifold(pairing, first, second, rotation, center):
     points = points.reshape(-1, 3)[valid > 0]
     moved = (points - center) @ rotation if flipped else points @ rotation.T + center
     return -rotation @ normal if flipped else normal, moved @ normal - offset - radius
-
-
-def core(kind, size):
-    """Half extents and radius."""
-    return (size, 0) if kind == "box" else (np.array([1e-9, 1e-9, size[1] + 1e-9]), size[0])
-
-
-def distance(kinds, sizes, rotation, center):
-    (a, radius_a), (b, radius_b) = map(core, kinds, sizes)
-    limits = np.r_[a, b]
-    closest = lsq_linear(np.hstack([np.eye(3), -rotation]), center, (-limits, limits), method="bvls", tol=1e-14)
-    return np.linalg.norm(closest.fun) - radius_a - radius_b, -closest.fun / np.linalg.norm(closest.fun)
 
 
 @pytest.mark.parametrize(

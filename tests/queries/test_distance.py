@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
-from test_geometry import core, distance
 
 import jaxsleep as js
+from support.reference_geometry import core, distance
 from support.worlds import CUBE, World, awake, one_cube, replaced, run, stack, turn
 
 CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))

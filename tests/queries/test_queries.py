@@ -13,6 +13,7 @@ from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
 
 import jaxsleep as js
+from support.reference_geometry import drop
 from support.shape_scenes import (
     BOWL,
     BOWL_TRIANGLES,
@@ -260,11 +261,14 @@ def nudged(state, x):
     return state.replace(bodies=bodies, colliders=state.colliders.replace(size=size))
 
 
+START, TILT = np.array([0.02, 0.01, 0.5]), turn("xy", (25, 35))  # of the ray and the swept shape
+
+
 def measured(x, state, other):
-    state, start = nudged(state, x), jnp.array([0.02, 0.01, 0.5]) + x[8:]
+    state, start = nudged(state, x), START + x[8:]
     ray, swept = (
         js.cast_ray(state, start, DOWN),
-        js.cast_shape(state, other, start, DOWN, orientation=turn("xy", (25, 35)), exclude=1),
+        js.cast_shape(state, other, start, DOWN, orientation=TILT, exclude=1),
     )
     return jnp.concatenate(
         [jnp.stack([ray.distance, swept.distance, js.distance(state, 0, 1)]), ray.normal, swept.normal]
@@ -274,6 +278,31 @@ def measured(x, state, other):
 with_jacobian = jax.jit(lambda *arguments: (measured(*arguments), jax.jacrev(measured)(*arguments)))
 
 
+def exact_casts(x, shape, position, orientation, swept):
+    """Returns the distance and normal of a cast in `measured` for each row of `x`, in float64. A ray sweeps None."""
+    matrices = Rotation.from_quat(orientation + x[:, 3:7], scalar_first=True).as_matrix()
+    tilt, offsets = Rotation.from_quat(TILT, scalar_first=True).as_matrix(), START + x[:, 8:] - position - x[:, :3]
+
+    def onto(reach, rows=slice(None)):
+        def gap(n):
+            own = 0 if swept is None else extent(swept, -n @ tilt)
+            return (n * offsets[rows]).sum(-1) - reach((n[..., None] * matrices[rows]).sum(-2)) - own
+
+        return np.column_stack(drop(gap, len(offsets[rows])))
+
+    if shape is not BOWL:
+        return onto(lambda n: extent(shape, n) * (1 if shape in POINTS else 1 + x[:, 7]))
+    triangles = BOWL_TRIANGLES[0][BOWL_TRIANGLES[1]]
+    near = triangles[np.linalg.norm((triangles.mean(1) @ matrices[0].T - offsets[0])[:, :2], axis=1).argsort()[:24]]
+    first = near[onto(lambda n: (n[..., None, :] * near).sum(-1).max(-1), [0] * len(near))[:, 0].argmin()]
+    return onto(lambda n: (n @ first.T).max(-1))
+
+
+def exact_jacobian(*arguments, step=1e-4):
+    above, below = np.split(exact_casts(step * np.r_[np.eye(11), -np.eye(11)], *arguments), 2)
+    return ((above - below) / (2 * step)).T
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
@@ -281,20 +310,16 @@ with_jacobian = jax.jit(lambda *arguments: (measured(*arguments), jax.jacrev(mea
 )
 def test_gradients_in_poses_and_sizes_agree_with_differences(names):
     (a, b), yard = ((CONVEX | {"bowl": BOWL})[name] for name in names), Yard(None)
-    yard.add(
-        a,
-        (-0.3, -0.2, -0.2) if a is BOWL else (0, 0, 0),
-        orientation=turn("xy", (50, 20) if a is not BOWL else (5, 2)),
-        kind="static",
-    )
+    pose = ((-0.3, -0.2, -0.2), turn("xy", (5, 2))) if a is BOWL else ((0, 0, 0), turn("xy", (50, 20)))
+    yard.add(a, pose[0], orientation=pose[1], kind="static")
     yard.add(b, (0.3, 0.25, 0.4), orientation=turn("zx", (10, 65)))
     other = next(i for i, shape in enumerate(SHAPES) if type(shape) is type(b))
     state, x = yard.build(), np.zeros(11, "float32")
     found = np.asarray(with_jacobian(x, state, other)[1])
-    each = [differences(lambda x: np.asarray(with_jacobian(x, state, other)[0]), x, h) for h in (2e-3, 3e-3, 4e-3)]
-    assert found[:3] == approx(each[0][:3], abs=0.01)
-    # A normal is good to a few milliradians, so any one of its differences may be off by rounding.
-    assert found[3:] == approx(np.median(each, 0)[3:], abs=0.5, rel=0.1)
+    assert found[:3] == approx(differences(lambda x: np.asarray(with_jacobian(x, state, other)[0][:3]), x), abs=0.01)
+    # Differences of normals from GJK in float32 are mostly rounding, so these come from a reference.
+    for rows, swept in ([0, 3, 4, 5], None), ([1, 6, 7, 8], SHAPES[other]):
+        assert found[rows] == approx(exact_jacobian(a, *pose, swept), rel=0.02, abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,8 @@
 """Replays and figures. A replay is judged by the file that it saves: unpacked here, and played in Chromium."""
 
-import base64
 import dataclasses
 import html.parser
 import io
-import json
-import re
 import shutil
 import socket
 import sys
@@ -14,11 +11,9 @@ import threading
 import jax
 import matplotlib
 import matplotlib.pyplot as plt
-import msgspec
 import numpy as np
 import pytest
 import viser
-import zstandard
 from pytest import approx
 from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
@@ -27,20 +22,12 @@ import jaxsleep as js
 from jaxsleep._pipeline.frames import default_frame
 from jaxsleep._viewer.keyframes import rewrites
 from jaxsleep._viewer.meshes import MESHES
+from support.replays import Player, frames_of, stacked
 from support.worlds import BALL, CRATE, PILLAR, STRUCK, World, crates, one_cube, slope, towers, turn
 
 matplotlib.use("agg")
 
 MARKUP = "</script><img src=x onerror=\"window.ran=1\"> **bold** 'a' &amp; $\\no$ a/b"
-
-
-def stacked(trees):
-    return jax.tree.map(lambda *x: np.stack(x), *trees)
-
-
-def frames_of(states):
-    """What `rollout` records, with no compilation of its own."""
-    return stacked(map(default_frame, states))
 
 
 def record(state, count, every):
@@ -67,42 +54,6 @@ def saved(tmp_path):
         return (tmp_path / "replay.html").read_bytes().decode()
 
     return page
-
-
-class Player:
-    """Unpacks a saved replay, and applies its messages as viser's player does."""
-
-    def __init__(self, page):
-        packed = base64.b64decode(re.search('__VISER_EMBED_DATA__="([^"]*)"', page)[1])
-        data = io.BytesIO(zstandard.decompress(packed[8:]))
-        recording = msgspec.msgpack.decode(data.read(int.from_bytes(data.read(8), "little")))
-        self.messages, self.duration, self.buffers = recording["messages"], recording["durationSeconds"], []
-        for length in recording["binaryBufferLengths"]:
-            data.read(-data.tell() % 8)
-            self.buffers.append(data.read(length))
-        self.captions = json.loads(re.search(r"const counts = (.*);", page)[1])
-
-    def nodes(self, kind, time=0):
-        nodes = {}
-        for message in (message for at, message in self.messages if at <= time + 1e-4 and "name" in message):
-            new = {"made_by": message["type"], "visible": True, "position": (0, 0, 0), "wxyz": (1, 0, 0, 0)}
-            nodes.setdefault(message["name"], new).update(message.get("props") or message.get("updates") or message)
-        return {name: node for name, node in nodes.items() if node["made_by"] == kind and node["visible"]}
-
-    def instances(self, time=0, mesh=""):
-        """A row for each that is drawn: position, scale, orientation and colour."""
-        rows = [np.zeros((0, 13))]
-        for name, node in self.nodes("BatchedMeshesMessage", time).items():
-            stored = [node[f"batched_{field}"] for field in ("positions", "scales", "wxyzs", "colors")]
-            columns = [np.frombuffer(self.buffers[x["__binary_index"]], x["dtype"]) for x in stored]
-            if mesh in name:
-                rows.append(np.hstack([column.reshape(len(columns[0]) // 3, -1) for column in columns]))
-        rows = np.concatenate(rows)
-        return rows[rows[:, 3] > 0]
-
-    def colors(self, time=0, mesh=""):
-        """How many instances have each colour, fewest first."""
-        return sorted(np.unique(self.instances(time, mesh)[:, 10:], axis=0, return_counts=True)[1].tolist())
 
 
 def assert_draws_boxes(player, time, state, slots):

@@ -8,9 +8,11 @@ import pytest
 from pytest import approx
 from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
-from test_viewer import Player, frames_of, stacked
 
 import jaxsleep as js
+from jaxsleep._geometry.kinds import SHAPE_TYPES
+from jaxsleep._viewer.meshes import support_mesh
+from support.replays import Player, frames_of, stacked
 from support.shape_scenes import (
     BOWL,
     BOWL_TRIANGLES,
@@ -110,6 +112,20 @@ def test_vertices_lie_on_the_surface_at_the_world_pose_of_the_part(shape, gauge,
     assert gauge(local) == approx(1, abs=1e-3)
     assert ConvexHull(local).volume == approx(volume, rel=0.03)
     assert drawn.node["side"] == ("double" if shape is BOWL else "front")
+
+
+@pytest.mark.parametrize(
+    ("public", "volume"), [(js.Cone, 2 / 3 * np.pi), (js.Cylinder, 2 * np.pi), (js.Ellipsoid, 4 / 3 * np.pi)]
+)
+def test_mesh_of_a_support_function_is_closed_faces_outwards_and_has_the_volume_at_unit_size(public, volume):
+    """The mesh is inscribed, and facets of 15 degrees lose up to 3% of a round volume."""
+    vertices, faces, _ = support_mesh(next(shape for shape in SHAPE_TYPES if shape.public is public))
+    edges = list(zip(faces.ravel().tolist(), np.roll(faces, -1, 1).ravel().tolist(), strict=True))
+    assert len(set(edges)) == len(edges) and set(edges) == {(end, start) for start, end in edges}
+    # The origin is inside, so the tetrahedron from it to each outward face has a positive volume.
+    tetrahedra = np.linalg.det(vertices[faces].astype(float)) / 6
+    assert tetrahedra.min() > 0 and 0.97 * volume < tetrahedra.sum() < volume
+    assert np.r_[vertices.min(0), vertices.max(0)] == approx([-1, -1, -1, 1, 1, 1], abs=1e-4)
 
 
 def test_parts_come_go_and_pass_to_other_bodies():
