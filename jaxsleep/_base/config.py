@@ -1,4 +1,4 @@
-"""The settings that a user hands to `Scene`."""
+"""Defines and validates the settings that a user passes to `Scene`."""
 
 import dataclasses
 import numbers
@@ -11,7 +11,7 @@ from flax import struct
 
 
 class Sleep(struct.PyTreeNode, kw_only=True):
-    """When an island falls asleep: all its bodies have been quiet for `time` seconds, and it is at equilibrium.
+    """Sets when an island sleeps: once it is at equilibrium and all its bodies have been quiet for `time` seconds.
 
     Quiet means `speed + spin * radius < linear` (m/s) and `spin < angular` (rad/s). `angular=inf` leaves one threshold.
     """
@@ -23,7 +23,7 @@ class Sleep(struct.PyTreeNode, kw_only=True):
 
 
 def check_sleep(sleep: Sleep) -> None:
-    """Separate from the class, because JAX also builds a `Sleep` from placeholders."""
+    """Validates the sleep settings. The constructor cannot, because JAX also calls it with placeholder leaves."""
     if not isinstance(sleep, Sleep):
         raise TypeError(f"sleep must be a Sleep, such as Sleep(enabled=False), got {sleep!r}")
     for name in ("enabled", "linear", "angular", "time"):
@@ -40,10 +40,10 @@ def check_sleep(sleep: Sleep) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Hooks:
-    """Pure JAX functions that see each nearby pair with an awake body, in every step. See docs/contacts.md.
+    """Holds pure JAX functions that are called in every step on each nearby pair with an awake body.
 
-    `filter_pair(pair, user)` returns whether the two may meet. `modify_contact(contact, user)` returns the contact,
-    changed with `replace`. `user` is `state.user`, from which they must take any traced numbers.
+    `filter_pair(pair, user)` returns whether the two may collide. `modify_contact(contact, user)` returns the contact,
+    changed with `replace`. `user` is `state.user`, from which they must take any traced numbers. See docs/contacts.md.
     """
 
     filter_pair: Callable[[Any, Any], Any] | None = None
@@ -60,13 +60,14 @@ class Hooks:
 
 
 def read_hooks(hooks: Hooks | None) -> Hooks:
+    """Validates a `hooks` argument, and returns empty `Hooks` for `None`."""
     if not isinstance(hooks, Hooks | None):
         raise TypeError(f"hooks must be a Hooks, such as Hooks(filter_pair=...), got {hooks!r}")
     return hooks or Hooks()
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
-    """A static count, or an error that names it."""
+    """Returns `value` as a static integer of at least `least`, or raises an error that names the argument."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} sets a size, so it cannot be traced. Pass a Python integer, or make it static in jit.")
     if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
@@ -80,11 +81,11 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """Room to grow, in each world.
+    """Reserves room for each world to grow.
 
     `spare_bodies` are free slots for `spawn`, each with colliders for the largest compound shape that can move.
-    `spare_colliders` are further ones. `contacts` counts pairs of colliders whose bounding boxes overlap; `None` picks
-    a size that ordinary scenes never exceed. `spare_particles` are used up by tears; `None` gives one for every two
+    `spare_colliders` are further colliders. `contacts` counts pairs of colliders whose AABBs overlap; `None` picks a
+    size that ordinary scenes never exceed. `spare_particles` are used up by tears; `None` gives one for every two
     vertices that may tear.
     """
 

@@ -1,15 +1,15 @@
-"""The conditions that numeric arguments must meet."""
+"""Defines the validation rules for numeric arguments."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
 class Rule(NamedTuple):
-    """The shape of one value, and a condition on it beyond being finite."""
+    """Describes a valid value: its shape, and a condition that it must meet besides being finite."""
 
     shape: tuple[int, ...] = ()
     wants: str = "finite"  # completes "must be ..." in an error
-    holds: Callable[[Any], Any] | None = None  # takes an array with these trailing axes, and answers for each value
+    holds: Callable[[Any], Any] | None = None  # tests each value in an array whose trailing axes are `shape`
 
 
 def _positive_definite(inertia: Any) -> Any:

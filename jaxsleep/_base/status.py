@@ -1,10 +1,10 @@
-"""Status bits, and the library's exceptions."""
+"""Defines the status bits and the library's exceptions."""
 
 import enum
 
 
 class Status(enum.IntFlag):
-    """The bits of `state.status`. They stay set until the world is reset; `check` explains them."""
+    """Names the bits of `state.status`. They stay set until the world is reset, and `check` explains them."""
 
     CONTACT_OVERFLOW = 1
     BODY_OVERFLOW = 2

@@ -1,4 +1,4 @@
-"""A small table that prints as text, and displays in a notebook as HTML in which every cell stays text."""
+"""Renders small tables as plain text, or as escaped HTML for notebooks."""
 
 import html
 from collections.abc import Sequence
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class TextTable(NamedTuple):
+    """Holds a table of strings with a title and a footer. No cell is ever interpreted as markup."""
+
     title: str
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
@@ -24,7 +26,7 @@ class TextTable(NamedTuple):
         body = "".join(cells("td", row) for row in self.rows)
         table = f"<table><thead>{cells('th', self.header)}</thead><tbody>{body}</tbody></table>" if body else ""
         footer = f"<small>{html.escape(self.footer)}</small>" if self.footer else ""
-        # Notebooks would typeset what lies between two dollar signs.
+        # These classes stop MathJax from typesetting text between two dollar signs.
         return f'<div class="tex2jax_ignore mathjax_ignore"><b>{html.escape(self.title)}</b>{table}{footer}</div>'
 
 

@@ -1,1 +1,1 @@
-"""Loops whose cost follows the number of rows in use, over all worlds at once. Nothing here knows of physics."""
+"""Provides loops over all worlds at once, whose cost follows the number of rows in use. It knows no physics."""

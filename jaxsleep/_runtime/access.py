@@ -1,7 +1,7 @@
-"""The ways in which a chunk addresses a table: by row numbers, as a span of rows, or as one block.
+"""Gathers and scatters the rows of a table, addressed by row numbers, as a contiguous span or as one block.
 
-A lane that is not in use points past the end of its table. A read then gives the last row and a write is dropped,
-whereas -1 would write to the last row.
+An unused lane has the index `NOWHERE`, which is past the end of any table. A gather then clamps it to the last row and
+a scatter drops it, whereas -1 would write to the last row.
 """
 
 from typing import Any, NamedTuple
@@ -18,14 +18,14 @@ _SCATTERS = {"set": lax.scatter, "add": lax.scatter_add, "min": lax.scatter_min,
 
 
 class Span(struct.PyTreeNode):
-    """Consecutive rows."""
+    """Addresses `width` consecutive rows."""
 
     start: Array
     width: int = struct.field(pytree_node=False)
 
 
 class Block(NamedTuple):
-    """One entry of a scratch table of shape (chunk, column, lane), which needs no transposing."""
+    """Addresses one entry of a scratch table of shape (chunk, column, lane), which needs no transposing."""
 
     chunk: Array
 
@@ -41,20 +41,22 @@ _scratch = make_primitive("scratch", lambda rows, shape, dtype, fill: [rows.upda
 
 
 def scratch(shape: tuple[int, ...], dtype: Any, rows: Any = 0, fill: int = 0) -> Array:
-    """A table in which so many of the first rows, and the last, hold `fill`. The others may hold anything."""
+    """Allocates a table whose first `rows` rows and last row hold `fill`. The other rows are uninitialised."""
     return _scratch.bind(integer(rows), shape=shape, dtype=np.dtype(dtype), fill=fill)[0]
 
 
 def integer(size: Any) -> Any:
-    """A size, which is symbolic in a native program, as a 32-bit number."""
+    """Converts a size, which is symbolic in a native program, to an int32 value."""
     return np.int32(size) if isinstance(size, int | np.integer) else jnp.asarray(size, "int32")
 
 
 def lane_axis(index: Index) -> int:
+    """Returns the axis along which the lanes lie in the result of `take`."""
     return -1 if isinstance(index, Block) else 0 if isinstance(index, Span) else index.ndim - 1
 
 
 def take(table: Array, index: Index) -> Array:
+    """Gathers rows, and clamps indices that are out of range."""
     if isinstance(index, Block):
         return lax.dynamic_index_in_dim(table, index.chunk, keepdims=False, allow_negative_indices=False)
     if isinstance(index, Span):
@@ -68,6 +70,7 @@ def _window_axes(table: Array, index: Array) -> tuple[int, ...]:
 
 
 def put(table: Array, index: Index, rows: Any) -> Array:
+    """Overwrites rows. A row number that is out of range is dropped."""
     if isinstance(index, Block | Span):
         start, rows = (index.chunk, lax.expand_dims(rows, (0,))) if isinstance(index, Block) else (index.start, rows)
         return lax.dynamic_update_slice_in_dim(table, rows, start, 0, allow_negative_indices=False)
@@ -75,38 +78,40 @@ def put(table: Array, index: Index, rows: Any) -> Array:
 
 
 def add(table: Array, index: Index, rows: Any) -> Array:
+    """Adds to rows. Repeated row numbers accumulate, and those out of range are dropped."""
     if isinstance(index, Block | Span):
         return put(table, index, take(table, index) + rows)
     return combine("add", table, index, rows)
 
 
 def add_by_lane(table: Array, index: Index, rows: Any) -> Array:
-    """`add` with all sides of a lane before the next lane, so that a sum does not depend on where a chunk ends."""
+    """Adds like `add`, but in lane-major order, so that a sum does not depend on where a chunk ends."""
     if isinstance(index, Array) and index.ndim == 2:
         index, rows = index.T, rows.swapaxes(0, 1)
     return add(table, index, rows)
 
 
 def combine(operation: str, table: Array, index: Array, rows: Any) -> Array:
-    """Scatters with "set", "add", "min" or "max"."""
+    """Scatters with "set", "add", "min" or "max". The row numbers of a "set" of floats must be unique."""
     rows = jnp.broadcast_to(jnp.asarray(rows, table.dtype), index.shape + table.shape[1:])
     numbers = lax.ScatterDimensionNumbers(_window_axes(table, index), (0,), (0,))
-    # Without that promise, the derivative of an overwrite makes a table of the winners for each chunk.
+    # Without unique indices, the JVP of an overwrite builds a table of the winning updates for each chunk.
     unique = operation == "set" and jnp.issubdtype(table.dtype, jnp.floating)
     return _SCATTERS[operation](table, lax.expand_dims(index, (-1,)), rows, numbers, unique_indices=unique, mode="drop")
 
 
 def only(condition: Array | bool, index: Array) -> Array:
-    """`index` where the condition holds, and nowhere elsewhere."""
+    """Returns `index` where the condition holds, and `NOWHERE` elsewhere."""
     return lax.select(jnp.broadcast_to(condition, index.shape), index, lax.full(index.shape, NOWHERE, index.dtype))
 
 
 def used(index: Array) -> Array:
+    """Returns the mask of the lanes whose index is not `NOWHERE`."""
     return lax.ne(index, np.int32(NOWHERE))
 
 
 def or_zero(rows: Array, index: Index) -> Array:
-    """Rows that were taken at this index, with zeros for those from nowhere."""
+    """Zeroes the unused lanes of rows that were gathered at `index`."""
     if not isinstance(index, Array):
         return rows
     return jnp.where(lax.expand_dims(used(index), range(index.ndim, rows.ndim)), rows, jnp.zeros((), rows.dtype))

@@ -1,4 +1,4 @@
-"""A kernel: a function of one row, with the names of the tables that it reads and changes."""
+"""Defines kernels: functions of one row that declare which tables they read and change."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ Names = tuple[tuple[str, str], ...]
 
 
 class Kernel(NamedTuple):
-    """A function from groups of scalars and `Vec`s to new values, as `{group: {name: value}}`. Made by `kernel`."""
+    """Maps groups of scalars and `Vec`s to new values, as `{group: {name: value}}`. The `kernel` decorator makes it."""
 
     function: Callable[..., Groups]
     reads: Names = ()
@@ -25,11 +25,11 @@ class Kernel(NamedTuple):
     alias: tuple[str, str] = ("", "")
 
     def given(self, *options: Any) -> "Kernel":
-        """The kernel with its leading, static arguments."""
+        """Binds the kernel's leading arguments, which are static."""
         return self._replace(options=options)
 
     def renamed(self, own: str, outer: str) -> "Kernel":
-        """The kernel, for tables in which one of its groups has another name."""
+        """Adapts the kernel to a caller that knows its group `own` by the name `outer`."""
         lists = (tuple((outer if key == own else key, name) for key, name in names) for names in self[1:4])
         return Kernel(self.function, *lists, *self[4:-1], (own, outer))  # type: ignore[call-arg, arg-type]
 
@@ -51,9 +51,9 @@ def kernel(
 ) -> Callable[[Callable[..., Groups]], Kernel]:
     """Declares which tables of each group a kernel reads, overwrites and adds to.
 
-    An `elementwise` kernel treats all entries of its tables alike, so each entry is a lane and nothing is transposed.
-    A `whole` one is ordinary array code, for lanes that hold matrices. It gets each chunk as it was gathered, with
-    zeros in the rows that are nowhere. If it `loops`, its last option is `reverse`, for `repeat`.
+    An `elementwise` kernel treats all entries of its tables alike, so each entry is a lane and nothing is transposed. A
+    `whole` kernel is ordinary array code, for lanes that hold matrices. It gets each chunk as it was gathered, with
+    zeros in unused lanes. If it `loops`, its last static argument is the `reverse` flag that `repeat` needs.
     """
 
     def names(groups: dict[str, str] | None) -> Names:
@@ -63,13 +63,16 @@ def kernel(
 
 
 def is_float(x: Any) -> bool:
+    """Returns whether an array, or the first leaf of a pytree, has a floating-point dtype."""
     return jnp.issubdtype(jax.tree.leaves(x)[0].dtype, jnp.floating)
 
 
 def floats(groups: Groups) -> Groups:
+    """Keeps the floating-point arrays, and drops the groups that have none."""
     kept = {key: {name: x for name, x in group.items() if is_float(x)} for key, group in groups.items()}
     return {key: group for key, group in kept.items() if group}
 
 
 def merged(groups: Groups, changes: Groups) -> Groups:
+    """Returns `groups` with the arrays in `changes` replaced or added."""
     return groups | {key: groups.get(key, {}) | group for key, group in changes.items()}

@@ -1,4 +1,4 @@
-"""Runs a function that is written for one row on many rows at once. It is traced once, on scalars."""
+"""Vectorises a function of one row over many lanes. The function is traced once, on scalars."""
 
 import functools
 from collections.abc import Callable
@@ -13,14 +13,14 @@ from jax.custom_derivatives import SymbolicZero
 from jaxsleep._runtime.codegen.program import ScalarProgram
 from jaxsleep._runtime.kernel import Groups, Kernel, floats, is_float, merged
 from jaxsleep._runtime.math import Vec, nest, wide_floats
-from jaxsleep._runtime.primitives.calls import KernelCall, Slot, in_a_row
+from jaxsleep._runtime.primitives.calls import ArrayBinding, KernelCall, numbered
 
 T = TypeVar("T")
 Layout = dict[str, int]  # the lane axis of each group; 0 for a group that is not listed
 
 
 def _trace(function: Callable[[list[Any]], Any], dtypes: Any) -> tuple[ScalarProgram, Any]:
-    """A program, and the function's result with the place of each of its outputs."""
+    """Traces a function to a program. Also returns its result pytree, with each leaf replaced by its output number."""
     structures = []
 
     def flat(scalars: list[Any]) -> list[Any]:
@@ -37,12 +37,17 @@ def _function_call(
     function: Any, options: tuple[Any, ...], structure: Any, dtypes: Any, x64: bool
 ) -> tuple[KernelCall, Any]:
     program, places = _trace(lambda scalars: function(*options, *jax.tree.unflatten(structure, scalars)), dtypes)
-    results = in_a_row(Slot(0, program.dtypes[number]) for number in program.outputs)
-    return KernelCall(program, in_a_row(Slot(0, dtype) for dtype in dtypes), results), jax.tree.structure(places)
+    results = numbered(ArrayBinding(0, program.dtypes[number]) for number in program.outputs)
+    return KernelCall(program, numbered(ArrayBinding(0, dtype) for dtype in dtypes), results), jax.tree.structure(
+        places
+    )
 
 
 def fused(function: Callable[..., T], *arguments: Any, options: tuple[Any, ...] = ()) -> T:
-    """`function(*options, *arguments)` as one loop, for pytrees of arrays that broadcast. The options are static."""
+    """Evaluates `function(*options, *arguments)` elementwise, as one fused loop.
+
+    The arguments are pytrees of arrays that broadcast against each other. The options are static.
+    """
     leaves, structure = jax.tree.flatten(arguments)
     arrays = [x if isinstance(x, Array) else jnp.asarray(x) for x in leaves]
     call, results = _function_call(function, options, structure, tuple(x.dtype for x in arrays), wide_floats())
@@ -71,7 +76,10 @@ _attached.defjvp(_attached_jvp, symbolic_zeros=True)
 
 
 def with_derivative(function: Callable[..., T], options: tuple[Any, ...], values: T, *arguments: Any) -> T:
-    """Float `values`, with the derivative of `function(*options, *arguments)`, which a plain run never traces."""
+    """Returns the float `values`, with the JVP of `function(*options, *arguments)` attached as a custom rule.
+
+    The function is traced only under differentiation.
+    """
     (arrays, structure), (flat, like) = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments)), jax.tree.flatten(values)
 
     def exact(arrays: list[Array]) -> list[Array]:
@@ -96,8 +104,8 @@ def _kernel_program(kernel: Kernel, structure: Any, columns: Any, dtypes: Any, x
 
 
 def _apply_to_columns(kernel: Kernel, layout: Layout, groups: Groups) -> Groups:
-    def slot(key: str, dtype: Any, columns: tuple[int, ...]) -> Slot:
-        return Slot(0, dtype, columns, layout.get(key, 0) % (len(columns) + 1))
+    def binding(key: str, dtype: Any, columns: tuple[int, ...]) -> ArrayBinding:
+        return ArrayBinding(0, dtype, columns, layout.get(key, 0) % (len(columns) + 1))
 
     arrays, structure = jax.tree.flatten(groups)
     keys = [key for key in sorted(groups) for _ in groups[key]]
@@ -106,8 +114,10 @@ def _apply_to_columns(kernel: Kernel, layout: Layout, groups: Groups) -> Groups:
     dtypes = tuple(x.dtype for x in arrays)
     program, places = _kernel_program(kernel, structure, columns, dtypes, wide_floats())
     named = [(key, name, value) for key, group in sorted(places.items()) for name, value in sorted(group.items())]
-    results = (slot(key, program.dtypes[program.outputs[jax.tree.leaves(x)[0]]], _shape_of(x)) for key, _, x in named)
-    call = KernelCall(program, in_a_row(map(slot, keys, dtypes, columns)), in_a_row(results))
+    results = (
+        binding(key, program.dtypes[program.outputs[jax.tree.leaves(x)[0]]], _shape_of(x)) for key, _, x in named
+    )
+    call = KernelCall(program, numbered(map(binding, keys, dtypes, columns)), numbered(results))
     new: Groups = {key: {} for key in places}
     for (key, name, _), x in zip(named, call((arrays[0].shape[axes[0]],), arrays), strict=True):
         new[key][name] = x
@@ -120,6 +130,7 @@ def _run_whole(kernel: Kernel, groups: Groups, reverse: bool) -> Groups:
 
 
 def apply(kernel: Kernel, layout: Layout, groups: Groups, reverse: bool = False) -> Groups:
+    """Runs a kernel on every lane of gathered rows. `reverse` says that the call is inside a VJP."""
     if kernel.whole:
         return _run_whole(kernel, groups, reverse and kernel.loops)
     if not kernel.elementwise:
@@ -129,5 +140,6 @@ def apply(kernel: Kernel, layout: Layout, groups: Groups, reverse: bool = False)
 
 
 def pull_back(kernel: Kernel, layout: Layout, groups: Groups, cotangents: Groups) -> Groups:
+    """Computes the VJP of `apply` with respect to the float inputs."""
     _, pull = jax.vjp(lambda moved: floats(apply(kernel, layout, merged(groups, moved), True)), floats(groups))
     return pull(cotangents)[0]

@@ -1,4 +1,4 @@
-"""Lists of rows whose length is known only at run time, and the loops that walk them chunk by chunk."""
+"""Provides lists of row numbers with a dynamic length, and the loops that walk them chunk by chunk."""
 
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -13,16 +13,16 @@ from jaxsleep._runtime.primitives.make import make_primitive
 
 T = TypeVar("T")
 
-WORD = 16  # lanes whose flags are counted at once; every chunk is a multiple of it
+WORD = 16  # lanes whose flags are packed into one word; every chunk width is a multiple of it
 
 _independent = make_primitive("independent", lambda k, count, grain: [k], lambda k, count, grain: [k])
 
 
 def count_up(count: Any, body: Callable[[Array, T], T], carry: T, grain: int = 0) -> T:
-    """`lax.fori_loop` with a 32-bit counter.
+    """Runs the equivalent of `lax.fori_loop(0, count, body, carry)` with an int32 counter.
 
-    A `grain` promises that no trip reads or changes a row of the carry that another changes. Native code then shares
-    the trips among its threads, so many at a time.
+    A nonzero `grain` promises that no iteration reads or writes a row of the carry that another writes. Native code
+    then runs the loop in parallel, with `grain` iterations per task.
     """
     count = integer(count)
 
@@ -34,11 +34,12 @@ def count_up(count: Any, body: Callable[[Array, T], T], carry: T, grain: int = 0
 
 
 def count_chunks(single: bool, chunks: Array, body: Callable[[Array, T], T], carry: T, grain: int = 0) -> T:
-    """`count_up` for the chunks of a list that may be `single`."""
+    """Loops over the chunks of a list with `count_up`, or runs chunk 0 without a loop if the list is `single`."""
     return body(jnp.int32(0), carry) if single else count_up(chunks, body, carry, grain)
 
 
 def when(condition: Array, body: Callable[[T], T], carry: T) -> T:
+    """Applies `body` to the carry if the condition holds."""
     return lax.cond(condition, body, lambda carry: carry, carry)
 
 
@@ -51,7 +52,10 @@ def arange(size: int) -> Array:
 
 
 def ranks(flags: Array) -> tuple[Array, Array]:
-    """How many flags are set before each one along the last axis, and in all. Faster than a `cumsum` of them."""
+    """Returns the exclusive prefix sum of the flags along the last axis, and their total.
+
+    It packs the flags into words and counts their bits, which is faster than a `cumsum` of the flags.
+    """
     size, batch = flags.shape[-1], flags.shape[:-1]
     flags = jnp.pad(flags, [*[(0, 0)] * len(batch), (0, -size % WORD)]).reshape(*batch, -1, WORD)
     bit = jnp.left_shift(1, lax.broadcasted_iota(jnp.int32, flags.shape, flags.ndim - 1))
@@ -63,7 +67,7 @@ def ranks(flags: Array) -> tuple[Array, Array]:
 
 
 def ranks_in_runs(keys: Array, flags: Array) -> Array:
-    """How many flags are set before each one among the adjacent lanes with the same key."""
+    """Returns the segmented exclusive prefix sum of the flags. A segment is a run of lanes with the same key."""
     before, _ = ranks(flags)
     starts = keys != jnp.roll(keys, 1)
     return before - lax.cummax(jnp.where(starts, before, 0))
@@ -81,27 +85,33 @@ def _counted(counters: Array, keys: Array) -> list[Array]:
     return [counters + counts, take(counters, keys) + own]
 
 
-# Appends the values that are kept to a list, and returns it with its new length.
+# Appends the kept values to a list by stream compaction, and returns the list and its new length.
 _compact = make_primitive("compact", lambda entries, length, *_: [entries, length], _compacted)
-# Adds one to the counter of each key in turn. Returns the counters, and for each key the count that it found.
+# Increments the counter of each key in lane order. Returns the counters, and each lane's count before its increment.
 _fetch_and_add = make_primitive("fetch_and_add", lambda *avals: avals, _counted)
 
 
 class Rows(struct.PyTreeNode):
-    """Row numbers at the front of a buffer, which has a `WORD` to spare. What follows them may be anything."""
+    """Holds a list of row numbers at the front of a buffer, which has `WORD` spare entries for SIMD stores.
+
+    The entries after the first `count` are uninitialised.
+    """
 
     index: Array
     count: Array
     width: int = struct.field(pytree_node=False)
-    single: bool = struct.field(pytree_node=False, default=False)  # one chunk holds all, and is run without a loop
+    single: bool = struct.field(
+        pytree_node=False, default=False
+    )  # the list fits in one chunk, which runs without a loop
 
     @classmethod
     def empty(cls, size: int, width: int) -> Self:
+        """Makes an empty list with room for `size` rows."""
         return cls(scratch((ceil_divide(size, width) * width + WORD,), "int32"), jnp.int32(0), width)
 
     @classmethod
     def of(cls, mask: Array, width: int) -> Self:
-        """The rows at which a flat mask is true."""
+        """Lists the rows at which a flat mask is true."""
         return cls.empty(mask.size, width).append(arange(mask.size), mask)
 
     @property
@@ -110,28 +120,29 @@ class Rows(struct.PyTreeNode):
 
     @property
     def limit(self) -> int:
-        """The most chunks that the buffer can hold."""
+        """Returns the largest number of chunks that the buffer can hold."""
         return (self.index.size - WORD) // self.width
 
     def span(self, start: Any, width: int) -> Array:
-        """So many of its entries, with `NOWHERE` for those after the last."""
+        """Returns `width` entries from `start` on, with `NOWHERE` past the end of the list."""
         return only(lax.lt(arange(width), lax.sub(self.count, start)), take(self.index, Span(start, width)))
 
     def chunk(self, k: Array) -> Array:
         return self.span(lax.mul(k, np.int32(self.width)), self.width)
 
     def cleared(self) -> Self:
-        """An empty list with the same room."""
+        """Makes an empty list with the same capacity."""
         return self.empty(self.limit * self.width, self.width)
 
     def append(self, rows: Array, keep: Array) -> Self:
+        """Appends the rows at which `keep` is true, by stream compaction."""
         if not rows.size:
             return self
         index, count = _compact.bind(self.index, self.count, rows, keep)
         return self.replace(index=index, count=count)
 
     def fold(self, body: Callable[[Array, T], T], carry: T, needed: Any = True, grain: int = 0) -> T:
-        """Runs `carry = body(rows, carry)` for each chunk, or for none if it is not `needed`.
+        """Runs `carry = body(rows, carry)` for each chunk, or for none if `needed` is false.
 
         See `count_up` for the `grain`.
         """
@@ -144,7 +155,7 @@ class Rows(struct.PyTreeNode):
     def sift(
         self, body: Callable[[Array, T], tuple[T, Array]], carry: T, needed: Any = True, grain: int = 0
     ) -> tuple[T, Self]:
-        """Like `fold`, for a body that also says which of its rows to keep. Returns the list of those too."""
+        """Folds and filters in one loop. The body also returns a mask, and the rows that it keeps form a new list."""
 
         def append(rows: Array, state: tuple[T, Self]) -> tuple[T, Self]:
             carry, keep = body(rows, state[0])
@@ -166,12 +177,14 @@ class Rows(struct.PyTreeNode):
         return carry, count_up(chunks, collect, self.cleared())
 
     def filter(self, keep: Callable[[Array], Array], needed: Any = True, grain: int = 0) -> Self:
+        """Lists the rows that `keep` accepts. It maps a chunk of row numbers to a mask."""
         return self.sift(lambda rows, _: (None, keep(rows)), None, needed, grain)[1]
 
     def sort(self, key: Callable[[Array], Array], buckets: int) -> tuple[Self, Array]:
-        """A stable counting sort in which each bucket starts a new chunk. Rows with the key `NOWHERE` are left out.
+        """Sorts the rows by a stable counting sort, in which each bucket starts a new chunk.
 
-        Returns the rows, with gaps, and the chunk at which each bucket ends.
+        Rows with the key `NOWHERE` are left out. Returns the rows, with each bucket padded by `NOWHERE`, and the chunk
+        at which each bucket ends.
         """
 
         def count(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -1,7 +1,8 @@
-"""`for_each`: the one differentiable loop. Each chunk gathers rows, runs a kernel on them, and writes some back.
+"""Implements `for_each`, the differentiable loop. Each chunk gathers rows, runs a kernel and scatters the results.
 
-JAX cannot run a loop of unknown length backwards. So for reverse mode the loop keeps a tape of the rows that it read
-from tables that will still change, and then replays its chunks from last to first. The others are stored once.
+JAX has no reverse mode for a loop with a dynamic trip count. So the forward pass records on a tape the rows that it
+reads from tables that will still change, and the VJP replays the chunks from last to first. Tables that do not change
+again are saved once.
 """
 
 import functools
@@ -20,34 +21,35 @@ from jaxsleep._runtime.lists import count_chunks, count_up
 
 
 class Visit(NamedTuple):
-    """What one chunk works on."""
+    """Says what one chunk works on."""
 
     rows: dict[str, Index]  # the rows of each group of tables
     lane: dict[str, Array] | None = None  # a group of (lane,) values without derivatives
-    branch: Array | None = None  # which opening to run
+    branch: Array | None = None  # which prologue to run
 
 
 class Pass(struct.PyTreeNode):
-    """One loop over chunks. No two lanes of a chunk may overwrite the same row."""
+    """Describes one loop of a kernel over chunks. No two lanes of a chunk may overwrite the same row."""
 
     kernel: Kernel = struct.field(pytree_node=False)
-    # From (context, chunk, how often the pass has run). It must take all traced values from the context.
+    # Maps (context, chunk, number of earlier runs of the pass) to a visit. Traced values must come from the context.
     locate: Callable[[Any, Array, Array], Visit] = struct.field(pytree_node=False)
     context: Any
     chunks: Array
-    limit: int = struct.field(pytree_node=False)  # the most chunks that there can be
+    limit: int = struct.field(pytree_node=False)  # static bound on `chunks`, which sizes the tape
     # Each chunk runs one of these first. They all read the same tables, and return one more group for the kernel.
-    openings: tuple[Kernel, ...] = struct.field(pytree_node=False, default=())
+    prologues: tuple[Kernel, ...] = struct.field(pytree_node=False, default=())
     single: bool = struct.field(pytree_node=False, default=False)  # see `Rows`
     grain: int = struct.field(pytree_node=False, default=0)  # see `count_up`
     clashes: bool = struct.field(pytree_node=False, default=False)  # several lanes may add to one row
 
     def only_if(self, condition: Array) -> "Pass":
+        """Returns a pass that runs no chunks unless the condition holds."""
         return self.replace(chunks=jnp.where(condition, self.chunks, 0), single=False)
 
     @property
     def reads(self) -> Names:
-        return self.kernel.reads + (self.openings[0].reads if self.openings else ())
+        return self.kernel.reads + (self.prologues[0].reads if self.prologues else ())
 
     @property
     def changes(self) -> Names:
@@ -55,24 +57,24 @@ class Pass(struct.PyTreeNode):
 
 
 class Rounds(struct.PyTreeNode):
-    """Work that takes turns, several times."""
+    """Repeats a sequence of passes, or of nested `Rounds`, `count` times."""
 
     count: int = struct.field(pytree_node=False)
     work: tuple["Pass | Rounds", ...]
-    needed: Any = None  # whether there are any
-    # With this, `count` is only a limit. It says from the context and the changed tables whether there is another
-    # round. Such rounds cannot be inside others.
-    goes_on: Callable[[Any, Groups], Array] | None = struct.field(pytree_node=False, default=None)
+    needed: Any = None  # traced flag that skips all rounds if false; read only if nested or with `continues`
+    # This predicate of the context and the changed tables decides whether another round runs, so `count` is only a
+    # bound. Rounds that have one cannot be nested in others.
+    continues: Callable[[Any, Groups], Array] | None = struct.field(pytree_node=False, default=None)
     context: Any = None
-    later: int = struct.field(pytree_node=False, default=0)  # inside others, the count from their second round on
+    later: int = struct.field(pytree_node=False, default=0)  # if nested, the count after the first outer round
 
-    def turns(self, outer: Any) -> Any:
-        """How often its work runs in so many rounds of others."""
+    def iterations(self, outer: Any) -> Any:
+        """Returns how many rounds it runs in total during `outer` rounds of the enclosing loop."""
         return self.count + (outer - 1) * (self.later or self.count)
 
     def within(self, outer: Array) -> tuple[Array, Any]:
-        """How often its work has run before this round of others, and how often it runs in it."""
-        before = jnp.where(outer > 0, self.turns(outer), 0)
+        """Returns how many rounds it has run before round `outer` of the enclosing loop, and how many it runs in it."""
+        before = jnp.where(outer > 0, self.iterations(outer), 0)
         count = jnp.where(outer > 0, self.later, self.count) if self.later else self.count
         return before, count if self.needed is None else jnp.where(self.needed, count, 0)
 
@@ -101,7 +103,7 @@ def _gather(tables: Groups, visit: Visit) -> Groups:
     return {key: {name: take(table, visit.rows[key]) for name, table in group.items()} for key, group in tables.items()}
 
 
-def _unless_nowhere(rows: Groups, visit: Visit) -> Groups:
+def _zero_unused(rows: Groups, visit: Visit) -> Groups:
     return {key: {name: or_zero(x, visit.rows[key]) for name, x in group.items()} for key, group in rows.items()}
 
 
@@ -116,14 +118,14 @@ def _layout(visit: Visit) -> dict[str, int]:
     return {key: lane_axis(index) for key, index in visit.rows.items()}
 
 
-def _open(how: Any, step: Pass, visit: Visit, rows: Groups, *more: Groups) -> Groups:
-    branches = [functools.partial(how, kernel, _layout(visit)) for kernel in step.openings]
-    return lax.switch(visit.branch, branches, _pick(rows, step.openings[0].reads), *more)
+def _run_prologue(how: Any, step: Pass, visit: Visit, rows: Groups, *more: Groups) -> Groups:
+    branches = [functools.partial(how, kernel, _layout(visit)) for kernel in step.prologues]
+    return lax.switch(visit.branch, branches, _pick(rows, step.prologues[0].reads), *more)
 
 
 def _inputs(step: Pass, visit: Visit, rows: Groups) -> Groups:
-    rows = (_unless_nowhere(rows, visit) if step.kernel.whole else rows) | {"lane": visit.lane or {}}
-    return rows | _open(lanes.apply, step, visit, rows) if step.openings else rows
+    rows = (_zero_unused(rows, visit) if step.kernel.whole else rows) | {"lane": visit.lane or {}}
+    return rows | _run_prologue(lanes.apply, step, visit, rows) if step.prologues else rows
 
 
 def _apply(step: Pass, visit: Visit, rows: Groups) -> Groups:
@@ -133,9 +135,9 @@ def _apply(step: Pass, visit: Visit, rows: Groups) -> Groups:
 def _pull_back(step: Pass, visit: Visit, rows: Groups, cotangents: Groups) -> Groups:
     rows = _inputs(step, visit, rows)
     pulled = lanes.pull_back(step.kernel, _layout(visit), _pick(rows, step.kernel.reads), cotangents)
-    if not step.openings:
+    if not step.prologues:
         return pulled
-    more = _open(lanes.pull_back, step, visit, rows, _pick(pulled, step.openings[0].writes))
+    more = _run_prologue(lanes.pull_back, step, visit, rows, _pick(pulled, step.prologues[0].writes))
     both = [name for name in _names(more) if name in _names(pulled)]
     return merged(merged(pulled, more), jax.tree.map(lax.add, _pick(pulled, both), _pick(more, both)))
 
@@ -153,47 +155,51 @@ def _touched_by(phases: Sequence[Rounds]) -> Names:
 
 
 def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, tuple[list[Any], Any]]:
-    """The tables afterwards; and a tape of what each pass read from the `taped` ones, with the number of rounds."""
+    """Runs one top-level `Rounds`, and returns `(tables, (tapes, rounds))`.
 
-    def blank_tape(item: Pass | Rounds, turns: int) -> Any:
+    Each pass has a tape of the rows that it read from the `taped` tables. The number of rounds is `None` unless it is
+    dynamic.
+    """
+
+    def blank_tape(item: Pass | Rounds, iterations: int) -> Any:
         if isinstance(item, Rounds):
-            return [blank_tape(inner, item.turns(turns)) for inner in item.work]
+            return [blank_tape(inner, item.iterations(iterations)) for inner in item.work]
 
         def read(context: Any, tables: Groups) -> Groups:
             return _gather(tables, item.locate(context, jnp.int32(0), jnp.int32(0)))
 
         wanted = _pick(_pick(tables, taped), item.reads)
         rows = jax.eval_shape(read, item.context, wanted) if wanted else {}
-        return jax.tree.map(lambda x: scratch((turns * item.limit, *x.shape), x.dtype), rows)
+        return jax.tree.map(lambda x: scratch((iterations * item.limit, *x.shape), x.dtype), rows)
 
-    def run_chunk(step: Pass, turn: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
+    def run_chunk(step: Pass, iteration: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
         changing, tape = carry
-        visit, entry = step.locate(step.context, k, turn), Block(turn * step.limit + k)
+        visit, entry = step.locate(step.context, k, iteration), Block(iteration * step.limit + k)
         rows = _gather(_pick(merged(tables, changing), step.reads), visit)
         tape = jax.tree.map(lambda t, x: put(t, entry, x), tape, _pick(rows, _names(tape)))
         results = _apply(step, visit, rows)
         return _scatter(changing, visit, results, step.kernel.adds, add_by_lane if step.clashes else add), tape
 
     def run_round(rounds: Rounds, first: Any, i: Array, carry: tuple[Groups, list[Any]]) -> tuple[Groups, list[Any]]:
-        changing, tapes, turn = carry[0], [], first + i
+        changing, tapes, iteration = carry[0], [], first + i
         for item, tape in zip(rounds.work, carry[1], strict=True):
             if isinstance(item, Rounds):
-                before, count = item.within(turn)
+                before, count = item.within(iteration)
                 changing, tape = _repeat(count, functools.partial(run_round, item, before), (changing, tape))
             else:
                 with jax.named_scope(item.kernel.function.__name__):
-                    run = functools.partial(run_chunk, item, turn)
+                    run = functools.partial(run_chunk, item, iteration)
                     changing, tape = count_chunks(item.single, item.chunks, run, (changing, tape), item.grain)
             tapes.append(tape)
         return changing, tapes
 
     def run_another(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
-        assert phase.goes_on is not None
+        assert phase.continues is not None
         done, carry = state[1] + 1, run_round(phase, 0, *state[1:])
-        return (done < phase.count) & phase.goes_on(phase.context, carry[0]), done, carry
+        return (done < phase.count) & phase.continues(phase.context, carry[0]), done, carry
 
     start, done = (_pick(tables, _changed_by([phase])), blank_tape(phase, 1)), None
-    if phase.goes_on is None:
+    if phase.continues is None:
         changing, tapes = _repeat(phase.count, functools.partial(run_round, phase, 0), start)
     else:
         _, done, (changing, tapes) = lax.while_loop(lambda x: x[0], run_another, (phase.needed, jnp.int32(0), start))
@@ -209,41 +215,45 @@ def _forward(phases: Sequence[Rounds], tables: Groups, record: bool = False) -> 
     return (changed, (phases, tables, tapes)) if record else changed
 
 
-def _undo_phase(phase: Rounds, final: Groups, tapes: list[Any], done: Any, cotangents: Groups) -> Groups:
-    def undo_chunk(step: Pass, tape: Groups, turn: Array, i: Array, cotangents: Groups) -> Groups:
+def _reverse_phase(phase: Rounds, final: Groups, tapes: list[Any], done: Any, cotangents: Groups) -> Groups:
+    """Pulls the cotangents back through one top-level `Rounds`, by replaying its chunks in reverse order."""
+
+    def reverse_chunk(step: Pass, tape: Groups, iteration: Array, i: Array, cotangents: Groups) -> Groups:
         k, writes = step.chunks - 1 - i, step.kernel.writes
-        visit, entry = step.locate(step.context, k, turn), Block(turn * step.limit + k)
+        visit, entry = step.locate(step.context, k, iteration), Block(iteration * step.limit + k)
         rows = _gather(_without(_pick(final, step.reads), _names(tape)), visit)
         rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
-        # A write to nowhere has no cotangent, but reading it back gives that of the last row.
-        incoming = _unless_nowhere(_gather(_pick(cotangents, step.changes), visit), visit)
+        # A dropped write has no cotangent, but the clamped gather would give it that of the last row.
+        incoming = _zero_unused(_gather(_pick(cotangents, step.changes), visit), visit)
         cleared = _without(_pick(incoming, writes), step.reads)
         pulled = _pick(_pull_back(step, visit, rows, incoming), _names(cotangents))
-        # A row that was overwritten keeps only what flows through the kernel. Every other row keeps its own too.
+        # The cotangent of an overwritten row is replaced by the kernel's VJP. All other rows accumulate it.
         results = merged(jax.tree.map(jnp.zeros_like, cleared), pulled)
         return _scatter(cotangents, visit, results, _names(_without(pulled, writes)))
 
-    def undo_round(rounds: Rounds, tapes: list[Any], last: Any, i: Array, cotangents: Groups) -> Groups:
-        turn = last - i
+    def reverse_round(rounds: Rounds, tapes: list[Any], last: Any, i: Array, cotangents: Groups) -> Groups:
+        iteration = last - i
         for item, tape in reversed(list(zip(rounds.work, tapes, strict=True))):
             if isinstance(item, Rounds):
-                before, count = item.within(turn)
-                cotangents = _repeat(count, functools.partial(undo_round, item, tape, before + count - 1), cotangents)
+                before, count = item.within(iteration)
+                cotangents = _repeat(
+                    count, functools.partial(reverse_round, item, tape, before + count - 1), cotangents
+                )
             else:
-                undo = functools.partial(undo_chunk, item, tape, turn)
-                cotangents = count_chunks(item.single, item.chunks, undo, cotangents)
+                reverse = functools.partial(reverse_chunk, item, tape, iteration)
+                cotangents = count_chunks(item.single, item.chunks, reverse, cotangents)
         return cotangents
 
     count = phase.count if done is None else done
-    undo = functools.partial(undo_round, phase, tapes, count - 1)
-    return merged(cotangents, _repeat(count, undo, _pick(cotangents, _touched_by([phase]))))
+    reverse = functools.partial(reverse_round, phase, tapes, count - 1)
+    return merged(cotangents, _repeat(count, reverse, _pick(cotangents, _touched_by([phase]))))
 
 
 def _backward(saved: Any, cotangents: Groups) -> tuple[None, Groups]:
     phases, final, tapes = saved
     cotangents = merged(jax.tree.map(jnp.zeros_like, floats(final)), floats(cotangents))
     for phase, (tape, done) in reversed(list(zip(phases, tapes, strict=True))):
-        cotangents = _undo_phase(phase, final, tape, done, cotangents)
+        cotangents = _reverse_phase(phase, final, tape, done, cotangents)
     return None, merged(jax.tree.map(lambda _: None, final), cotangents)
 
 
@@ -256,9 +266,9 @@ _taped.defvjp(functools.partial(_forward, record=True), _backward)
 
 
 def for_each(work: Sequence[Pass | Rounds], tables: Groups, *, taped: bool) -> Groups:
-    """Does the work in order, and returns the tables that it changed.
+    """Runs the passes and rounds in order, and returns the tables that they changed. `taped` enables the VJP.
 
-    One call for a whole stage is cheaper to differentiate than several, each of which fills its own cotangents.
+    One call for a whole stage is cheaper to differentiate than several, each of which initialises its own cotangents.
     """
     phases = tuple(item if isinstance(item, Rounds) else Rounds(1, (item,)) for item in work)
     tables = _pick(tables, _touched_by(phases))

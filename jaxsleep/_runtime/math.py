@@ -1,7 +1,7 @@
-"""Small vectors, matrices and quaternions whose components are separate arrays.
+"""Provides small vectors, matrices and quaternions in structure-of-arrays form.
 
-One array per scalar keeps every operation elementwise, so a kernel written with these compiles to one SIMD loop.
-Every norm and division here has a finite derivative at zero: a masked lane would still poison a gradient.
+One array per scalar keeps every operation elementwise, so a kernel written with these compiles to one SIMD loop. Every
+norm and division here has a finite derivative at zero, since a NaN in a masked lane would still reach a gradient.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ UPPER = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))  # the stored entries o
 def _arithmetic(
     primitive: Callable[[Any, Any], Any], otherwise: Callable[[Any, Any], Any]
 ) -> Callable[[Any, Any], Any]:
-    """An operator that skips JAX's promotion where there is nothing to promote, and so is quicker to trace."""
+    """Makes an operator that skips JAX's type promotion for tracers of equal type, and so traces faster."""
 
     def apply(a: Any, b: Any) -> Any:
         alike = isinstance(a, jax.core.Tracer) and isinstance(b, jax.core.Tracer) and a.aval == b.aval
@@ -42,7 +42,7 @@ _multiply = _arithmetic(lax.mul, operator.mul)
 
 @jax.tree_util.register_pytree_node_class
 class Vec:
-    """A short vector. A matrix is a `Vec` of rows, and a quaternion a `Vec` of (w, x, y, z)."""
+    """Holds the components of a short vector. A matrix is a `Vec` of rows, and a quaternion a `Vec` of (w, x, y, z)."""
 
     __slots__ = ("items",)
     __array_ufunc__ = None  # makes `array * vec` defer to `__rmul__`
@@ -101,17 +101,17 @@ def vec(*items: Any) -> Vec:
 
 
 def columns(array: Any) -> Vec:
-    """The components along an array's last axis."""
+    """Splits an array along its last axis into a `Vec`."""
     return Vec(array[..., i] for i in range(array.shape[-1]))
 
 
 def unstacked(array: Any) -> Any:
-    """An array with its lanes on the first axis, as nested `Vec`s of the other axes."""
+    """Converts an array whose first axis is the lanes into nested `Vec`s over its other axes."""
     return array if array.ndim == 1 else Vec(unstacked(array[:, i]) for i in range(array.shape[1]))
 
 
 def stacked(vector: Vec, xp: Any = jnp) -> jax.Array:
-    """The inverse of `columns`."""
+    """Stacks the components along a new last axis. It is the inverse of `columns`."""
     return xp.stack(xp.broadcast_arrays(*vector), -1)
 
 
@@ -122,7 +122,7 @@ def field(*shape: int) -> Any:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Record:
-    """Named scalars and vectors that are stored side by side, so that one gather fetches them all."""
+    """Packs named scalars and vectors into one row, so that one gather fetches them all."""
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
@@ -148,7 +148,7 @@ class Record:
 
 
 def nest(scalars: Iterator[Scalar], shape: tuple[int, ...]) -> Any:
-    """The next scalars as nested `Vec`s of this shape."""
+    """Consumes scalars from an iterator, and arranges them as nested `Vec`s of this shape."""
     return Vec(nest(scalars, shape[1:]) for _ in range(shape[0])) if shape else next(scalars)
 
 
@@ -156,7 +156,7 @@ def nest(scalars: Iterator[Scalar], shape: tuple[int, ...]) -> Any:
 
 
 def wide_floats() -> bool:
-    """Whether `jax_enable_x64` is on."""
+    """Returns whether `jax_enable_x64` is on."""
     return jax.dtypes.canonicalize_dtype(jnp.float64) == jnp.float64
 
 
@@ -172,14 +172,14 @@ def _select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
 
 
 def select(condition: Scalar, a: Any, b: Any) -> Any:
-    """`a` where the condition holds and `b` elsewhere, for any pytree. One number may stand for all of `b`."""
+    """Returns `a` where the condition holds and `b` elsewhere, for any pytree. `b` may be one Python number."""
     if isinstance(b, int | float):
         return jax.tree.map(lambda x: _select(condition, x, b), a)
     return jax.tree.map(lambda x, y: _select(condition, x, y), a, b)
 
 
 def maximum(a: Scalar, b: Scalar) -> Scalar:
-    # Cheaper than `jnp.maximum`, which handles NaN and halves the derivative at a tie.
+    # This is cheaper than `jnp.maximum`, which handles NaN and halves the derivative at a tie.
     return _select(a > b, a, b)
 
 
@@ -192,36 +192,40 @@ def clip(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
 
 
 def sign(x: Scalar) -> Scalar:
-    """-1 or 1, never 0."""
+    """Returns -1 where `x` is negative, and 1 elsewhere, also at zero."""
     one = lax.full_like(x, 1)
     return lax.select(x < 0, -one, one)
 
 
 def reciprocal(x: Scalar, least: Scalar = TINY) -> Scalar:
-    """`1 / x`, and 0 with a derivative of 0 where `x` is too small to divide by."""
+    """Returns `1 / x`, or 0 with a derivative of 0 where `|x|` is at most `least`."""
     usable = abs(x) > least
     return _select(usable, 1 / _select(usable, x, 1.0), 0.0)
 
 
 def root(x: Scalar) -> Scalar:
-    """The square root, and 0 with a derivative of 0 where `x` is not positive."""
+    """Returns the square root, or 0 with a derivative of 0 where `x` is at most `TINY**2`."""
     positive = x > TINY**2
     return _select(positive, lax.sqrt(_select(positive, x, 1.0)), 0.0)
 
 
 def ratio(a: Scalar, b: Scalar, least: Scalar = TINY) -> Scalar:
+    """Returns `a / b`, or 0 where `|b|` is at most `least`."""
     return a * reciprocal(b, least)
 
 
 def total(items: Iterable[Any]) -> Any:
+    """Returns the elementwise sum of the items."""
     return functools.reduce(_add, items)
 
 
 def least(items: Iterable[Scalar]) -> Scalar:
+    """Returns the elementwise minimum of the items."""
     return functools.reduce(minimum, items)
 
 
 def most(items: Iterable[Scalar]) -> Scalar:
+    """Returns the elementwise maximum of the items."""
     return functools.reduce(maximum, items)
 
 
@@ -234,15 +238,17 @@ def all_of(items: Iterable[Scalar]) -> Scalar:
 
 
 def finite(tree: Any) -> Scalar:
+    """Returns whether all leaves are finite, for each lane."""
     return all_of(lax.is_finite(x) for x in jax.tree.leaves(tree))
 
 
 def nonzero(tree: Any) -> Scalar:
+    """Returns whether any leaf is nonzero, for each lane."""
     return any_of(x != 0 for x in jax.tree.leaves(tree))
 
 
 def best(candidates: Iterable[tuple[Scalar, T]]) -> tuple[Scalar, T]:
-    """The (score, value) with the highest score; the first wins a tie."""
+    """Selects the (score, value) with the highest score in each lane. The first wins a tie."""
     return functools.reduce(lambda a, b: select(b[0] > a[0], b, a), candidates)
 
 
@@ -262,12 +268,12 @@ def norm(a: Vec) -> Scalar:
 
 
 def unit(a: Vec) -> Vec:
-    """`a` at length 1, or zero if it has no length."""
+    """Normalises a vector, or returns zero if it has no length."""
     return a * reciprocal(norm(a))
 
 
 def basis(normal: Vec) -> Vec:
-    """The rows (normal, tangent, tangent) of a right-handed frame."""
+    """Completes a unit normal to a right-handed orthonormal basis, with the rows (normal, tangent, tangent)."""
     x, y, z = normal
     side = sign(z)
     scale = -reciprocal(side + z)
@@ -276,18 +282,19 @@ def basis(normal: Vec) -> Vec:
 
 
 def symmetric(upper: Vec) -> Vec:
-    """The 3 x 3 matrix with the entries (xx, yy, zz, xy, xz, yz)."""
+    """Builds the symmetric 3 × 3 matrix with the entries (xx, yy, zz, xy, xz, yz)."""
     xx, yy, zz, xy, xz, yz = upper
     return vec(vec(xx, xy, xz), vec(xy, yy, yz), vec(xz, yz, zz))
 
 
 def rotated_tensor(rotation: Vec, tensor: Vec) -> Vec:
-    """R T Rᵀ of a symmetric T, in the form that `symmetric` takes."""
+    """Computes R T Rᵀ for a symmetric matrix T, and returns the six entries that `symmetric` takes."""
     half = Vec(tensor @ row for row in rotation)
     return Vec(dot(half[i], rotation[j]) for i, j in UPPER)
 
 
 def inverse(matrix: Vec) -> Vec:
+    """Inverts a 3 × 3 matrix by cofactors. The result is zero if its determinant or its diagonal vanishes."""
     # Scaling first keeps the determinant of a millimetre-sized inertia within float32.
     scale = reciprocal(total(abs(matrix[i][i]) for i in range(3)))
     a, b, c = matrix * scale
@@ -303,7 +310,7 @@ def conjugate(q: Vec) -> Vec:
 
 
 def compose(p: Vec, q: Vec) -> Vec:
-    """The rotation `q` followed by `p`."""
+    """Returns the Hamilton product `p q`, which is the rotation `q` followed by `p`."""
     return vec(p[0] * q[0] - dot(p[1:], q[1:]), *(q[1:] * p[0] + p[1:] * q[0] + cross(p[1:], q[1:])))
 
 
@@ -313,6 +320,7 @@ def rotate(q: Vec, v: Vec) -> Vec:
 
 
 def unrotate(q: Vec, v: Vec) -> Vec:
+    """Rotates `v` by the inverse of the unit quaternion `q`."""
     return rotate(conjugate(q), v)
 
 
@@ -326,8 +334,8 @@ def rotation_matrix(q: Vec) -> Vec:
 
 
 def turned(q: Vec, angle: Vec) -> Vec:
-    """`q` after a rotation by the world-frame vector `angle`, of any length."""
-    # A series for the tangent of an eighth of the angle needs no trigonometry, and is smooth at zero.
+    """Rotates the orientation `q` by the world-frame rotation vector `angle`, of any length, and normalises it."""
+    # A series for tan(angle / 8) and two angle doublings need no trigonometry, and are smooth at zero.
     size = norm(angle)
     angle = angle * (1 - ratio(2 * math.pi * lax.floor(size / (2 * math.pi) + 0.5), size))
     square = dot(angle, angle)
@@ -338,7 +346,7 @@ def turned(q: Vec, angle: Vec) -> Vec:
 
 
 def exponential(angle: Vec) -> Vec:
-    """The rotation by a vector of any length."""
+    """Converts a rotation vector of any length to a unit quaternion, by the exponential map."""
     square = dot(angle, angle)
     small, size = square < 1e-6, root(square)
     cosine, sine = lax.cos(0.5 * size), lax.sin(0.5 * size)
@@ -346,7 +354,7 @@ def exponential(angle: Vec) -> Vec:
 
 
 def logarithm(q: Vec) -> Vec:
-    """The shortest vector of which this rotation is the `exponential`."""
+    """Converts a unit quaternion to the shortest rotation vector. It is the inverse of `exponential`."""
     axis = q[1:] * sign(q[0])
     square = dot(axis, axis)
     small = square < 1e-8
@@ -355,18 +363,20 @@ def logarithm(q: Vec) -> Vec:
 
 
 def add_exactly(value: Any, residual: Any, increment: Any) -> tuple[Any, Any]:
-    """Adds to a number that is held as `value + residual`, keeping what rounding would lose in the residual."""
+    """Adds to the number `value + residual` by Kahan summation, and returns the new value and residual."""
     increment = increment + residual
     result = value + increment
     return result, lax.stop_gradient(increment - (result - value))
 
 
 class Pose(NamedTuple):
+    """Represents a rigid transform as a position and a unit quaternion."""
+
     position: Vec
     orientation: Vec
 
     def then(self, inner: Pose | None) -> Pose:
-        """The pose of something that has the `inner` one in this frame."""
+        """Composes this pose with `inner`, which is expressed in this frame. `None` stands for the identity."""
         if inner is None:
             return self
         return Pose(
@@ -374,6 +384,7 @@ class Pose(NamedTuple):
         )
 
     def inside(self, point: Vec) -> Vec:
+        """Transforms a point from the parent frame into this frame."""
         return unrotate(self.orientation, point - self.position)
 
     def inverted(self) -> Pose:

@@ -1,1 +1,1 @@
-"""Compiles a jaxpr with symbolic sizes to machine code, which XLA calls. Nothing here knows of physics."""
+"""Compiles a jaxpr with symbolic sizes to machine code, which XLA calls through its FFI. It knows no physics."""

@@ -1,4 +1,4 @@
-"""The elementwise primitives, on scalars or vectors. Where LLVM leaves a result undefined, they give that of XLA."""
+"""Lowers the elementwise primitives, on scalars or vectors. Where LLVM leaves a result undefined, they match XLA."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from jaxsleep._runtime.codegen.ir import Unsupported
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "population_count": "ctpop", "multiply_add": "fmuladd"}
-_OF_THE_C_LIBRARY = [
+_LIBM_FUNCTIONS = [
     "exp",
     "exp2",
     "expm1",
@@ -39,7 +39,7 @@ _OF_THE_C_LIBRARY = [
 
 
 def identity_of(name: str, dtype: np.dtype) -> Any:
-    """The value that an operation leaves every other one unchanged with."""
+    """Returns the identity element of a reduction."""
     if name in ("add", "or", "xor", "mul"):
         return int(name == "mul")
     if dtype.kind in "fb":
@@ -50,7 +50,7 @@ def identity_of(name: str, dtype: np.dtype) -> Any:
 
 
 class Arithmetic:
-    """Emits operations on operands of one type. Each public method is the primitive of its name."""
+    """Emits operations on operands of one type. Each public method lowers the primitive of the same name."""
 
     def __init__(self, f: Function, dtype: np.dtype, width: int) -> None:
         self._f, self._dtype, self._width, self._type = f, dtype, width, type_of(dtype, width)
@@ -111,12 +111,13 @@ class Arithmetic:
         return self._f.emit(f"fneg {self._type} {x}") if self._real else self.sub(self._number(0), x)
 
     def _quotient(self, a: str, b: str) -> str:
-        """Divides integers, to any value if `b` is zero. Processors have no such instruction for vectors."""
+        """Divides integers without trapping. The result is unspecified if `b` is zero."""
         if self._signed:
             negates = self._is(b, -1)
             b = self._where(negates, self._number(1), b)
         b = self._where(self._is(b, 0), self._number(1), b)
-        if self._width and self._bits <= 32:  # a double holds the quotient well enough to truncate it
+        # CPUs lack SIMD integer division. A double holds a 32-bit quotient accurately enough to truncate it.
+        if self._width and self._bits <= 32:
             wide = Arithmetic(self._f, F64, self._width)
             exact = wide.div(*(self.convert_element_type(x, new_dtype=F64) for x in (a, b)))
             quotient = wide._cast("fptosi" if self._signed else "fptoui", exact, self._dtype)
@@ -220,7 +221,7 @@ class Arithmetic:
         return self._cast("trunc", x, new) if new.itemsize < self._dtype.itemsize else x
 
     def _saturated(self, x: str, new: np.dtype) -> str:
-        """Converts a float to the nearest integer that the type has, towards zero. NaN becomes 0."""
+        """Converts a float to an integer, rounding towards zero and saturating. NaN becomes 0."""
         whole, limits = Arithmetic(self._f, new, self._width), np.iinfo(new)
         result = self._cast("fptosi" if new.kind == "i" else "fptoui", x, new)
         result = whole._where(self._compare("ge", x, self._number(limits.max + 1)), whole._number(limits.max), result)
@@ -244,7 +245,7 @@ _METHODS["add_any"] = Arithmetic.add
 for _method, _names in (
     (Arithmetic._compare, {name: name for name in _COMPARISONS}),
     (Arithmetic._binary, {name: name for name in ("and", "or", "xor")}),
-    (Arithmetic._library, {name: name for name in _OF_THE_C_LIBRARY}),
+    (Arithmetic._library, {name: name for name in _LIBM_FUNCTIONS}),
     (Arithmetic._intrinsic, _INTRINSICS),
 ):
     _METHODS |= {
@@ -257,7 +258,7 @@ ELEMENTWISE = {*_METHODS, "select_n", "not", "bitcast_convert_type", "stop_gradi
 def elementwise(
     f: Function, name: str, params: Any, dtypes: Sequence[np.dtype], result: np.dtype, width: int, *operands: str
 ) -> str:
-    """Emits one primitive, for operands of these types."""
+    """Emits one elementwise primitive, for operands of the types `dtypes`."""
     if name == "select_n":
         return _select(f, width, dtypes, *operands)
     arithmetic = Arithmetic(f, dtypes[0], width)

@@ -1,6 +1,7 @@
-"""Arrays in memory, and elementwise expressions of them that are not computed until something needs them.
+"""Represents arrays as strided views of buffers, or as lazy elementwise expressions of such views.
 
-Every leaf of an expression is affine in the index. So slicing, transposing and broadcasting only change its strides.
+Every leaf of an expression is affine in the index, so slicing, transposing and broadcasting change only offsets and
+strides.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from jaxsleep._runtime.codegen.sizes import Dim, Shape, Size, is_static
 
 
 class Pointer(NamedTuple):
-    """A value, a constant, or the number of one of the function's arguments, plus so many bytes."""
+    """Represents an address as a base plus bytes. The base is an SSA value, a global or an argument's index."""
 
     base: str | Definition | int
     offset: int = 0
@@ -26,13 +27,15 @@ class Pointer(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
+    """Identifies one allocation, for alias analysis."""
+
     size: Dim  # bytes
-    overwritten: int = 0  # how often the whole of it has been
+    overwritten: int = 0  # how often it has been overwritten whole, to detect races in parallel loops
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Affine:
-    """`offset + Σ stride × index`. With a buffer that is a place in it, in bytes, and otherwise the value itself."""
+    """Represents `offset + Σ stride × index`: a byte position if there is a buffer, and otherwise the value itself."""
 
     dtype: np.dtype
     offset: Dim
@@ -56,13 +59,19 @@ class Affine:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Constant:
+    """Represents one value that is broadcast to every index."""
+
     dtype: np.dtype
     value: Any
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Apply:
-    """An elementwise primitive. Or "fetch", which reads as many bytes beyond its first operand as its second says."""
+    """Applies an elementwise primitive to other nodes.
+
+    The special name "fetch" is an indexed load: it reads from its first operand at the byte offset that its second
+    gives.
+    """
 
     name: str
     dtype: np.dtype
@@ -74,6 +83,7 @@ Node = Affine | Constant | Apply
 
 
 def leaves(node: Node) -> Iterator[Affine]:
+    """Yields the affine leaves of an expression."""
     if isinstance(node, Apply):
         for operand in node.operands:
             yield from leaves(operand)
@@ -81,22 +91,25 @@ def leaves(node: Node) -> Iterator[Affine]:
         yield node
 
 
-def weight(node: Node) -> int:
-    return 1 + sum(map(weight, node.operands)) if isinstance(node, Apply) else 0
+def operation_count(node: Node) -> int:
+    """Counts the operations in an expression."""
+    return 1 + sum(map(operation_count, node.operands)) if isinstance(node, Apply) else 0
 
 
 def has_fetch(node: Node) -> bool:
+    """Returns whether an expression contains an indexed load."""
     return isinstance(node, Apply) and (node.name == "fetch" or any(map(has_fetch, node.operands)))
 
 
 def with_leaves(node: Node, change: Callable[[Affine], Affine]) -> Node:
+    """Rebuilds an expression with `change` applied to each affine leaf."""
     if isinstance(node, Apply):
         return Apply(node.name, node.dtype, [with_leaves(x, change) for x in node.operands], node.params)
     return change(node) if isinstance(node, Affine) else node
 
 
 def dense_strides(shape: Shape, itemsize: int, innermost: int | None = None) -> Shape:
-    """Row-major strides, or those with one axis moved to the end. An axis of size 1 always has the stride 0."""
+    """Returns row-major strides, optionally with one axis moved innermost. An axis of size 1 has stride 0."""
     strides, step = [0] * len(shape), itemsize
     for axis in sorted(range(len(shape)), key=lambda axis: (axis != innermost, -axis)):
         strides[axis], step = 0 if shape[axis] == 1 else step, step * shape[axis]
@@ -104,7 +117,7 @@ def dense_strides(shape: Shape, itemsize: int, innermost: int | None = None) -> 
 
 
 def lane_axis(shape: Shape) -> int | None:
-    """The axis that a new array should keep innermost, so that loops over it can use whole vectors."""
+    """Picks the axis that a new array should keep innermost, so that loops over it can use full vectors."""
     if LANES in shape:
         return shape.index(LANES)
     if is_static(shape) and shape and shape[-1] < LANES < max(shape):
@@ -112,8 +125,8 @@ def lane_axis(shape: Shape) -> int | None:
     return None
 
 
-def _regrouped(leaf: Affine, old: Shape, new: Shape) -> list[Dim] | None:
-    """The strides of a reshape that moves nothing, if there are any."""
+def _reshaped_strides(leaf: Affine, old: Shape, new: Shape) -> list[Dim] | None:
+    """Returns the strides of a reshape that needs no copy, or `None` if there are none."""
     runs: list[tuple[Dim, Dim]] = []  # (length, stride), from the last axis
     for size, stride in zip(old[::-1], leaf.strides[::-1], strict=True):
         if runs and size != 1 and stride == runs[-1][0] * runs[-1][1]:
@@ -132,6 +145,8 @@ def _regrouped(leaf: Affine, old: Shape, new: Shape) -> list[Dim] | None:
 
 
 class Table(NamedTuple):
+    """Represents an array by its shape and the expression for its entries."""
+
     shape: Shape
     node: Node
 
@@ -159,17 +174,17 @@ class Table(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize == self.buffers[0].size
 
     def is_row_major(self, first: int = 0) -> bool:
-        """Whether it is stored without gaps from this axis on."""
+        """Returns whether the array is stored contiguously in row-major order from the axis `first` on."""
         return self.is_stored and self.view.strides[first:] == dense_strides(self.shape[first:], self.dtype.itemsize)
 
     def rearranged(self, shape: Shape, axes: Sequence[int | None]) -> "Table":
-        """Transposes and broadcasts. For each new axis, `axes` has the old one or nothing."""
+        """Transposes and broadcasts. `axes` gives the old axis of each new one, or `None` to broadcast."""
         return Table(
             shape, with_leaves(self.node, lambda x: x.moved(0, [0 if a is None else x.strides[a] for a in axes]))
         )
 
     def broadcast(self, shape: Shape) -> "Table":
-        """For a scalar, or an array of the same rank."""
+        """Broadcasts a scalar, or an array of the same rank, to `shape`."""
         if self.shape == shape:
             return self
         return self.rearranged(shape, range(len(shape)) if self.shape else [None] * len(shape))
@@ -191,15 +206,15 @@ class Table(NamedTuple):
         return self.part(axis, index, 1).rearranged(tuple(self.shape[a] for a in others), others)
 
     def reshaped(self, shape: Shape) -> "Table | None":
-        """Nothing, if the entries would have to move."""
-        strides = {id(leaf): _regrouped(leaf, self.shape, shape) for leaf in leaves(self.node)}
+        """Reshapes without a copy, or returns `None` if the entries would have to move."""
+        strides = {id(leaf): _reshaped_strides(leaf, self.shape, shape) for leaf in leaves(self.node)}
         if None in strides.values():
             return None
         return Table(shape, with_leaves(self.node, lambda leaf: leaf.moved(0, strides[id(leaf)] or ())))
 
 
 def magnitude(size: Dim) -> int:
-    """A guess at the absolute value of a size, for choices that affect only speed."""
+    """Estimates the absolute value of a size, for heuristics that affect only speed."""
     if isinstance(size, Size):
         return abs(sum(k * 1000 ** len(factors) for factors, k in size.terms.items()))
     return abs(size)

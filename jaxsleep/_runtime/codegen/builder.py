@@ -1,4 +1,4 @@
-"""Writes functions as LLVM's text. Each is named by the hash of its text, so that equal ones are compiled once."""
+"""Builds functions as textual LLVM IR. Each is named by the hash of its text, so equal ones are compiled once."""
 
 import hashlib
 import struct
@@ -7,33 +7,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsleep._runtime.codegen.sizes import Applied, Dim, Size
+from jaxsleep._runtime.codegen.sizes import Dim, FunctionFactor, Size
 
 LANES = 16
 BOOL, I32, I64, F32, F64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
 
-_LONGEST_BLOCK = 160  # instructions; the time that LLVM takes grows faster than the length of a block
+_LONGEST_BLOCK = 160  # instructions; LLVM's compile time is superlinear in the length of a basic block
 _NAMES = {BOOL: "i1", F32: "float", F64: "double"} | {
     np.dtype(f"{k}{n}"): f"i{8 * n}" for k in "iu" for n in (1, 2, 4, 8)
 }
 
 
 def type_of(dtype: np.dtype, width: int = 0) -> str:
-    """The type of a vector with so many lanes. Throughout, a width of 0 stands for a scalar."""
+    """Returns the LLVM type of a vector with `width` lanes. Throughout `codegen`, a width of 0 means a scalar."""
     return f"<{width} x {_NAMES[dtype]}>" if width else _NAMES[dtype]
 
 
 def in_memory(dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which values are stored: a byte for a boolean, and otherwise their own."""
     return np.dtype("uint8") if dtype == BOOL else dtype
 
 
 def literal(value: Any, dtype: np.dtype, width: int = 0) -> str:
+    """Formats an LLVM constant, as a splat if `width` is nonzero."""
     text = "0x" + struct.pack(">d", dtype.type(value)).hex() if dtype.kind == "f" else str(int(value))
     return f"splat ({_NAMES[dtype]} {text})" if width else text
 
 
 class Definition(NamedTuple):
-    """A function or a constant, with the declarations of what it refers to."""
+    """Holds the LLVM IR of a function or a global constant, and the declarations of the symbols that it uses."""
 
     name: str
     text: str
@@ -49,7 +51,7 @@ class Definition(NamedTuple):
 
 
 class Function:
-    """Values are the texts by which LLVM knows them."""
+    """Builds one LLVM function. An SSA value is represented by its text, which is a name or a literal."""
 
     def __init__(self, parameters: Sequence[str] = ()) -> None:
         self.parameters = list(parameters)
@@ -74,29 +76,31 @@ class Function:
         self.lines.append(f"br label %{label}")
 
     def do(self, text: str) -> None:
+        """Appends an instruction, and starts a new basic block if the present one is too long."""
         self.lines.append(text)
         if len(self.lines) - self.block_start > _LONGEST_BLOCK:
             self.jump(label := self.name("part"))
             self.enter(label)
 
     def emit(self, text: str) -> str:
+        """Appends an instruction that has a result, and returns the name of that result."""
         name = self.name()
         self.do(f"{name} = {text}")
         return name
 
     def pure(self, text: str) -> str:
-        """Emits an instruction that gives the same value anywhere, once for each basic block."""
+        """Emits an instruction without side effects, with common subexpression elimination within the basic block."""
         if text not in self.known:
             self.known[text] = self.emit(text)
         return self.known[text]
 
     def local(self, size: int) -> str:
-        """So many bytes on the machine's stack."""
+        """Allocates `size` bytes on the machine stack."""
         self.stack.append(f"{(name := self.name())} = alloca [{size} x i8], align 64")
         return name
 
     def call(self, name: str, returns: str, *arguments: tuple[str, str]) -> str:
-        """Calls a function that is defined elsewhere. Each argument is a type and a value."""
+        """Calls a function that is defined elsewhere. Each argument is a pair of a type and a value."""
         self.needs[name] = f"declare {returns} {name}({', '.join(kind for kind, _ in arguments)})"
         text = f"call {returns} {name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
         if returns != "void":
@@ -118,6 +122,7 @@ class Function:
     # Sizes and addresses, as 64-bit integers.
 
     def integer(self, operation: str, a: str, b: str) -> str:
+        """Emits a binary operation on i64 values, with constant folding of sums and products."""
         if operation in ("add", "mul") and a.isdigit() and b.isdigit():
             return str(int(a) + int(b) if operation == "add" else int(a) * int(b))
         if (operation, b) in (("add", "0"), ("mul", "1")) or (operation, a) == ("mul", "0"):
@@ -132,6 +137,7 @@ class Function:
         raise NotImplementedError
 
     def size(self, size: Dim) -> str:
+        """Emits the value of a size, which may be symbolic."""
         if not isinstance(size, Size):
             return str(size)
         total = "0"
@@ -143,14 +149,14 @@ class Function:
         return total
 
     def _factor(self, factor: str) -> str:
-        if not isinstance(factor, Applied):
+        if not isinstance(factor, FunctionFactor):
             return self.named_size(factor)
         a, b = map(self.size, factor.arguments)
         if factor.function in ("min", "max"):
             return self.integer(f"s{factor.function}", a, b)
         if b.isdigit() and int(b).bit_count() == 1:
             quotient = self.integer("ashr", a, str(int(b).bit_length() - 1))
-        else:  # the division rounds towards zero, and the sign of its remainder corrects that
+        else:  # `sdiv` truncates, so a negative remainder subtracts one to give the floor
             quotient = self.integer(
                 "add", self.integer("sdiv", a, b), self.integer("ashr", self.integer("srem", a, b), "63")
             )
@@ -207,7 +213,10 @@ class Function:
     def loop(
         self, start: str, stop: str, step: int, body: Callable[..., Any], carried: Sequence[tuple[str, str]] = ()
     ) -> list[str]:
-        """Runs `values = body(counter, *values)` while the counter is below `stop`. `carried` has their types."""
+        """Emits a loop that runs `values = body(counter, *values)` while the counter is below `stop`.
+
+        `carried` has the type and the initial value of each, for the phi nodes.
+        """
         if start.isdigit() and stop.isdigit() and int(stop) - int(start) <= step:
             values = [value for _, value in carried]
             return list(body(start, *values) or ()) if int(stop) > int(start) else values
@@ -216,11 +225,11 @@ class Function:
         counter, *values = names = [self.name() for _ in carried]
         self.jump(top)
         self.enter(top)
-        first, going = len(self.lines), self.name()
+        first, continues = len(self.lines), self.name()
         self.lines += [
             *names,
-            f"{going} = icmp slt i64 {counter}, {stop}",
-            f"br i1 {going}, label %{inside}, label %{end}",
+            f"{continues} = icmp slt i64 {counter}, {stop}",
+            f"br i1 {continues}, label %{inside}, label %{end}",
         ]
         self.enter(inside)
         results = list(body(counter, *values) or ())

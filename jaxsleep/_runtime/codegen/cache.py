@@ -1,6 +1,6 @@
-"""Keeps machine code on disk. An entry that is not exactly what this user wrote for its key counts as missing.
+"""Caches machine code on disk. An entry that is not exactly what this user wrote for its key is a miss.
 
-Any failure to read or write only costs a compilation.
+A failure to read or write only costs a compilation.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ _SUFFIX = ".code"
 
 
 def folder() -> Path:
-    """Each user has one of their own, also below a `JAXSLEEP_CACHE_DIR` that several share."""
+    """Returns this user's private cache folder, even under a `JAXSLEEP_CACHE_DIR` that several users share."""
     chosen = os.environ.get("JAXSLEEP_CACHE_DIR") or platformdirs.user_cache_dir("jaxsleep")
     return Path(os.path.expanduser(chosen)) / f"user-{os.geteuid()}"
 
@@ -28,17 +28,18 @@ def _require_private(status: os.stat_result) -> None:
         raise PermissionError("others could have written it")
 
 
-def _seal(key: str, content: bytes) -> bytes:
+def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
 def read(key: str) -> bytes | None:
+    """Returns an entry, or `None` if it is missing, corrupt or writable by others."""
     with contextlib.suppress(OSError):
         _require_private(folder().lstat())
         with open(os.open(folder() / (key + _SUFFIX), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             _require_private(os.fstat(file.fileno()))
-            seal, content = file.read(32), file.read(MOST_BYTES)
-            if content and seal == _seal(key, content):
+            checksum, content = file.read(32), file.read(MOST_BYTES)
+            if content and checksum == _checksum(key, content):
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno())
                 return content
@@ -46,13 +47,13 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, content: bytes) -> None:
-    """The entry appears at once and whole, so processes that write the same one do no harm."""
+    """Writes an entry atomically, so processes that write the same key do no harm."""
     with contextlib.suppress(OSError):
         folder().mkdir(0o700, parents=True, exist_ok=True)
         _require_private(folder().lstat())
         descriptor, temporary = tempfile.mkstemp(_SUFFIX, dir=folder())
         with open(descriptor, "wb") as file:
-            file.write(_seal(key, content) + content)
+            file.write(_checksum(key, content) + content)
         os.replace(temporary, folder() / (key + _SUFFIX))
 
 
@@ -64,7 +65,7 @@ def _entries() -> Iterator[tuple[float, int, Path]]:
 
 
 def trim() -> None:
-    """Removes the entries that were used longest ago, until the rest fit in `MOST_BYTES`."""
+    """Evicts the least recently used entries until the rest fit in `MOST_BYTES`."""
     with contextlib.suppress(OSError):
         _require_private(folder().lstat())
         total = 0

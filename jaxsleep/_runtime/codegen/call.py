@@ -1,4 +1,4 @@
-"""Calls a native program from JAX. Its worlds are cut into groups, which the threads share."""
+"""Calls a native program through XLA's FFI. Its worlds are split into groups, which the threads share."""
 
 import itertools
 import math
@@ -16,22 +16,23 @@ from jaxsleep._runtime.codegen.toolchain import cores
 
 
 class WorldGroups(NamedTuple):
-    """A group ends when it has `most` worlds, or when `enough` of the flags of one argument are set in them.
+    """Says how a call splits its worlds into groups.
 
-    It must not depend on the number of threads, so that the results do not.
+    A group ends when it has `most` worlds, or when `enough` flags of one argument are set in them. It must not depend
+    on the number of threads, so that the results do not.
     """
 
     most: int
     enough: int = 1
-    flags: int | None = None  # the number of that argument
+    flags: int | None = None  # index of the argument that holds the flags
 
 
 class Job(NamedTuple):
-    """A function of arrays.
+    """Describes a function of arrays that is to be compiled and called natively.
 
-    The shape of each argument is given with a name for each size that may change without a new compilation, or a
-    multiple such as "7*joints". An argument that starts with `WORLDS` is cut into groups, as all results are.
-    The first size stands for any number of leading axes, since XLA would copy an array to reshape it in a loop.
+    A dimension in `shapes` is a number, a name, or a multiple of a name such as "7*joints". Named sizes may change
+    without recompilation. An argument whose shape starts with `WORLDS` is split into groups, as all results are. The
+    first dimension stands for any number of leading axes, since XLA would copy an array to reshape it in a loop.
     """
 
     function: Callable[..., Sequence[Array]]
@@ -39,7 +40,7 @@ class Job(NamedTuple):
     title: str
     shapes: Sequence[tuple[int | str, ...]]
     groups: WorldGroups
-    results: int | Sequence[Any]  # how many of the first arguments they overwrite, or arrays that they are like
+    results: int | Sequence[Any]  # number of leading arguments that are overwritten, or arrays of the results' types
 
     @property
     def in_place(self) -> bool:
@@ -57,15 +58,15 @@ def threads() -> int:
     return int(chosen)
 
 
-def _seen(x: Any, shape: tuple[int | str, ...]) -> tuple[int, ...]:
-    """The shape of an argument as the program sees it: with its leading axes as one."""
+def _collapsed_shape(x: Any, shape: tuple[int | str, ...]) -> tuple[int, ...]:
+    """Returns the shape of an argument as the program sees it, with its leading axes collapsed into one."""
     merged = x.ndim - len(shape) + 1
     return (math.prod(x.shape[:merged]), *x.shape[merged:]) if shape else x.shape
 
 
 def _sizes(job: Job, arguments: Sequence[Any]) -> dict[str, int]:
-    """The code checks no sizes, so this makes sure that the arguments have those that it assumes."""
-    shapes = zip(job.shapes, map(_seen, arguments, job.shapes), strict=True)
+    """Infers the named sizes and checks every argument against them, because the machine code checks no shapes."""
+    shapes = zip(job.shapes, map(_collapsed_shape, arguments, job.shapes), strict=True)
     pairs, sizes = dict.fromkeys(pair for both in shapes for pair in zip(*both, strict=True)), {WORLDS: 1}
     for text, size in pairs:
         factor, _, name = str(text).rpartition("*")
@@ -80,20 +81,21 @@ def _sizes(job: Job, arguments: Sequence[Any]) -> dict[str, int]:
 
 
 class NativeCall(NamedTuple):
-    """A job with its program, as XLA is to call it."""
+    """Holds a compiled job with the operands, result types and plan of its FFI call."""
 
     program: NativeProgram
-    operands: list[int]  # the arguments that it gets: first those that it reads, and then those that it overwrites
-    results: list[Any]  # the types of those that it writes, and last of its scratch
+    operands: list[int]  # argument indices: first those that are only read, and then those that are overwritten
+    results: list[Any]  # types of the results that are written, and then of the scratch buffer
     plan: np.ndarray
 
 
 def prepare(job: Job, arguments: Sequence[Any]) -> NativeCall:
-    """Raises `Unsupported` if there can be no such program.
+    """Compiles or loads a job's program and lays out its call. Raises `Unsupported` if it cannot be compiled.
 
-    The plan is what `runtime.ll` reads: the threads, the worlds, the three numbers of the `WorldGroups` and the flags in a
-    world, the bytes of a thread's stack and of the header on it, and how many sizes and buffers follow. A buffer is the
-    number of an operand, or the complement of that of a result, and its bytes per world.
+    The plan is the array that `runtime.ll` reads. In order, it holds the numbers of threads and of worlds, the three
+    fields of `WorldGroups`, the flags per world, the bytes of a thread's stack and of the header on it, and the numbers
+    of sizes and of buffers. The sizes and the buffers follow. A buffer is an operand's index, or the bitwise complement
+    of a result's index, and then its bytes per world.
     """
     sizes = _sizes(job, arguments)
     signature = Signature(tuple(job.shapes), tuple(x.dtype for x in arguments), tuple(sizes), job.in_place)
@@ -122,6 +124,7 @@ def prepare(job: Job, arguments: Sequence[Any]) -> NativeCall:
 
 
 def run(job: Job, arguments: Sequence[Array]) -> list[Array]:
+    """Runs a job as one FFI call, and returns its results."""
     program, operands, types, plan = prepare(job, arguments)
     results = list(arguments[: job.results] if isinstance(job.results, int) else job.results)
     if written := program.code.written:

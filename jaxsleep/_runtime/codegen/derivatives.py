@@ -1,4 +1,4 @@
-"""The derivatives of a `ScalarProgram`, pieced together from JAX's rule for each of its operations.
+"""Builds the JVP and VJP of a `ScalarProgram` by splicing together JAX's rule for each of its operations.
 
 Each rule is traced once. Tracing `jax.vjp` of whole kernels gives the same operations, but takes ten times as long.
 """
@@ -15,20 +15,23 @@ from jaxsleep._runtime.codegen.program import Operation, ScalarProgram
 
 @functools.cache
 def _rule(
-    reverse: bool, primitive: Any, parameters: Any, dtypes: tuple[Any, ...], moves: tuple[bool, ...]
+    reverse: bool, primitive: Any, parameters: Any, dtypes: tuple[Any, ...], active: tuple[bool, ...]
 ) -> ScalarProgram:
-    """From the operands and the tangents of those that move to that of the result; or back, from its cotangent."""
+    """Traces the JVP of one primitive in its `active` operands, or with `reverse` its VJP.
+
+    The inputs are all operands, and then the tangents of the active ones or the cotangent of the result.
+    """
 
     def derivative(inputs: list[Any]) -> list[Any]:
-        operands, vector = inputs[: len(moves)], inputs[len(moves) :]
+        operands, vector = inputs[: len(active)], inputs[len(active) :]
 
         def operation(*moved: Any) -> Any:
             new = iter(moved)
             return primitive.bind(
-                *(next(new) if m else x for x, m in zip(operands, moves, strict=True)), **dict(parameters)
+                *(next(new) if m else x for x, m in zip(operands, active, strict=True)), **dict(parameters)
             )
 
-        moved = tuple(x for x, m in zip(operands, moves, strict=True) if m)
+        moved = tuple(x for x, m in zip(operands, active, strict=True) if m)
         return (
             list(jax.vjp(operation, *moved)[1](*vector)) if reverse else [jax.jvp(operation, moved, tuple(vector))[1]]
         )
@@ -39,21 +42,24 @@ def _rule(
 def _apply_rule(
     reverse: bool, program: ScalarProgram, operation: Operation, moved: Any, vector: Sequence[int]
 ) -> list[int]:
-    inputs, moves = [*operation.operands, *vector], tuple(x in moved for x in operation.operands)
+    inputs, active = [*operation.operands, *vector], tuple(x in moved for x in operation.operands)
     dtypes = tuple(program.dtypes[x] for x in inputs)
     return program.splice(
-        _rule(reverse, operation.primitive, tuple(operation.parameters.items()), dtypes, moves), inputs
+        _rule(reverse, operation.primitive, tuple(operation.parameters.items()), dtypes, active), inputs
     )
 
 
 def _extended(program: ScalarProgram, vector: Sequence[int]) -> tuple[ScalarProgram, list[int], range]:
-    """A copy with one more input for each of these values. Also its outputs, and those inputs."""
+    """Copies a program with one more input for each value in `vector`. Also returns its outputs and those inputs."""
     copy = ScalarProgram([program.dtypes[x] for x in (*range(program.inputs), *vector)])
     return copy, copy.splice(program, range(program.inputs)), range(program.inputs, copy.inputs)
 
 
-def moving(program: ScalarProgram, inputs: Sequence[int]) -> dict[int, Operation | None]:
-    """The values that have a derivative in these inputs, in order, with their operations."""
+def active_values(program: ScalarProgram, inputs: Sequence[int]) -> dict[int, Operation | None]:
+    """Finds the values that depend differentiably on these inputs, by activity analysis.
+
+    Returns them in program order, each with its operation.
+    """
     found: dict[int, Operation | None] = dict.fromkeys(inputs)
     for number, operation in program.operations.items():
         passes = program.dtypes[number].kind == "f" and operation.primitive.name != "stop_gradient"
@@ -67,11 +73,14 @@ def _or_zeros(program: ScalarProgram, derivatives: dict[int, int], values: Seque
 
 
 @functools.cache
-def pushed_forward(program: ScalarProgram, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> ScalarProgram:
-    """From all inputs, and the tangents of these, to the tangents of the outputs in these places."""
+def jvp_program(program: ScalarProgram, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> ScalarProgram:
+    """Builds the JVP, from all primal inputs and the tangents of `inputs` to the tangents of `outputs`.
+
+    `outputs` holds positions in the program's list of outputs.
+    """
     result, own, vector = _extended(program, inputs)
     tangents = dict(zip(inputs, vector, strict=True))
-    for number, operation in moving(result, inputs).items():
+    for number, operation in active_values(result, inputs).items():
         if operation is not None:
             given = [tangents[x] for x in operation.operands if x in tangents]
             (tangents[number],) = _apply_rule(False, result, operation, tangents, given)
@@ -79,10 +88,13 @@ def pushed_forward(program: ScalarProgram, inputs: tuple[int, ...], outputs: tup
 
 
 @functools.cache
-def pulled_back(program: ScalarProgram, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> ScalarProgram:
-    """From all inputs, and the cotangents of the outputs in these places, to the cotangents of these inputs."""
+def vjp_program(program: ScalarProgram, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> ScalarProgram:
+    """Builds the VJP, from all primal inputs and the cotangents of `outputs` to the cotangents of `inputs`.
+
+    `outputs` holds positions in the program's list of outputs.
+    """
     result, own, vector = _extended(program, [program.outputs[i] for i in outputs])
-    operations, cotangents = moving(result, inputs), dict[int, int]()
+    operations, cotangents = active_values(result, inputs), dict[int, int]()
 
     def accumulate(values: Sequence[int], parts: Sequence[int]) -> None:
         for x, part in zip(values, parts, strict=True):

@@ -1,4 +1,4 @@
-"""Primitives that are written in terms of simpler ones. Each takes the operands and the parameters of its primitive."""
+"""Decomposes some primitives into simpler ones. Each function takes its primitive's operands and parameters."""
 
 from typing import Any
 
@@ -6,16 +6,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def _first_extreme(largest: bool, x: Array, axes: tuple[int], index_dtype: Any) -> Array:
-    """The first place of the largest or the smallest entry. NaN beats every number."""
+def _arg_extreme(largest: bool, x: Array, axes: tuple[int], index_dtype: Any) -> Array:
+    """Computes `argmax` or `argmin`. The first index wins a tie, and NaN beats every number."""
     (axis,) = axes
     extreme = (x.max if largest else x.min)(axis, keepdims=True)
     places = lax.broadcasted_iota(index_dtype, x.shape, axis)
     return jnp.where((x == extreme) | (x != x), places, jnp.iinfo(index_dtype).max).min(axis)
 
 
-def _comparable(key: Array) -> Array:
-    """Integers in the order that `lax.sort` gives: both zeros are equal, and NaN comes last."""
+def _sort_key(key: Array) -> Array:
+    """Maps floats to integers in the order of `lax.sort`: both zeros are equal, and NaN comes last."""
     if not jnp.issubdtype(key.dtype, jnp.floating):
         return key
     key = jnp.where(key == 0, 0, jnp.where(key != key, jnp.nan, key))
@@ -24,9 +24,9 @@ def _comparable(key: Array) -> Array:
 
 
 def _sort(*arrays: Array, dimension: int, is_stable: bool, num_keys: int) -> list[Array]:
-    """A bottom-up merge sort of all rows, which is stable. It sorts a permutation, and applies that at the end."""
+    """Sorts all rows by a stable bottom-up merge sort. It sorts a permutation, and applies that at the end."""
     moved = [jnp.moveaxis(x, dimension, -1) for x in arrays]
-    keys, size = [_comparable(x.ravel()) for x in moved[:num_keys]], moved[0].size
+    keys, size = [_sort_key(x.ravel()) for x in moved[:num_keys]], moved[0].size
     length, end = jnp.asarray(moved[0].shape[-1], "int32"), jnp.asarray(size, "int32")
 
     def entry(table: Array, i: Array) -> Array:
@@ -67,8 +67,8 @@ def _tile(x: Array, reps: tuple[int, ...]) -> Array:
 
 
 EXPANSIONS: dict[str, Any] = {
-    "argmax": lambda x, **params: _first_extreme(True, x, **params),
-    "argmin": lambda x, **params: _first_extreme(False, x, **params),
+    "argmax": lambda x, **params: _arg_extreme(True, x, **params),
+    "argmin": lambda x, **params: _arg_extreme(False, x, **params),
     "sort": _sort,
     "tile": _tile,
 }

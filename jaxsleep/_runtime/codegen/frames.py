@@ -1,4 +1,4 @@
-"""The function of a loop, a branch or a whole program, and its frame on the scratch stack."""
+"""Builds the function for a loop, a branch or a whole program, and allocates its frame on the scratch stack."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -6,28 +6,31 @@ from typing import NamedTuple
 
 from jaxsleep._runtime.codegen.arrays import Affine, Buffer, Pointer
 from jaxsleep._runtime.codegen.builder import LANES, Definition, Function
-from jaxsleep._runtime.codegen.loops import Nest, Sink
+from jaxsleep._runtime.codegen.loops import LoopNest, Sink
 from jaxsleep._runtime.codegen.sizes import Dim, Shape, Size, round_up
 
 _ALIGNMENT = 64  # bytes
 
 
 class Module(NamedTuple):
-    """What all functions of a program share."""
+    """Holds what all functions of a program share."""
 
-    symbols: Sequence[str]  # the named sizes, in the order in which they follow the team in `%context`
+    symbols: Sequence[str]  # the named sizes, in the order in which they follow the thread team's pointer in `%context`
     vector_bytes: int
-    define: Callable[[Definition, bool], None]  # takes each function or constant, and whether other programs share it
+    define: Callable[[Definition, bool], None]  # receives each definition, and whether other programs may share it
 
 
-class Frame(Function):
-    """`%arguments` is an array of pointers. The memory from `%stack` on belongs to the function and its callees."""
+class StackFrame(Function):
+    """Builds a function that allocates its buffers in a frame on the scratch stack.
+
+    `%arguments` is an array of pointers. The memory from `%stack` on belongs to the function and its callees.
+    """
 
     def __init__(self, module: Module) -> None:
         super().__init__(("ptr %context", "ptr %arguments", "ptr %stack", "i64 %task"))
         self.module = module
-        self.captured: dict[Pointer, int] = {}  # the caller's pointers, by the numbers of their arguments
-        self.peaks: set[Dim] = set()  # the stack needs the largest of these, in bytes
+        self.captured: dict[Pointer, int] = {}  # the caller's pointers, with their indices in `%arguments`
+        self.peaks: set[Dim] = set()  # bytes; the stack size is the largest of these
         self.reset()
 
     def reset(self) -> None:
@@ -71,7 +74,7 @@ class Frame(Function):
             self.free[round_up(buffer.size, _ALIGNMENT)].append(self.own.pop(buffer))
 
     def capture(self, view: Affine) -> Affine:
-        """A view of the caller's, as this function sees it."""
+        """Rebases a view of the caller's onto an argument of this function, as in closure conversion."""
         if view.pointer is None or isinstance(view.pointer.base, Definition):
             return view
         number = self.captured.setdefault(view.pointer, len(self.captured))
@@ -82,15 +85,16 @@ class Frame(Function):
         self.call(definition.name, "void", *arguments)
 
     def run_loop(self, shape: Shape, sink: Sink, lanes: int = LANES, shared: bool = False) -> None:
+        """Emits a loop nest over `shape` as a separate function, and calls it."""
         if 0 not in shape:
-            nest = Nest(shape, sink, lanes)
+            nest = LoopNest(shape, sink, lanes)
             arguments = (
                 ("i64", self.size(x)) if isinstance(x, Size) else ("ptr", self.pointer(*x)) for x in nest.arguments
             )
             self.run(nest.finish(), *arguments, shared=shared)
 
-    def run_frame(self, callee: "Frame", tasks: str | None = None) -> None:
-        """Calls a function once, or shares so many calls among the threads."""
+    def run_frame(self, callee: "StackFrame", tasks: str | None = None) -> None:
+        """Calls `callee` once, or `tasks` times in parallel."""
         buffer, arguments = self.allocate(8 * max(len(callee.captured), 1))
         for pointer, number in callee.captured.items():
             self.do(f"store ptr {self.pointer(pointer)}, ptr {self.pointer(arguments, 8 * number)}")

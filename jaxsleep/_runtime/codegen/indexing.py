@@ -1,4 +1,4 @@
-"""The rules for primitives that address an array by numbers that they are given. Each number is clamped or checked."""
+"""Lowers gathers, scatters and the other primitives with dynamic indices. Every index is clamped or checked."""
 
 import functools
 import itertools
@@ -13,20 +13,20 @@ from jaxsleep._runtime.codegen.arithmetic import elementwise
 from jaxsleep._runtime.codegen.arrays import Affine, Apply, Constant, Node, Pointer, Table, dense_strides
 from jaxsleep._runtime.codegen.builder import BOOL, I32, I64, LANES, Definition
 from jaxsleep._runtime.codegen.ir import Op, Unsupported, Var
-from jaxsleep._runtime.codegen.operations import converted, deferred, rule, to_write
-from jaxsleep._runtime.codegen.registers import Small
+from jaxsleep._runtime.codegen.operations import converted, copy_source, deferred, rule
+from jaxsleep._runtime.codegen.registers import RegisterArray
 from jaxsleep._runtime.codegen.rows import gather_rows, scatter_rows
 from jaxsleep._runtime.codegen.scope import Scope, Value
 from jaxsleep._runtime.codegen.sinks import Compact, Scatter
 from jaxsleep._runtime.codegen.sizes import Dim, Shape, is_static, round_up
 
 _SCATTERS = {"scatter": "set"} | {f"scatter-{name}": name for name in ("add", "sub", "mul", "min", "max")}
-_LONGEST_ROW = 64  # entries that are transposed on their way to or from a table
-_MOST_CALLS = 8  # for the runs of row numbers of one scatter
+_LONGEST_ROW = 64  # entries in the longest row that `rows.py` gathers or scatters
+_MOST_CALLS = 8  # calls into `rows.py` for one scatter, one for each run of row numbers
 
 
-def _window(scope: Scope, table: Table, starts: Sequence[Small], shape: Shape) -> Table:
-    """The part of a stored table that starts at these indices, or as near to them as fits."""
+def _window(scope: Scope, table: Table, starts: Sequence[RegisterArray], shape: Shape) -> Table:
+    """Returns a view of a stored table at dynamic start indices, which are clamped so that the view fits."""
     f, view = scope.f, table.view
     offset = "0"
     for start, size, length, stride in zip(starts, table.shape, shape, view.strides, strict=True):
@@ -48,7 +48,7 @@ def _dynamic_slice(scope: Scope, op: Op) -> list[Value]:
 def _dynamic_update_slice(scope: Scope, op: Op) -> list[Value]:
     table, update, *starts = op.inputs
     target = scope.claim(table)
-    scope.write(_window(scope, target, list(map(scope.small, starts)), update.shape), to_write(scope, update))
+    scope.write(_window(scope, target, list(map(scope.small, starts)), update.shape), copy_source(scope, update))
     return [target]
 
 
@@ -57,7 +57,7 @@ def _number(size: Dim, rank: int) -> Node:
 
 
 class _Addressing:
-    """The place in a table of each entry of the result of a gather, or of the updates of a scatter."""
+    """Computes the table address of each entry of a gather's result, or of a scatter's updates."""
 
     def __init__(self, table: Table, indices: Table, shape: Shape, window: Shape, numbers: Sequence[Any]) -> None:
         window_axes, collapsed, indexed, table_batch, index_batch = numbers
@@ -92,7 +92,7 @@ class _Addressing:
 
 
 def _moves_whole_rows(table: Table, indices: Var, shape: Shape, window: Shape, numbers: Sequence[Any]) -> bool:
-    """Whether `rows.py` can do it."""
+    """Returns whether the routines of `rows.py` can perform this gather or scatter."""
     batch, row = indices.shape[:-1], table.shape[1:]
     return (
         tuple(map(tuple, numbers[:4])) == (tuple(range(len(batch), len(shape))), (0,), (0,), ())
@@ -124,7 +124,7 @@ def _move_rows(
 
 
 def _gather_rows(scope: Scope, table: Table, indices: Var) -> Table:
-    """The result holds one column after another, each laid out like the row numbers."""
+    """Gathers whole rows. The result is stored column by column, each laid out like the row numbers."""
     index, size = scope.table(indices), table.dtype.itemsize
     count, length = round_up(indices.size, LANES), math.prod(table.shape[1:])
     if not (index.fills_its_buffer and count == indices.size and min(index.view.strides) >= 0):
@@ -160,7 +160,10 @@ def _gather(scope: Scope, op: Op) -> list[Value]:
 
 
 def _scatter_rows(scope: Scope, name: str, table: Table, indices: Var, updates: Var) -> int:
-    """Writes each run of row numbers along their last axis, if the updates are columns. Returns how many it did."""
+    """Scatters whole rows, with one call for each run of row numbers along their last axis.
+
+    Returns the length of a run, or 0 if it emits nothing, as when the updates are not stored as columns.
+    """
     *outer, count, _ = indices.shape
     length, rank = math.prod(table.shape[1:]), len(outer)
     if length == 1 or count % LANES or math.prod(outer) > _MOST_CALLS or name not in ("set", "add"):
@@ -222,7 +225,7 @@ def _compact(scope: Scope, op: Op) -> list[Value]:
 
 @rule("scratch")
 def _scratch(scope: Scope, op: Op) -> list[Value]:
-    """Fills only so many rows, and the last."""
+    """Allocates a table, and initialises only its first `count` rows and its last row."""
     (count,), (out,), f = op.inputs, op.outputs, scope.f
     table = scope.allocate(out.shape, out.dtype, row_major=is_static(out.shape))
     if 0 in out.shape:

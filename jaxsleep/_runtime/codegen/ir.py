@@ -1,4 +1,4 @@
-"""The intermediate representation: a jaxpr as nested blocks of operations, with all calls inlined."""
+"""Defines the intermediate representation (IR): a jaxpr as nested blocks in SSA form, with all calls inlined."""
 
 import dataclasses
 import math
@@ -16,16 +16,19 @@ class Unsupported(Exception):
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Var:
+    """Represents an SSA value."""
+
     shape: Shape
     dtype: np.dtype
     constant: np.ndarray | None = None
-    source: "tuple[Op, int] | None" = None  # the operation that has it as that result or as that loop variable
-    same: "Var | None" = None  # set when it turns out to equal another
+    source: "tuple[Op, int] | None" = None  # the defining operation, and the index of the result or loop variable
+    same: "Var | None" = None  # its replacement, once it is found to equal another variable
 
     def resolved(self) -> "Var":
         return self if self.same is None else self.same.resolved()
 
     def like(self) -> "Var":
+        """Makes a fresh variable of the same type."""
         return Var(self.shape, self.dtype)
 
     @property
@@ -35,7 +38,7 @@ class Var:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class OpBlock:
-    """It may use the variables of the blocks around it, which are then `free` in it."""
+    """Holds a sequence of operations. The variables that it captures from enclosing blocks are `free` in it."""
 
     ops: "list[Op]"
     results: list[Var]
@@ -44,7 +47,11 @@ class OpBlock:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Op:
-    """A `while` has a test and a body, which share its `variables`. A `cond` has its index as its only input."""
+    """Represents one application of a primitive.
+
+    A `while` has a test block and a body block, which share its loop-carried `variables`. A `cond` has a block per
+    branch, and the branch index as its only input.
+    """
 
     name: str
     inputs: list[Var]
@@ -92,7 +99,10 @@ def _sweep(block: OpBlock, live: set[Var]) -> None:
 
 
 def remove_dead_code(block: OpBlock) -> None:
-    """Removes the operations, loop variables and results of branches that the block's results do not depend on."""
+    """Removes the operations, loop variables and branch results that the block's results do not depend on.
+
+    It also computes the `free` variables of every block.
+    """
     live: set[Var] = set()
     waiting = list(block.results)
     while waiting:

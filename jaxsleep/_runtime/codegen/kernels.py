@@ -1,4 +1,4 @@
-"""The rule for kernels: a scalar program, run for every lane in one loop."""
+"""Lowers the `kernel` primitive: a scalar program becomes one SIMD loop over the lanes."""
 
 import collections
 import math
@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxsleep._runtime.codegen.arrays import Affine, Apply, Constant, Node, Table, dense_strides, lane_axis, weight
+from jaxsleep._runtime.codegen.arrays import (
+    Affine,
+    Apply,
+    Constant,
+    Node,
+    Table,
+    dense_strides,
+    lane_axis,
+    operation_count,
+)
 from jaxsleep._runtime.codegen.builder import LANES
 from jaxsleep._runtime.codegen.ir import Op, Var
 from jaxsleep._runtime.codegen.loops import walk
@@ -17,7 +26,7 @@ from jaxsleep._runtime.codegen.sizes import Shape, is_static, round_up, size_of
 
 
 def _columns(table: Table, axis: int | None) -> list[Any]:
-    """One node for each entry of a lane. Without a lane axis the whole array is lanes."""
+    """Splits a table into one node per scalar of a lane. If `axis` is `None`, every entry is a lane."""
     if axis is None:
         return [table.node]
     others = [a for a in range(len(table.shape)) if a != axis]
@@ -29,8 +38,8 @@ def _columns(table: Table, axis: int | None) -> list[Any]:
 
 
 def _operand(scope: Scope, v: Var, axis: int | None, lanes: Shape) -> Table:
-    """A kernel reads whole vectors, so other layouts are converted by a loop of their own."""
-    table = scope.stored(v) if weight(scope.table(v).node) else scope.table(v)
+    """Returns an operand with contiguous lanes, for SIMD loads. Any other layout is copied in a separate loop."""
+    table = scope.stored(v) if operation_count(scope.table(v).node) else scope.table(v)
     own = _vector_axis(lanes) if axis is None else axis
     if table.is_stored and v.shape and table.view.strides[own] not in (0, v.dtype.itemsize):
         buffer = scope.reserve(v.size * v.dtype.itemsize)
@@ -45,7 +54,7 @@ def _vector_axis(lanes: Shape) -> int:
 
 
 def _results(scope: Scope, op: Op, lanes: Shape) -> list[Table | None]:
-    """Small results share one buffer, and so one pointer."""
+    """Allocates the live results. Small ones share one buffer, and so one pointer."""
     sizes = [round_up(v.size * v.dtype.itemsize, 64) if scope.uses[v] else 0 for v in op.outputs]
     shared = scope.reserve(sum(sizes)) if is_static(lanes) and math.prod(lanes) <= 8 * LANES else None
     results: list[Table | None] = []
@@ -60,7 +69,11 @@ def _results(scope: Scope, op: Op, lanes: Shape) -> list[Table | None]:
 
 
 def _graph(program: Any, inputs: dict[int, Node]) -> dict[int, Node]:
-    """A product that is only added to something is fused with that sum, in the same way on every processor."""
+    """Converts a program to an expression DAG.
+
+    A product whose only use is a sum or a difference is contracted into a multiply-add, by the same rule on every
+    processor.
+    """
     nodes = inputs | {n: Constant(x.dtype, x) for n, x in program.constants.items()}
     uses = collections.Counter([*program.outputs, *(x for n in program.order for x in program.operations[n].operands)])
     for number in program.order:
@@ -82,18 +95,20 @@ def _graph(program: Any, inputs: dict[int, Node]) -> dict[int, Node]:
 @rule("kernel")
 def _kernel(scope: Scope, op: Op) -> list[Table | None]:
     call, lanes, inputs = op.params["call"], tuple(map(size_of, op.params["lanes"])), dict[int, Node]()
-    for v, slot in zip(op.inputs, call.operands, strict=True):
-        inputs.update(zip(slot.numbers, _columns(_operand(scope, v, slot.axis, lanes), slot.axis), strict=True))
+    for v, binding in zip(op.inputs, call.operands, strict=True):
+        inputs.update(
+            zip(binding.numbers, _columns(_operand(scope, v, binding.axis, lanes), binding.axis), strict=True)
+        )
     nodes, results, targets, roots = (
         _graph(call.program, inputs),
         _results(scope, op, lanes),
         list[Affine](),
         list[Node](),
     )
-    for table, slot in zip(results, call.results, strict=True):
+    for table, binding in zip(results, call.results, strict=True):
         if table is not None:
-            targets += _columns(table, slot.axis)
-            roots += (nodes[call.program.outputs[place]] for place in slot.numbers)
+            targets += _columns(table, binding.axis)
+            roots += (nodes[call.program.outputs[place]] for place in binding.numbers)
     needed = set(walk(roots))
     order = [node for node in nodes.values() if node in needed and isinstance(node, Apply)]
     widest = max(4, *(node.dtype.itemsize for node in needed))

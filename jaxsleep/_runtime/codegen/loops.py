@@ -1,4 +1,4 @@
-"""Writes a nest of loops over the indices of an array, as a function of its own. One axis runs in vectors."""
+"""Emits a loop nest over the indices of an array, as a separate function. At most one axis is vectorised."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -11,48 +11,53 @@ from jaxsleep._runtime.codegen.arrays import Affine, Apply, Constant, Node, Poin
 from jaxsleep._runtime.codegen.builder import BOOL, I64, LANES, Function, in_memory, literal, type_of
 from jaxsleep._runtime.codegen.sizes import Dim, Shape, Size
 
-_LONG = 48  # operations; a longer body is not repeated for the rows that do not fill a vector
-_GATHER = 40  # what a vector from scattered places costs, in operations
+_LONG_BODY = 48  # operations; a longer body overlaps its last vector instead of being duplicated in a remainder loop
+_GATHER_COST = 40  # operations; the cost of one SIMD gather or scatter
 
 
 @dataclasses.dataclass
-class Axis:
+class LoopAxis:
+    """Describes one loop of a nest: its trip count, and the stride of each affine leaf along it."""
+
     size: Dim
     strides: dict[Affine, Dim]
-    inner: bool  # a sink carries a value along it
+    inner: bool  # whether the sink carries an accumulator along it
 
 
-class Value(NamedTuple):
+class LaneValue(NamedTuple):
+    """Holds an SSA value that is either uniform or varying across the lanes."""
+
     text: str
-    varies: bool  # from lane to lane; otherwise it is a scalar
+    varies: bool  # whether it differs between lanes; otherwise it is a scalar
 
 
 class Sink:
-    """What a loop does with its values."""
+    """Consumes the values that a loop nest computes."""
 
     targets: Sequence[Affine] = ()
     roots: Sequence[Node] = ()
-    inner: Sequence[int] = ()  # the axes along which it carries something
+    inner: Sequence[int] = ()  # the axes along which it carries accumulators
     ordered = False  # the indices must come in row-major order
-    repeatable = False  # an index may come twice
+    repeatable = False  # visiting an index twice is harmless
 
-    def allows(self, axis: Axis) -> bool:
-        """Whether this axis may run in vectors."""
+    def allows(self, axis: LoopAxis) -> bool:
+        """Returns whether this axis may be vectorised."""
         return True
 
-    def start(self, nest: "Nest") -> list[tuple[str, str]]:
-        """The types and values of what it carries, before the inner axes."""
+    def start(self, nest: "LoopNest") -> list[tuple[str, str]]:
+        """Returns the types and initial values of the accumulators, before the inner loops."""
         return []
 
-    def visit(self, nest: "Nest", *carried: str) -> Sequence[str] | None:
+    def visit(self, nest: "LoopNest", *carried: str) -> Sequence[str] | None:
+        """Emits the loop body, and returns the new accumulators."""
         raise NotImplementedError
 
-    def finish(self, nest: "Nest", *carried: str) -> None:
-        """After the inner axes."""
+    def finish(self, nest: "LoopNest", *carried: str) -> None:
+        """Consumes the accumulators after the inner loops."""
 
 
 def walk(roots: Iterable[Node]) -> list[Node]:
-    """Every node once."""
+    """Lists every node of an expression DAG once."""
     seen, waiting = dict[Node, None](), list(roots)
     while waiting:
         if (node := waiting.pop()) not in seen:
@@ -61,23 +66,26 @@ def walk(roots: Iterable[Node]) -> list[Node]:
     return list(seen)
 
 
-def _axes(shape: Shape, sink: Sink, affine: list[Affine]) -> list[Axis]:
-    """The loops, from the outermost. Axes that are adjacent in all arrays become one."""
-    axes = [Axis(n, {x: x.strides[a] for x in affine}, a in sink.inner) for a, n in enumerate(shape) if n != 1]
+def _axes(shape: Shape, sink: Sink, affine: list[Affine]) -> list[LoopAxis]:
+    """Orders the loops from the outermost, and coalesces axes that are contiguous in all arrays."""
+    axes = [LoopAxis(n, {x: x.strides[a] for x in affine}, a in sink.inner) for a, n in enumerate(shape) if n != 1]
     if not sink.ordered:
         axes.sort(key=lambda axis: (axis.inner, 0 if axis.inner else -magnitude(axis.strides[sink.targets[0]])))
-    merged: list[Axis] = []
+    merged: list[LoopAxis] = []
     for axis in axes:
         last = merged[-1] if merged else None
         if last and last.inner == axis.inner and all(last.strides[x] == s * axis.size for x, s in axis.strides.items()):
-            merged[-1] = Axis(last.size * axis.size, axis.strides, axis.inner)
+            merged[-1] = LoopAxis(last.size * axis.size, axis.strides, axis.inner)
         else:
             merged.append(axis)
     return merged
 
 
-class Nest(Function):
-    """Its parameters are the pointers and sizes that it turns out to need. `arguments` has what to pass for them."""
+class LoopNest(Function):
+    """Builds the function for one loop nest.
+
+    Its parameters are the pointers and sizes that it turns out to need, and `arguments` lists what to pass for them.
+    """
 
     def __init__(self, shape: Shape, sink: Sink, lanes: int = LANES) -> None:
         super().__init__()
@@ -89,20 +97,24 @@ class Nest(Function):
         self.vector_axis = self._cheapest_axis()
         self.index: list[str] = []
         self.width = 0
-        self.values: dict[Node, Value] = {}
+        self.values: dict[Node, LaneValue] = {}
         self._outer(0)
 
-    def _cheapest_axis(self) -> Axis | None:
+    def _cheapest_axis(self) -> LoopAxis | None:
+        """Picks the axis to vectorise by a cost model, or `None` for scalar code."""
         fetches = [x for x in self.nodes if isinstance(x, Apply) and x.name == "fetch"]
         offsets = [[x for x in walk(fetch.operands[1:]) if isinstance(x, Affine)] for fetch in fetches]
 
-        def cost(axis: Axis | None) -> float:
+        def cost(axis: LoopAxis | None) -> float:
             if axis is None:
                 return len(self.nodes)
             strided = [x for x, s in axis.strides.items() if x.buffer and s not in (0, x.dtype.itemsize)]
             strided += [x for x, own in zip(fetches, offsets, strict=True) if any(axis.strides[y] != 0 for y in own)]  # type: ignore[misc]
             lanes = min(magnitude(axis.size), self.lanes)
-            return len(self.nodes) / lanes + sum(_GATHER * (2 if x.dtype.itemsize < 4 else 1) for x in strided) / LANES
+            return (
+                len(self.nodes) / lanes
+                + sum(_GATHER_COST * (2 if x.dtype.itemsize < 4 else 1) for x in strided) / LANES
+            )
 
         return min([None, *filter(self.sink.allows, reversed(self.axes))], key=cost)
 
@@ -139,7 +151,9 @@ class Nest(Function):
             whole = str(axis.size & -self.lanes) if size.isdigit() else self.integer("and", size, str(-self.lanes))
             run("0", whole, self.lanes, self.lanes)
             run(whole, size, 1, 0)
-        elif axis.size > self.lanes and axis.size % self.lanes and self.sink.repeatable and len(self.nodes) > _LONG:
+        elif (
+            axis.size > self.lanes and axis.size % self.lanes and self.sink.repeatable and len(self.nodes) > _LONG_BODY
+        ):
             run("0", size, self.lanes, self.lanes, str(axis.size - self.lanes))
         else:
             whole, rest = str(axis.size & -self.lanes), axis.size % self.lanes
@@ -162,25 +176,25 @@ class Nest(Function):
             self.bases[size] = self._parameter("i64", size), 0
         return self.bases[size][0]
 
-    def _travel(self, leaf: Affine) -> str:
+    def _index_offset(self, leaf: Affine) -> str:
         total = "0"
         for axis, i in zip(self.axes, self.index, strict=False):
             total = self.integer("add", total, self.integer("mul", i, self.size(axis.strides[leaf])))
         return total
 
     def address(self, leaf: Affine) -> str:
-        """Of the first lane."""
+        """Emits the address of the first lane at the present index."""
         assert leaf.pointer is not None
         if leaf.pointer not in self.bases:
             self.bases[leaf.pointer] = self._parameter("ptr", (leaf.pointer, leaf.offset)), leaf.offset
         base, offset = self.bases[leaf.pointer]
-        return self.offset(self.offset(base, self._travel(leaf)), self.size(leaf.offset - offset))
+        return self.offset(self.offset(base, self._index_offset(leaf)), self.size(leaf.offset - offset))
 
     def lane_stride(self, leaf: Affine) -> Dim:
         return self.vector_axis.strides[leaf] if self.vector_axis and self.width else 0
 
     def _steps(self, stride: Dim, dtype: np.dtype = I64) -> str:
-        """The stride times the number of each lane."""
+        """Returns the vector of `stride` times each lane's number."""
         if isinstance(stride, Size):
             step = self.splat(dtype, self._narrowed(self.size(stride), dtype), self.width)
             return self.emit(f"mul {type_of(dtype, self.width)} {step}, {self._steps(1, dtype)}")
@@ -199,11 +213,11 @@ class Nest(Function):
             return self.call(name, "void", (kind, self.to_memory(dtype, value[0], width)), places, every)
         return self.from_memory(dtype, self.call(name, kind, places, every, (kind, "poison")), width)
 
-    def read(self, leaf: Affine, pointer: str) -> Value:
+    def read(self, leaf: Affine, pointer: str) -> LaneValue:
         stride = self.lane_stride(leaf)
         if stride in (0, leaf.dtype.itemsize):
-            return Value(self.load(leaf.dtype, pointer, self.width if stride else 0), bool(stride))
-        return Value(self._scattered("gather", leaf.dtype, pointer, self._steps(stride)), True)
+            return LaneValue(self.load(leaf.dtype, pointer, self.width if stride else 0), bool(stride))
+        return LaneValue(self._scattered("gather", leaf.dtype, pointer, self._steps(stride)), True)
 
     def write(self, leaf: Affine, value: str) -> None:
         stride = self.lane_stride(leaf)
@@ -215,18 +229,18 @@ class Nest(Function):
     # Values at the present index.
 
     def vector(self, node: Node) -> str:
-        """In all lanes."""
+        """Returns a node's value in all lanes, and splats it if it is uniform."""
         text, varies = self.value(node)
         return text if varies or not self.width else self.splat(node.dtype, text, self.width)
 
-    def value(self, node: Node) -> Value:
+    def value(self, node: Node) -> LaneValue:
         if node not in self.values:
             self.values[node] = self._compute(node)
         return self.values[node]
 
-    def _compute(self, node: Node) -> Value:
+    def _compute(self, node: Node) -> LaneValue:
         if isinstance(node, Constant):
-            return Value(literal(node.value, node.dtype), False)
+            return LaneValue(literal(node.value, node.dtype), False)
         if isinstance(node, Affine):
             return self.read(node, self.address(node)) if node.buffer else self._ramp(node)
         if node.name == "fetch":
@@ -234,21 +248,21 @@ class Nest(Function):
         varies = any([self.value(x).varies for x in node.operands])  # noqa: C419
         operands = [self.vector(x) if varies else self.values[x].text for x in node.operands]
         dtypes = [x.dtype for x in node.operands]
-        return Value(
+        return LaneValue(
             elementwise(self, node.name, node.params, dtypes, node.dtype, self.width * varies, *operands), varies
         )
 
-    def _ramp(self, leaf: Affine) -> Value:
-        first = self._narrowed(self.integer("add", self._travel(leaf), self.size(leaf.offset)), leaf.dtype)
+    def _ramp(self, leaf: Affine) -> LaneValue:
+        first = self._narrowed(self.integer("add", self._index_offset(leaf), self.size(leaf.offset)), leaf.dtype)
         if (stride := self.lane_stride(leaf)) == 0:
-            return Value(first, False)
+            return LaneValue(first, False)
         kind, first = type_of(leaf.dtype, self.width), self.splat(leaf.dtype, first, self.width)
-        return Value(self.emit(f"add {kind} {first}, {self._steps(stride, leaf.dtype)}"), True)
+        return LaneValue(self.emit(f"add {kind} {first}, {self._steps(stride, leaf.dtype)}"), True)
 
-    def _fetch(self, leaf: Affine, offset: Node) -> Value:
+    def _fetch(self, leaf: Affine, offset: Node) -> LaneValue:
         offsets, varies = self.value(offset)
         if not varies:
             return self.read(leaf, self.offset(self.address(leaf), offsets))
         if (stride := self.lane_stride(leaf)) != 0:
             offsets = self.emit(f"add {type_of(I64, self.width)} {offsets}, {self._steps(stride)}")
-        return Value(self._scattered("gather", leaf.dtype, self.address(leaf), offsets), True)
+        return LaneValue(self._scattered("gather", leaf.dtype, self.address(leaf), offsets), True)

@@ -1,4 +1,4 @@
-"""The rules for primitives that compute or rearrange whole arrays. Each takes a scope and an operation."""
+"""Lowers the primitives that compute or rearrange whole arrays. Each rule takes a scope and an operation."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,23 +7,25 @@ from typing import Any
 import numpy as np
 
 from jaxsleep._runtime.codegen.arithmetic import ELEMENTWISE, elementwise, identity_of
-from jaxsleep._runtime.codegen.arrays import Affine, Apply, Constant, Node, Table, weight
+from jaxsleep._runtime.codegen.arrays import Affine, Apply, Constant, Node, Table, operation_count
 from jaxsleep._runtime.codegen.builder import I64
 from jaxsleep._runtime.codegen.ir import Op, Unsupported, Var
-from jaxsleep._runtime.codegen.registers import Small, is_small
+from jaxsleep._runtime.codegen.registers import RegisterArray, is_small
 from jaxsleep._runtime.codegen.scope import Scope, Value
 from jaxsleep._runtime.codegen.sinks import Accumulate, Reduce
 from jaxsleep._runtime.codegen.sizes import Dim, size_of
 
-Rule = Callable[[Scope, Op], Sequence[Value | None]]
-RULES: dict[str, Rule] = {}
+LoweringRule = Callable[[Scope, Op], Sequence[Value | None]]
+RULES: dict[str, LoweringRule] = {}
 
-_HEAVIEST = 24  # operations in an expression that is not yet computed
+_MOST_LAZY_OPERATIONS = 24  # operations in a lazy expression, at most
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*names: str) -> Callable[[LoweringRule], LoweringRule]:
+    """Registers the decorated function as the lowering rule of these primitives."""
+
+    def register(function: LoweringRule) -> LoweringRule:
         RULES.update(dict.fromkeys(names, function))
         return function
 
@@ -31,19 +33,20 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def converted(node: Node, dtype: np.dtype) -> Node:
+    """Casts an expression to `dtype`, unless it has that type already."""
     return node if node.dtype == dtype else Apply("convert_element_type", dtype, [node])
 
 
 def deferred(scope: Scope, v: Var, table: Table) -> Table:
-    """An expression waits for its only use, and is then computed in the loop of that."""
-    cost = weight(table.node)
-    return scope.copy(table) if cost > _HEAVIEST or (cost and scope.uses[v] > 1) else table
+    """Leaves an expression lazy, to be fused into its only consumer. A long or reused one is materialised."""
+    cost = operation_count(table.node)
+    return scope.copy(table) if cost > _MOST_LAZY_OPERATIONS or (cost and scope.uses[v] > 1) else table
 
 
-def spread(scope: Scope, v: Var, shape: Any, axes: Sequence[int | None] | None = None) -> Table:
-    """An operand, broadcast. One that would be computed again for each repeat is stored first."""
+def broadcast_operand(scope: Scope, v: Var, shape: Any, axes: Sequence[int | None] | None = None) -> Table:
+    """Broadcasts an operand. A lazy one is materialised first if broadcasting would recompute it."""
     table = scope.table(v)
-    if weight(table.node) and [n for n in shape if n != 1] != [n for n in v.shape if n != 1]:
+    if operation_count(table.node) and [n for n in shape if n != 1] != [n for n in v.shape if n != 1]:
         table = scope.stored(v)
     return table.broadcast(shape) if axes is None else table.rearranged(shape, axes)
 
@@ -55,18 +58,18 @@ def _elementwise(scope: Scope, op: Op) -> list[Value]:
         raise Unsupported("a bitcast between types of different sizes")
     if is_small(out.shape):
         return [scope.registers.compute(op.name, op.params, list(map(scope.small, op.inputs)), out.dtype, out.shape)]
-    operands = [spread(scope, v, out.shape).node for v in op.inputs]
+    operands = [broadcast_operand(scope, v, out.shape).node for v in op.inputs]
     return [deferred(scope, out, Table(out.shape, Apply(op.name, out.dtype, operands, op.params)))]
 
 
 def _rearranging(name: str, on_refs: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
-    """Registers a primitive that moves the entries of one operand, with its forms for registers and for tables."""
+    """Registers a primitive that only moves the entries of one operand, with rules for registers and tables."""
 
     def register(on_tables: Callable[..., Any]) -> None:
         def rearrange(scope: Scope, op: Op) -> list[Value]:
             v = op.inputs[0]
             if v in scope.smalls and all(is_small(out.shape) for out in op.outputs):
-                return [Small(np.asarray(refs), v.dtype) for refs in on_refs(scope.smalls[v].refs, op)]
+                return [RegisterArray(np.asarray(refs), v.dtype) for refs in on_refs(scope.smalls[v].refs, op)]
             return [deferred(scope, *each) for each in zip(op.outputs, on_tables(scope, v, op), strict=True)]
 
         RULES[name] = rearrange
@@ -82,7 +85,7 @@ def _broadcast_refs(refs: np.ndarray, op: Op) -> list[np.ndarray]:
 @_rearranging("broadcast_in_dim", _broadcast_refs)
 def _broadcast(scope: Scope, v: Var, op: Op) -> list[Table]:
     shape, old = op.outputs[0].shape, {new: axis for axis, new in enumerate(op.params["broadcast_dimensions"])}
-    return [spread(scope, v, shape, [old.get(axis) for axis in range(len(shape))])]
+    return [broadcast_operand(scope, v, shape, [old.get(axis) for axis in range(len(shape))])]
 
 
 @_rearranging("reshape", lambda refs, op: [refs.reshape(op.outputs[0].shape)])
@@ -136,8 +139,8 @@ def _split(scope: Scope, v: Var, op: Op) -> list[Table]:
     return _parts(scope.table(v), op.params["axis"], op.outputs)
 
 
-def to_write(scope: Scope, v: Var) -> Value:
-    """An operand that is to be copied somewhere. A small one goes through registers, which needs no call."""
+def copy_source(scope: Scope, v: Var) -> Value:
+    """Returns an operand that is about to be copied. A tiny one goes through registers, which needs no call."""
     return scope.small(v) if is_small(v.shape) and v.size <= 16 else scope.value(v)
 
 
@@ -147,18 +150,20 @@ def _join(scope: Scope, op: Op) -> list[Value]:
     axis = op.params["axis" if stacks else "dimension"]
     if is_small(out.shape):
         return [
-            Small((np.stack if stacks else np.concatenate)([scope.small(v).refs for v in op.inputs], axis), out.dtype)
+            RegisterArray(
+                (np.stack if stacks else np.concatenate)([scope.small(v).refs for v in op.inputs], axis), out.dtype
+            )
         ]
     target = scope.allocate(out.shape, out.dtype)
     parts = [target.at(axis, i) for i in range(len(op.inputs))] if stacks else _parts(target, axis, op.inputs)
     for part, v in zip(parts, op.inputs, strict=True):
-        scope.write(part, to_write(scope, v))
+        scope.write(part, copy_source(scope, v))
     return [target]
 
 
 @rule("pad")
 def _pad(scope: Scope, op: Op) -> list[Value]:
-    """Pads to the size without any negative padding, and then cuts that off."""
+    """Pads as if no padding were negative, and then slices off the negative part."""
     (v, fill), (out,) = op.inputs, op.outputs
     low, high, gaps = ([size_of(x[i]) for x in op.params["padding_config"]] for i in range(3))
     before, after = ([-x if isinstance(x, int) and x < 0 else 0 for x in side] for side in (low, high))
@@ -170,9 +175,9 @@ def _pad(scope: Scope, op: Op) -> list[Value]:
             v
         ).refs
         kept = refs[tuple(slice(at, at + n) for at, n in zip(before, out.shape, strict=True))]
-        return [Small(np.asarray(kept), out.dtype)]
+        return [RegisterArray(np.asarray(kept), out.dtype)]
     target = scope.copy(scope.table(fill).broadcast(shape))
-    scope.write(target.sliced(starts, v.shape, steps), to_write(scope, v))
+    scope.write(target.sliced(starts, v.shape, steps), copy_source(scope, v))
     return [target.sliced(before, out.shape)]
 
 
@@ -225,7 +230,7 @@ def _accumulate(scope: Scope, op: Op) -> list[Value]:
 
 @rule("dot_general")
 def _contract(scope: Scope, op: Op) -> list[Value]:
-    """Multiplies the operands along all their axes, and sums over the last ones."""
+    """Lowers `dot_general` to a broadcast product, summed over the contracted axes, which come last."""
     (out,), (summed, batch) = op.outputs, op.params["dimension_numbers"]
     free = [[a for a in range(len(v.shape)) if a not in (*summed[i], *batch[i])] for i, v in enumerate(op.inputs)]
     shape = (*out.shape, *(op.inputs[0].shape[a] for a in summed[0]))
@@ -233,7 +238,10 @@ def _contract(scope: Scope, op: Op) -> list[Value]:
         [*batch[0], *free[0], *[None] * len(free[1]), *summed[0]],
         [*batch[1], *[None] * len(free[0]), *free[1], *summed[1]],
     )
-    factors = [converted(spread(scope, v, shape, own).node, out.dtype) for v, own in zip(op.inputs, axes, strict=True)]
+    factors = [
+        converted(broadcast_operand(scope, v, shape, own).node, out.dtype)
+        for v, own in zip(op.inputs, axes, strict=True)
+    ]
     return [
         _reduced(scope, "add", Table(shape, Apply("mul", out.dtype, factors)), range(len(out.shape), len(shape)), out)
     ]

@@ -1,4 +1,4 @@
-"""A scalar function as a flat list of elementwise operations."""
+"""Represents a scalar function as a straight-line program of elementwise operations."""
 
 import functools
 import hashlib
@@ -10,34 +10,41 @@ import numpy as np
 
 from jaxsleep._runtime.codegen.reader import CALLS
 
-_IDENTITIES = {"broadcast_in_dim", "reshape", "copy", "copy_p"}  # of a scalar
+_IDENTITIES = {"broadcast_in_dim", "reshape", "copy", "copy_p"}  # no-ops on scalars
 
 
 class Operation(NamedTuple):
+    """Applies a JAX primitive to numbered values."""
+
     primitive: Any
     operands: tuple[int, ...]
     parameters: dict[str, Any]
 
 
 class ScalarProgram:
-    """Values are numbered: first the inputs, and then constants and the results of operations as they come."""
+    """Holds a straight-line program in SSA form. Value numbering merges equal constants and operations.
+
+    The inputs have the first numbers. Constants and the results of operations follow in order of creation.
+    """
 
     def __init__(self, dtypes: Sequence[Any]) -> None:
         self.inputs = len(dtypes)
-        self.dtypes = list(dtypes)  # of every value
+        self.dtypes = list(dtypes)  # one for every value
         self.constants: dict[int, np.ndarray] = {}
         self.operations: dict[int, Operation] = {}
         self.outputs: list[int] = []
-        self.needed: list[int] = []  # the values that the outputs depend on
-        self.order: list[int] = []  # the operations among those
+        self.needed: list[int] = []  # the live values, which the outputs depend on
+        self.order: list[int] = []  # the live operations, in program order
         self._known: dict[Any, int] = {}
 
     @classmethod
     def trace(cls, function: Callable[[list[Any]], list[Any]], dtypes: Sequence[Any]) -> Self:
+        """Traces a function from a list of scalars with these dtypes to a list of scalars."""
         program, traced = cls(dtypes), jax.make_jaxpr(function)([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
         return program.returning(program._inline(traced, range(program.inputs)))
 
     def returning(self, outputs: list[int]) -> Self:
+        """Sets the outputs, and finds the live values."""
         self.outputs = outputs
         self.needed = self._needed()
         self.order = [number for number in self.needed if number in self.operations]
@@ -59,7 +66,7 @@ class ScalarProgram:
         return self._number(key, self.operations, operation, dtype)
 
     def splice(self, other: "ScalarProgram", arguments: Iterable[int]) -> list[int]:
-        """Appends the operations of another program, and returns its outputs."""
+        """Inlines another program, and returns its outputs."""
         values = dict(enumerate(arguments)) | {n: self.constant(x, x.dtype) for n, x in other.constants.items()}
         for number in other.order:
             operation = other.operations[number]
@@ -108,7 +115,7 @@ class ScalarProgram:
 
     @functools.cached_property
     def digest(self) -> str:
-        """The same for equal programs, in any process."""
+        """Returns a hash that is the same for equal programs, in any process."""
         operations = [(number, self.operations[number]) for number in self.order]
         constants = [(number, x.tobytes()) for number, x in self.constants.items()]
         return hashlib.sha256(repr((self.dtypes, constants, operations, self.outputs)).encode()).hexdigest()

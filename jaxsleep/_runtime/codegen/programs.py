@@ -1,4 +1,4 @@
-"""From a function of arrays to a program that XLA can call: traces it, emits it, keeps it on disk and loads it."""
+"""Turns a function of arrays into an FFI target: traces it, lowers it, caches it on disk and links it."""
 
 import contextlib
 import ctypes
@@ -20,47 +20,49 @@ import numpy as np
 from jaxsleep._runtime.codegen import cache, toolchain
 from jaxsleep._runtime.codegen.arrays import Affine, Buffer, Pointer, Table, dense_strides
 from jaxsleep._runtime.codegen.control import emit
-from jaxsleep._runtime.codegen.frames import Frame, Module
+from jaxsleep._runtime.codegen.frames import Module, StackFrame
 from jaxsleep._runtime.codegen.ir import Op, OpBlock, Var, remove_dead_code
 from jaxsleep._runtime.codegen.operations import RULES
 from jaxsleep._runtime.codegen.reader import JaxprReader, variable
 from jaxsleep._runtime.codegen.scope import Scope
 
-WORLDS = "worlds"  # the size along which a call is cut into groups
+WORLDS = "worlds"  # the named size along which a call is split into groups
 
 
 def _source() -> tuple[str, ...]:
-    """A hash of the package's source, and the versions of the libraries that trace it."""
+    """Returns a hash of the package's source, and the versions of the libraries that trace it."""
     paths = sorted(path for path in Path(__file__).parents[2].rglob("*") if path.suffix in (".py", ".ll"))
     text = b"".join(path.read_bytes() for path in paths)
     return hashlib.sha256(text).hexdigest(), jax.__version__, jaxlib.__version__, np.__version__
 
 
-# It is taken on import, so that it is that of the code which runs, even if the files are changed later.
+# The hash is taken on import, so that it describes the running code even if the files change later.
 _SOURCE = _source()
 
 
 class Signature(NamedTuple):
-    """Each dimension is a number or an expression in named sizes."""
+    """Gives the argument types of a program. Each dimension is a number or an expression in named sizes."""
 
     shapes: tuple[tuple[int | str, ...], ...]
     dtypes: tuple[Any, ...]
     symbols: tuple[str, ...]  # `WORLDS` comes first
-    in_place: bool  # each result overwrites the argument with its number
+    in_place: bool  # each result overwrites the argument with the same index
 
 
-class Code(NamedTuple):
-    """What is kept on disk."""
+class CompiledCode(NamedTuple):
+    """Holds the compiled form of a program, which is cached on disk."""
 
     objects: list[bytes]
-    read: list[int]  # the arguments that it needs, apart from those that it overwrites
-    written: list[int]  # the results that it makes; any other is the argument that it would overwrite
-    stack: list[str]  # the largest of these sizes is the scratch that one thread needs, in bytes
+    read: list[int]  # indices of the arguments that are read but not overwritten
+    written: list[int]  # indices of the results that are written; any other is its argument, unchanged
+    stack: list[str]  # symbolic sizes in bytes; the largest is the scratch that one thread needs
 
 
 class NativeProgram(NamedTuple):
-    target: str  # its name in XLA, which is its key, so that JAX's own cache cannot confuse two
-    code: Code
+    """Holds a program that is linked into this process and registered with XLA."""
+
+    target: str  # FFI target name; it contains the cache key, so that JAX's own cache cannot confuse two programs
+    code: CompiledCode
     handler: int
     library: Any
 
@@ -80,8 +82,12 @@ def _argument(v: Var, number: int) -> Table:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Compiling makes millions of objects that all live to its end. A quarter of it would go to the collector."""
+def _gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector.
+
+    Compiling creates millions of objects that all live until it ends, and scanning them would take a quarter of its
+    time.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -91,8 +97,8 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _compile(function: Callable[..., Sequence[Any]], signature: Signature) -> Code:
-    with _without_collections(), toolchain.Compiler() as compiler:
+def _compile(function: Callable[..., Sequence[Any]], signature: Signature) -> CompiledCode:
+    with _gc_paused(), toolchain.Compiler() as compiler:
         arguments, block = _trace(function, signature)
         written = [i for i, v in enumerate(block.results) if not (signature.in_place and v.resolved() is arguments[i])]
         block.results = [block.results[i] for i in written]
@@ -102,18 +108,23 @@ def _compile(function: Callable[..., Sequence[Any]], signature: Signature) -> Co
         targets = [_argument(v, number) for number, v in enumerate(block.results)]
         given = {arguments[i]: _argument(arguments[i], number) for number, i in enumerate(read, len(targets))}
         given |= {arguments[i]: table for i, table in zip(overwritten, targets, strict=False)}
-        f = Frame(Module(signature.symbols, toolchain.processor().vector_bytes, compiler.define))
-        emit(Scope(f, block, given, [table.buffers[0] for table in targets]), block).deliver(block.results, targets)
-        return Code(compiler.finish(f.finish()), read, written, sorted(map(str, f.peaks | {f.used})))
+        f = StackFrame(Module(signature.symbols, toolchain.processor().vector_bytes, compiler.define))
+        emit(Scope(f, block, given, [table.buffers[0] for table in targets]), block).write_results(
+            block.results, targets
+        )
+        return CompiledCode(compiler.finish(f.finish()), read, written, sorted(map(str, f.peaks | {f.used})))
 
 
 class ProgramOutline(NamedTuple):
-    digest: str  # of what it computes, constants included; it stands for a function that has no name in the package
+    """Summarises a jaxpr, for cache keys and for the choice of back end."""
+
+    digest: str  # hash of the computation and its constants; it identifies a function with no name in the package
     operations: int
-    has_rules: bool  # for all its primitives
+    has_rules: bool  # whether every primitive has a lowering rule
 
 
 def outline(jaxpr: Any) -> ProgramOutline:
+    """Reads a jaxpr into the IR and summarises it, without compiling it."""
     reader, names = JaxprReader({}), list[str]()
     numbers = {variable(aval): i for i, aval in enumerate(jaxpr.in_avals)}
 
@@ -128,7 +139,7 @@ def outline(jaxpr: Any) -> ProgramOutline:
 
     def operation(op: Op) -> Any:
         names.append(op.name)
-        # A scatter's function follows from its name, and a kernel prints only its size.
+        # A scatter's update jaxpr follows from its name. A kernel's `repr` gives only its size, so use its digest.
         params = {key: x is None if "jaxpr" in key else getattr(x, "digest", x) for key, x in op.params.items()}
         return op.name, params, *map(value, op.inputs + op.variables + op.outputs), *map(described, op.blocks)
 
@@ -146,13 +157,17 @@ _lock = threading.RLock()
 def program_of(
     function: Callable[..., Sequence[Any]], signature: Signature, identity: Any, title: str
 ) -> NativeProgram:
-    """The `repr` of `identity` must tell this function from any other of the package. A `title` is announced."""
+    """Returns a function's native program, from memory, from the disk cache or by compiling it.
+
+    The `repr` of `identity` must distinguish this function from every other in the package. A `title` is printed to a
+    terminal when compilation starts.
+    """
     key = toolchain.key_of(_SOURCE, jax.dtypes.canonicalize_dtype(np.float64), signature, identity)
     with _lock:
         if key in _loaded:
             return _loaded[key]
         if (content := cache.read(key)) is not None:
-            code = Code(*marshal.loads(content))
+            code = CompiledCode(*marshal.loads(content))
         else:
             if title and sys.stderr is not None and sys.stderr.isatty():
                 print(f"jaxsleep: compiling {title}, once for this set of features ...", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Reads a jaxpr into the intermediate representation, and merges the operations that it repeats."""
+"""Translates a jaxpr into the IR, with inlining and common subexpression elimination."""
 
 import functools
 from collections.abc import Sequence
@@ -20,23 +20,28 @@ CALLS = {
 }
 _IDENTITIES = {"stop_gradient", "copy", "optimization_barrier", "name"}
 _RESHAPES = {"reshape", "squeeze"}
-_FRESH = {"empty", "scratch"}  # each use wants a table of its own
+_FRESH = {"empty", "scratch"}  # never merged, since each needs its own buffer
 _DTYPES = {np.dtype(name): np.dtype(name) for name in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]}
 _INDEX = np.dtype("int32")
 
 
 def is_supported(dtype: Any) -> bool:
+    """Returns whether native code can hold arrays of this dtype."""
     return dtype in _DTYPES
 
 
 def variable(aval: Any) -> Var:
-    """The tangent of an integer, which nothing reads, becomes a flag. Any other type is refused only if it is used."""
+    """Makes an IR variable for an aval.
+
+    `float0`, the tangent type of integers, becomes `bool`, since nothing reads it. An unsupported dtype is refused only
+    if the variable is used.
+    """
     dtype = np.dtype(bool) if aval.dtype == jax.dtypes.float0 else _DTYPES.get(aval.dtype, aval.dtype)
     return Var(tuple(map(size_of, aval.shape)), dtype)
 
 
 class JaxprReader:
-    """Appends to one block."""
+    """Appends the equations of jaxprs to one IR block."""
 
     def __init__(self, constants: dict[Any, Var]) -> None:
         self.constants = constants  # shared by all blocks
@@ -59,6 +64,7 @@ class JaxprReader:
         return op.outputs
 
     def apply(self, name: str, inputs: list[Var], outputs: list[Var], /, **params: Any) -> list[Var]:
+        """Appends an operation, unless it is a no-op or an equal one exists already, and returns its outputs."""
         if name in _RESHAPES and params.get("dimensions" if name == "reshape" else "") is None:
             name, params, before = "reshape", {}, inputs[0].source
             inputs = [before[0].inputs[0].resolved()] if before and before[0].name == "reshape" else inputs
@@ -118,7 +124,7 @@ class JaxprReader:
         return OpBlock(inner.ops, inner.read(jaxpr, arguments))
 
     def _loop(self, starts: list[Var], variables: list[Var], test: OpBlock, body: OpBlock) -> list[Var]:
-        """A variable that the body passes on unchanged is its starting value."""
+        """Appends a `while`. A loop-invariant variable is replaced by its initial value."""
         outputs = self.append(Op("while", starts, [v.like() for v in starts], {}, (test, body), variables))
         for start, v, result, output in zip(starts, variables, body.results, outputs, strict=True):
             if result.resolved() in (v, start.resolved()):
@@ -143,7 +149,10 @@ class JaxprReader:
         return [each[0] if len(set(each)) == 1 else output for output, each in zip(outputs, results, strict=True)]
 
     def _scan(self, inputs: list[Var], outputs: list[Var], params: dict[str, Any]) -> list[Var]:
-        """Reads a scan as a loop over a counter. What is scanned has one axis more than in the body."""
+        """Lowers a `scan` to a counted `while`.
+
+        Scanned values are recognised by having one more axis than in the body.
+        """
         jaxpr, zero = params["jaxpr"], self.constant(0, _INDEX)
         carried = sum(len(v.shape) == aval.ndim for v, aval in zip(outputs, jaxpr.out_avals, strict=True))
         whole = sum(len(v.shape) == aval.ndim for v, aval in zip(inputs, jaxpr.in_avals, strict=True))
@@ -152,7 +161,7 @@ class JaxprReader:
         starts = [zero, *inputs[whole - carried : whole], *stacks]
         counter, *variables = (v.like() for v in starts)
         test, body = JaxprReader(self.constants), JaxprReader(self.constants)
-        going = test.apply("lt", [counter, length], [Var((), np.dtype(bool))])
+        continues = test.apply("lt", [counter, length], [Var((), np.dtype(bool))])
         (following,) = body.apply("add", [counter, self.constant(1, _INDEX)], [zero.like()])
         (row,) = body.apply("sub", [length, following], [zero.like()]) if params["reverse"] else [counter]
 
@@ -171,5 +180,5 @@ class JaxprReader:
             body.apply("dynamic_update_slice", [table, reshaped(x, (1, *x.shape)), *corner(table)], [table.like()])[0]
             for table, x in zip(variables[carried:], results[carried:], strict=True)
         ]
-        blocks = OpBlock(test.ops, going), OpBlock(body.ops, [following, *results])
+        blocks = OpBlock(test.ops, continues), OpBlock(body.ops, [following, *results])
         return self._loop(starts, [counter, *variables], *blocks)[1:]

@@ -1,4 +1,4 @@
-"""Small arrays in vector registers. Each entry refers to a lane of some value, so rearranging them emits no code."""
+"""Keeps small arrays in SIMD registers. Each entry refers to a lane of an SSA value, so permuting emits no code."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,16 +16,19 @@ _CONSTANT, _SCALAR, _VECTOR = range(3)
 
 
 def is_small(shape: Shape) -> bool:
+    """Returns whether an array of this shape is kept in registers."""
     return is_static(shape) and math.prod(shape) <= _MOST
 
 
-class Small(NamedTuple):
+class RegisterArray(NamedTuple):
+    """Represents an array in registers by the source and the lane of each entry."""
+
     refs: np.ndarray  # each is `source * LANES + lane`
     dtype: np.dtype
 
 
-def places(shape: Shape, offset: int, strides: Sequence[int]) -> np.ndarray:
-    """`offset + Σ stride × index` for every index."""
+def affine_offsets(shape: Shape, offset: int, strides: Sequence[int]) -> np.ndarray:
+    """Evaluates `offset + Σ stride × index` at every index of the shape."""
     result = np.array(offset)
     for size, stride in zip(shape, strides, strict=True):
         result = np.add.outer(result, np.arange(size) * stride)
@@ -33,7 +36,7 @@ def places(shape: Shape, offset: int, strides: Sequence[int]) -> np.ndarray:
 
 
 class Registers:
-    """The values of one stretch of code that has no branches."""
+    """Holds the SSA values of one stretch of straight-line code."""
 
     def __init__(self, f: Function) -> None:
         self.f = f
@@ -45,19 +48,19 @@ class Registers:
         self.sources.append((kind, value))
         return (len(self.sources) - 1) * LANES
 
-    def constant(self, array: np.ndarray) -> Small:
+    def constant(self, array: np.ndarray) -> RegisterArray:
         def ref(x: Any) -> int:
             if (key := (array.dtype, x.tobytes())) not in self.constants:
                 self.constants[key] = self._source(_CONSTANT, x)
             return self.constants[key]
 
-        return Small(np.array([ref(x) for x in array.ravel()], int).reshape(array.shape), array.dtype)
+        return RegisterArray(np.array([ref(x) for x in array.ravel()], int).reshape(array.shape), array.dtype)
 
-    def of_scalar(self, value: str, dtype: np.dtype, shape: Shape = ()) -> Small:
-        return Small(np.full(shape, self._source(_SCALAR, value)), dtype)
+    def of_scalar(self, value: str, dtype: np.dtype, shape: Shape = ()) -> RegisterArray:
+        return RegisterArray(np.full(shape, self._source(_SCALAR, value)), dtype)
 
-    def known(self, x: Small) -> np.ndarray | None:
-        """Its value, if that is a constant."""
+    def known(self, x: RegisterArray) -> np.ndarray | None:
+        """Returns the value of an array if all its entries are constants, and otherwise `None`."""
         entries = []
         for ref in x.refs.flat:
             kind, value = self.sources[ref // LANES]
@@ -66,8 +69,8 @@ class Registers:
             entries.append(value)
         return np.array(entries, x.dtype).reshape(x.refs.shape)
 
-    def scalar(self, x: Small) -> str:
-        """Its first entry."""
+    def scalar(self, x: RegisterArray) -> str:
+        """Returns the first entry as a scalar SSA value."""
         source, lane = divmod(int(x.refs.flat[0]), LANES)
         kind, value = self.sources[source]
         if kind == _VECTOR:
@@ -75,7 +78,7 @@ class Registers:
         return literal(value, x.dtype) if kind == _CONSTANT else value
 
     def _vector(self, refs: np.ndarray, dtype: np.dtype) -> str:
-        """Up to a vector of entries. Any further lanes hold something."""
+        """Packs up to `LANES` entries into one vector. Any further lanes are unspecified."""
         if (key := refs.tobytes()) not in self.vectors:
             self.vectors[key] = self._assemble(refs.tolist(), dtype)
         return self.vectors[key]
@@ -102,18 +105,20 @@ class Registers:
         return result
 
     def _order(self, operands: list[np.ndarray]) -> np.ndarray:
-        """An order of the entries in which the first operand that is all lanes needs no shuffles."""
+        """Orders the entries so that the first operand made of distinct vector lanes needs no shuffles."""
         for refs in operands:
             if self.sources[refs.flat[0] // LANES][0] == _VECTOR and len(set(refs.ravel().tolist())) == refs.size:
                 return np.argsort(refs, axis=None)
         shape = operands[0].shape
-        return np.argsort(places(shape, 0, dense_strides(shape, 1, lane_axis(shape))), axis=None)
+        return np.argsort(affine_offsets(shape, 0, dense_strides(shape, 1, lane_axis(shape))), axis=None)
 
-    def compute(self, name: str, params: Any, operands: Sequence[Small], dtype: np.dtype, shape: Shape) -> Small:
+    def compute(
+        self, name: str, params: Any, operands: Sequence[RegisterArray], dtype: np.dtype, shape: Shape
+    ) -> RegisterArray:
         """Applies an elementwise primitive."""
         dtypes, size = [x.dtype for x in operands], math.prod(shape)
         if not size:
-            return Small(np.zeros(shape, int), dtype)
+            return RegisterArray(np.zeros(shape, int), dtype)
         if all(x.refs.size == 1 or len(set(x.refs.ravel().tolist())) == 1 for x in operands):
             return self.of_scalar(
                 elementwise(self.f, name, params, dtypes, dtype, 0, *map(self.scalar, operands)), dtype, shape
@@ -125,18 +130,18 @@ class Registers:
             vectors = [self._vector(x.ravel()[own], kind) for x, kind in zip(refs, dtypes, strict=True)]
             value = elementwise(self.f, name, params, dtypes, dtype, LANES, *vectors)
             result[own] = self._source(_VECTOR, value) + np.arange(len(own))
-        return Small(result.reshape(shape), dtype)
+        return RegisterArray(result.reshape(shape), dtype)
 
-    def reduce(self, name: str, x: Small, axes: Sequence[int], shape: Shape) -> Small:
-        """Combines halves until one entry is left."""
+    def reduce(self, name: str, x: RegisterArray, axes: Sequence[int], shape: Shape) -> RegisterArray:
+        """Reduces along `axes` by a pairwise tree."""
         refs = np.moveaxis(x.refs, axes, range(len(axes))).reshape(-1, *shape)
         while half := len(refs) // 2:
-            halves = [Small(refs[i : i + half], x.dtype) for i in (0, half)]
+            halves = [RegisterArray(refs[i : i + half], x.dtype) for i in (0, half)]
             refs = np.concatenate([self.compute(name, {}, halves, x.dtype, (half, *shape)).refs, refs[2 * half :]])
-        return Small(refs[0, ...], x.dtype)
+        return RegisterArray(refs[0, ...], x.dtype)
 
-    def load(self, address: Callable[[int], str], offsets: np.ndarray, dtype: np.dtype) -> Small:
-        """Reads the entries at these offsets in bytes, and nothing before the first or after the last."""
+    def load(self, address: Callable[[int], str], offsets: np.ndarray, dtype: np.dtype) -> RegisterArray:
+        """Loads the entries at these byte offsets. It reads nothing before the first or after the last."""
         wanted, refs, size = sorted(set(offsets.ravel().tolist())), dict[int, int](), dtype.itemsize
         while wanted:
             window = [x for x in wanted[:LANES] if x < wanted[0] + LANES * size]
@@ -152,16 +157,19 @@ class Registers:
                 first = self._source(_VECTOR, value)
             refs |= {x: first + (x - window[0]) // size for x in window}
             wanted = wanted[len(window) :]
-        return Small(np.array([refs[x] for x in offsets.ravel().tolist()], np.int64).reshape(offsets.shape), dtype)
+        return RegisterArray(
+            np.array([refs[x] for x in offsets.ravel().tolist()], np.int64).reshape(offsets.shape), dtype
+        )
 
-    def store(self, address: Callable[[int], str], offsets: np.ndarray, x: Small) -> None:
+    def store(self, address: Callable[[int], str], offsets: np.ndarray, x: RegisterArray) -> None:
+        """Stores the entries at these byte offsets, with a vector store for each contiguous run."""
         order = np.argsort(offsets, axis=None)
         sorted_offsets, refs, start = offsets.ravel()[order].tolist(), x.refs.ravel()[order], 0
         while start < len(refs):
             run = sorted_offsets[start : start + LANES]
             width = next((i for i, at in enumerate(run) if at != run[0] + i * x.dtype.itemsize), len(run))
             if width == 1:
-                self.f.store(x.dtype, address(run[0]), self.scalar(Small(refs[start:], x.dtype)))
+                self.f.store(x.dtype, address(run[0]), self.scalar(RegisterArray(refs[start:], x.dtype)))
             else:
                 value = self._vector(refs[start : start + width], x.dtype)
                 if width < LANES:

@@ -1,7 +1,7 @@
-"""The functions that move 16 rows at a time between a table and a block that holds one vector for each column.
+"""Generates the routines that gather and scatter 16 rows at a time, between a table and one vector per column.
 
 Each row is read or written four entries at a time, and the 4 × 4 tiles are transposed in registers. That is several
-times faster than the gather and scatter instructions, and needs none.
+times faster than hardware gather and scatter instructions, and does not require them.
 """
 
 import functools
@@ -13,13 +13,13 @@ from jaxsleep._runtime.codegen.arithmetic import elementwise
 from jaxsleep._runtime.codegen.builder import I32, I64, LANES, Definition, Function, in_memory, literal, type_of
 
 _TILE = 4
-# The table, its row stride and its last row; the row numbers, and how many vectors of them there are; the block and
-# its column stride.
+# The parameters are the table, its row stride and its last row; the row numbers and how many vectors they fill; and
+# the block and its column stride.
 _PARAMETERS = "ptr %table", "i64 %stride", "i64 %last", "ptr %index", "i64 %vectors", "ptr %block", "i64 %column"
 
 
 def _transposed(f: Function, kind: str, vectors: list[str]) -> list[str]:
-    """Transposes the tile that four vectors have in each group of four lanes."""
+    """Transposes the 4 × 4 tile that four vectors form in each group of four lanes."""
 
     def interleave(two: list[str], order: tuple[int, ...]) -> str:
         return f.shuffle(kind, two[0], two[1], [group + i for group in range(0, LANES, _TILE) for i in order])
@@ -31,7 +31,7 @@ def _transposed(f: Function, kind: str, vectors: list[str]) -> list[str]:
 
 
 def _each_tile(f: Function, length: int, body: Callable[[str, int], None]) -> None:
-    """Calls `body(first column, columns)` for the tiles of a row."""
+    """Calls `body(first_column, column_count)` for each tile of a row."""
     whole = length - length % _TILE
     f.loop("0", str(whole), _TILE, lambda first: body(first, _TILE))
     if whole < length:
@@ -60,14 +60,14 @@ def _offsets(f: Function, rows: str) -> str:
 
 
 def _by_lane(f: Function, offsets: str) -> Callable[[str, int], str]:
-    """From a pointer and a lane to that pointer plus the lane's offset. Loads are cheaper than extracting them."""
+    """Returns a function that adds a lane's offset to a pointer. Reloading an offset beats extracting it."""
     f.store(I64, place := f.local(8 * LANES), offsets, LANES)
     return lambda base, lane: f.offset(base, f.emit(f"load volatile i64, ptr {f.offset(place, 8 * lane)}"))
 
 
 @functools.cache
 def gather_rows(itemsize: int, length: int) -> Definition:
-    """Reads rows of so many entries. Row numbers are clamped."""
+    """Generates the gather for rows of `length` entries. Row numbers are clamped."""
     dtype = np.dtype(f"f{itemsize}" if itemsize >= 4 else f"u{itemsize}")
     kind, tile = type_of(dtype, LANES), type_of(dtype, _TILE)
 
@@ -80,7 +80,7 @@ def gather_rows(itemsize: int, length: int) -> Definition:
             return f.shuffle(type_of(dtype, 2 * _TILE), halves[0], halves[1], range(LANES))
 
         def read(first: str, count: int) -> None:
-            # The last tile of a longer row starts early, so that it is whole.
+            # The last tile of a longer row overlaps the one before, so that it is full.
             first, count = (str(length - _TILE), _TILE) if count < _TILE < length else (first, count)
             start = f.offset("%table", f.integer("mul", first, str(itemsize)))
             if count == 1:
@@ -105,9 +105,9 @@ def gather_rows(itemsize: int, length: int) -> Definition:
 
 @functools.cache
 def scatter_rows(name: str, dtype: np.dtype, length: int) -> Definition:
-    """Overwrites rows for "set", or else combines them with the primitive of this name, in the order of the lanes.
+    """Generates the scatter that overwrites rows for "set", or else combines them by the primitive `name`.
 
-    A row that is not in the table is dropped: it goes to the stack.
+    Lanes are written in order. A row that is out of range is dropped, by redirecting it to the stack.
     """
     dtype = in_memory(dtype)
     kind, offsets_type = type_of(dtype, LANES), type_of(I64, LANES)

@@ -1,14 +1,14 @@
-; What every program is linked with: the handler that XLA calls, and the sharing of tasks among threads.
+; Every program is linked with this runtime. It holds the FFI handler that XLA calls, and a fork-join task scheduler.
 ;
-; The threads are those of XLA's pool. A helper may start late or never, so the caller does every task that is left,
+; The threads are those of XLA's pool. A helper thread may start late or never, so the caller runs every task left,
 ; and waits only for tasks that have begun. The offsets into XLA's structures are those of its C API for the FFI.
 ; `toolchain.py` adds the three functions that depend on the processor.
 
-; It is on the heap, because a late helper outlives the call. The last of its holders frees it.
+; The team is reference-counted on the heap, because a late helper thread outlives the call.
 %Team = type {
-  i64,      ;  0 holders
+  i64,      ;  0 reference count
   i64,      ;  1 closed, once the call is over
-  i64,      ;  2 busy, while tasks are shared; a task's own tasks are then run in turn
+  i64,      ;  2 busy, while tasks are shared; nested parallel loops then run serially
   i64,      ;  3 threads
   ptr,      ;  4 XLA's call frame
   ptr,      ;  5 the stacks of all threads
@@ -22,7 +22,7 @@
   i64,      ; 13 and done
   [0 x %Seat]
 }
-%Seat = type { ptr, i64, i64 }  ; the team, the thread's number, and whether a helper has been called to it
+%Seat = type { ptr, i64, i64 }  ; the team, the thread's number, and whether a helper thread has been scheduled
 
 ; `call.py` describes these numbers. The sizes follow, and then two numbers for each buffer.
 %Plan = type { i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, [0 x i64] }
@@ -59,7 +59,7 @@ end:
   ret void
 }
 
-; Runs one task, if any is unclaimed. Odd threads take theirs from the back, so that they meet the same rows again.
+; Runs one task, if any is unclaimed. Odd threads take theirs from the back, so that they revisit the same rows.
 define internal i1 @work(ptr %team, i64 %thread, ptr %stack) nounwind {
 entry:
   %unclaimed.at = getelementptr %Team, ptr %team, i64 0, i32 11
@@ -97,7 +97,7 @@ none:
   ret i1 false
 }
 
-; A short pause, and now and then a chance for another thread, in case there are more of those than cores.
+; Spins once, and yields every 256 rounds in case there are more threads than cores.
 define internal void @wait(i64 %round) nounwind {
   call void @pause()
   %phase = and i64 %round, 255
@@ -110,7 +110,7 @@ end:
   ret void
 }
 
-; A helper works until the call is over, or until it has been idle for some tenths of a millisecond.
+; Runs tasks on a helper thread until the call is over, or until it has been idle for some tenths of a millisecond.
 define internal void @help(ptr %seat) nounwind {
 entry:
   %team = load ptr, ptr %seat
@@ -145,7 +145,7 @@ end:
   ret void
 }
 
-; Asks XLA's pool for a helper, unless this seat has one. If there is no pool, the seat stays marked and empty.
+; Schedules a helper thread on XLA's pool, unless this seat has one. Without a pool, the seat stays marked and empty.
 define internal void @call_helper(ptr %team, i64 %thread) nounwind {
 entry:
   %request = alloca [5 x i64]
@@ -257,7 +257,7 @@ define internal i64 @planned(ptr %plan, i64 %number) nounwind {
   ret i64 %value
 }
 
-; The data of an operand, or for a negative number of the result that is its complement.
+; Returns the data pointer of an operand. A negative number is the bitwise complement of a result's index.
 define internal ptr @data(ptr %frame, i64 %number) nounwind {
   %is.result = icmp slt i64 %number, 0
   %complement = xor i64 %number, -1
@@ -321,7 +321,7 @@ run:
   ret void
 }
 
-; The number of bytes that are not zero, if each is 0 or 1. It adds eight at a time.
+; Counts the nonzero bytes, each of which must be 0 or 1. It sums eight at a time with one multiplication.
 define internal i64 @count_flags(ptr %flags, i64 %size) nounwind {
 entry:
   %whole = and i64 %size, -8
@@ -391,7 +391,7 @@ end:
   ret i64 %following
 }
 
-; The plan is the only attribute, and the last result is scratch: the bounds of the groups, and then the stacks.
+; Handles the FFI call. The plan is the only attribute. The last result is scratch: the groups' bounds, then the stacks.
 define ptr @jaxsleep_handler(ptr %frame) nounwind {
 entry:
   %job = alloca [4 x ptr]

@@ -1,4 +1,4 @@
-"""Where the variables of a block are: in registers, in buffers, or still to be computed, and what is done in place."""
+"""Tracks whether each variable of a block is in registers, in a buffer or still lazy, and reuses buffers in place."""
 
 import collections
 import math
@@ -18,24 +18,27 @@ from jaxsleep._runtime.codegen.arrays import (
     leaves,
 )
 from jaxsleep._runtime.codegen.builder import Definition
-from jaxsleep._runtime.codegen.frames import Frame
+from jaxsleep._runtime.codegen.frames import StackFrame
 from jaxsleep._runtime.codegen.ir import Op, OpBlock, Var
-from jaxsleep._runtime.codegen.registers import Registers, Small, is_small, places
+from jaxsleep._runtime.codegen.registers import RegisterArray, Registers, affine_offsets, is_small
 from jaxsleep._runtime.codegen.sinks import Store
 from jaxsleep._runtime.codegen.sizes import Dim, Shape, is_static
 
-Value = Small | Table
+Value = RegisterArray | Table
 
 
 class Scope:
-    """A variable may have a table and be in registers at once. It is forgotten after its last use."""
+    """Maps the variables of a block to their storage, and releases it after their last use.
 
-    def __init__(self, f: Frame, block: OpBlock, given: dict[Var, Table], writable: Iterable[Buffer]) -> None:
+    A variable may have a table and be in registers at once.
+    """
+
+    def __init__(self, f: StackFrame, block: OpBlock, given: dict[Var, Table], writable: Iterable[Buffer]) -> None:
         self.f, self.registers, self.writable = f, Registers(f), set(writable)
         self.tables: dict[Var, Table] = {}
-        self.smalls: dict[Var, Small] = {}
+        self.smalls: dict[Var, RegisterArray] = {}
         self.holders: dict[Buffer, dict[Var, None]] = collections.defaultdict(dict)
-        self.loose: list[Buffer] = []  # those that may have lost their last holder
+        self.maybe_dead: list[Buffer] = []  # buffers that may no longer hold a live variable
         self.uses = collections.Counter([*block.results, *(v for op in block.ops for v in self.operands(op))])
         for v, table in given.items():
             if self.uses[v]:
@@ -48,7 +51,7 @@ class Scope:
     # Lifetimes.
 
     def bind(self, v: Var, value: Value) -> None:
-        if isinstance(value, Small):
+        if isinstance(value, RegisterArray):
             self.smalls[v] = value
             return
         self.unbind(v)
@@ -59,7 +62,7 @@ class Scope:
     def unbind(self, v: Var) -> None:
         for buffer in self.tables.pop(v).buffers if v in self.tables else ():
             self.holders[buffer].pop(v, None)
-            self.loose.append(buffer)
+            self.maybe_dead.append(buffer)
 
     def finish(self, op: Op, results: Sequence[Value | None]) -> None:
         """Binds the results of an operation, and releases what is no longer needed."""
@@ -70,8 +73,8 @@ class Scope:
             self.uses[v] -= 1
             if not self.uses[v]:
                 self.unbind(v)
-        while self.loose:
-            if not self.holders[buffer := self.loose.pop()]:
+        while self.maybe_dead:
+            if not self.holders[buffer := self.maybe_dead.pop()]:
                 self.f.release(buffer)
 
     # Moving between registers and memory.
@@ -84,22 +87,23 @@ class Scope:
     def reserve(self, size: Dim) -> tuple[Buffer, Pointer]:
         buffer, pointer = self.f.allocate(size)
         self.writable.add(buffer)
-        self.loose.append(buffer)
+        self.maybe_dead.append(buffer)
         return buffer, pointer
 
-    def _load(self, table: Table) -> Small:
+    def _load(self, table: Table) -> RegisterArray:
         node = table.node
         if isinstance(node, Constant):
             return self.registers.constant(np.full(table.shape, node.value, node.dtype))
         if not (isinstance(node, Affine) and is_static(node.strides) and (node.buffer or is_static([node.offset]))):
             return self._load(self.copy(table))
         if node.buffer is None:
-            return self.registers.constant(places(table.shape, node.offset, node.strides).astype(node.dtype))
+            return self.registers.constant(affine_offsets(table.shape, node.offset, node.strides).astype(node.dtype))
         return self.registers.load(
-            lambda at: self.f.address(node, at), places(table.shape, 0, node.strides), node.dtype
+            lambda at: self.f.address(node, at), affine_offsets(table.shape, 0, node.strides), node.dtype
         )
 
-    def small(self, v: Var) -> Small:
+    def small(self, v: Var) -> RegisterArray:
+        """Returns a variable in registers, and loads it if necessary."""
         if v not in self.smalls:
             self.smalls[v] = self._load(self.tables[v]) if v.constant is None else self.registers.constant(v.constant)
         return self.smalls[v]
@@ -117,6 +121,7 @@ class Scope:
         return Table(array.shape, Affine(array.dtype, 0, dense_strides(array.shape, array.itemsize), *place))
 
     def table(self, v: Var) -> Table:
+        """Returns a variable as a table, and spills it if it is only in registers."""
         if v in self.tables:
             return self.tables[v]
         if (known := self.registers.known(self.smalls[v]) if v.constant is None else v.constant) is not None:
@@ -126,11 +131,11 @@ class Scope:
         refs = x.refs[
             tuple(slice(1 if (x.refs == x.refs.take([0], a)).all() else None) for a in range(x.refs.ndim)) + (...,)
         ]
-        self.bind(v, self.copy(Small(refs, x.dtype)).broadcast(v.shape))
+        self.bind(v, self.copy(RegisterArray(refs, x.dtype)).broadcast(v.shape))
         return self.tables[v]
 
     def stored(self, v: Var, row_major: bool = False) -> Table:
-        """As a view of a buffer. `row_major` is only a wish, for the case that it needs a new one."""
+        """Materialises a variable as a view of a buffer. `row_major` applies only if a new buffer is needed."""
         if not (table := self.table(v)).is_stored:
             table = self.copy(table, row_major)
             if v.constant is None:
@@ -139,16 +144,18 @@ class Scope:
 
     def write(self, target: Table, value: Value) -> Table:
         view = target.view
-        if isinstance(value, Small) and not is_static(view.strides):
+        if isinstance(value, RegisterArray) and not is_static(view.strides):
             value = self.copy(value)
-        if isinstance(value, Small):
-            self.registers.store(lambda at: self.f.address(view, at), places(target.shape, 0, view.strides), value)
+        if isinstance(value, RegisterArray):
+            self.registers.store(
+                lambda at: self.f.address(view, at), affine_offsets(target.shape, 0, view.strides), value
+            )
         else:
             self.f.run_loop(target.shape, Store([view], [value.node]))
         return target
 
     def copy(self, value: Value, row_major: bool = False) -> Table:
-        if isinstance(value, Small):
+        if isinstance(value, RegisterArray):
             return self.write(self.allocate(value.refs.shape, value.dtype, row_major), value)
         # A copy keeps the layout of its source, if that is row-major.
         rows = dense_strides(value.shape, 1)
@@ -159,7 +166,7 @@ class Scope:
     # Updates in place.
 
     def detach(self, v: Var) -> None:
-        """Makes a variable independent of the buffers that it is in."""
+        """Moves a variable out of the buffers that it aliases, into registers or into a copy."""
         if is_small(v.shape):
             self.small(v)
             self.unbind(v)
@@ -171,9 +178,9 @@ class Scope:
         return table is not None and table.fills_its_buffer and table.view.buffer in self.writable
 
     def claim(self, v: Var, row_major: bool = False) -> Table:
-        """An operand in a buffer that the operation may change. Whatever else is in that buffer moves out.
+        """Returns an operand in a buffer that the operation may overwrite. Other live aliases are copied out first.
 
-        The tables of the other operands must be fetched after this.
+        The tables of the other operands must be fetched after this call.
         """
         if not self.can_overwrite(v):
             return self.copy(self.value(v), row_major)
@@ -185,8 +192,8 @@ class Scope:
                 self.unbind(v)
         return table
 
-    def deliver(self, results: Sequence[Var], targets: Sequence[Table]) -> None:
-        """Writes the results of the block. All are read before any target is written."""
+    def write_results(self, results: Sequence[Var], targets: Sequence[Table]) -> None:
+        """Writes the block's results as a parallel copy: all are read before any target is written."""
         pairs = zip(results, targets, strict=True)
         moves = [(v, t) for v, t in pairs if not (v in self.tables and t.view.same_place(self.tables[v].node))]
         written = {target.view.buffer for _, target in moves}

@@ -1,4 +1,4 @@
-"""What a loop can do with its values: store, reduce, accumulate, scatter or compact them."""
+"""Defines the sinks of a loop nest, which store, reduce, scan, scatter or compact its values."""
 
 from collections.abc import Sequence
 
@@ -7,21 +7,21 @@ import numpy as np
 from jaxsleep._runtime.codegen.arithmetic import elementwise, identity_of
 from jaxsleep._runtime.codegen.arrays import Affine, Apply, Node, magnitude
 from jaxsleep._runtime.codegen.builder import BOOL, I32, LANES, literal, type_of
-from jaxsleep._runtime.codegen.loops import Axis, Nest, Sink, walk
+from jaxsleep._runtime.codegen.loops import LoopAxis, LoopNest, Sink, walk
 from jaxsleep._runtime.codegen.sizes import Dim, Size
 
 
-def _combined(nest: Nest, name: str, dtype: np.dtype, width: int, *operands: str) -> str:
+def _combined(nest: LoopNest, name: str, dtype: np.dtype, width: int, *operands: str) -> str:
     return elementwise(nest, name, {}, [dtype] * len(operands), dtype, width, *operands)
 
 
 class Store(Sink):
-    """Stores each root in its target. The nodes of `order` are computed in that order, and stored at once."""
+    """Stores each root in its target. The nodes of `order` are computed in that order, and roots are stored at once."""
 
     def __init__(self, targets: Sequence[Affine], roots: Sequence[Node], order: Sequence[Node] = ()) -> None:
         self.targets, self.roots, self.order, self.repeatable = targets, roots, order, bool(order)
 
-    def visit(self, nest: Nest, *carried: str) -> None:
+    def visit(self, nest: LoopNest, *carried: str) -> None:
         waiting: dict[Node, list[Affine]] = {}
         for root, target in zip(self.roots, self.targets, strict=True):
             waiting.setdefault(root, []).append(target)
@@ -32,21 +32,24 @@ class Store(Sink):
 
 
 class Reduce(Sink):
-    """The target has the stride 0 along the reduced axes. Along one that runs in vectors, each lane has its own sum."""
+    """Reduces along `axes`, where the target has stride 0. On a vectorised one, each lane has its own accumulator."""
 
     def __init__(self, name: str, target: Affine, root: Node, axes: Sequence[int]) -> None:
         self.name, self.targets, self.roots, self.inner, self.dtype = name, [target], [root], axes, target.dtype
 
-    def _lanes(self, nest: Nest) -> int:
-        """How many sums there are of each result, apart from that of the entries which do not fill a vector."""
+    def _lanes(self, nest: LoopNest) -> int:
+        """Returns the width of the vector accumulator, or 0 if no reduced axis is vectorised.
+
+        The entries that do not fill a vector go to a separate scalar accumulator.
+        """
         axis = nest.vector_axis
         return (LANES if isinstance(axis.size, Size) else min(axis.size, LANES)) if axis and axis.inner else 0
 
-    def start(self, nest: Nest) -> list[tuple[str, str]]:
+    def start(self, nest: LoopNest) -> list[tuple[str, str]]:
         widths = (0, self._lanes(nest)) if self._lanes(nest) else (nest.width,)
         return [(type_of(self.dtype, w), literal(identity_of(self.name, self.dtype), self.dtype, w)) for w in widths]
 
-    def visit(self, nest: Nest, *carried: str) -> list[str]:
+    def visit(self, nest: LoopNest, *carried: str) -> list[str]:
         sums, which, root = list(carried), -1 if nest.width else 0, self.roots[0]
         if self.name == "add" and self.dtype.kind == "f" and isinstance(root, Apply) and root.name == "mul":
             sums[which] = _combined(
@@ -56,7 +59,7 @@ class Reduce(Sink):
             sums[which] = _combined(nest, self.name, self.dtype, nest.width, sums[which], nest.vector(root))
         return sums
 
-    def finish(self, nest: Nest, *carried: str) -> None:
+    def finish(self, nest: LoopNest, *carried: str) -> None:
         total = carried[0]
         lanes, width = carried[-1], self._lanes(nest)
         while width:
@@ -72,24 +75,24 @@ class Reduce(Sink):
 
 
 class Accumulate(Reduce):
-    """Stores every partial result along one axis."""
+    """Computes an inclusive scan along one axis, by storing every partial result of a reduction."""
 
-    def allows(self, axis: Axis) -> bool:
+    def allows(self, axis: LoopAxis) -> bool:
         return not axis.inner
 
-    def visit(self, nest: Nest, *carried: str) -> list[str]:
+    def visit(self, nest: LoopNest, *carried: str) -> list[str]:
         sums = super().visit(nest, *carried)
         nest.write(self.targets[0], sums[0])
         return sums
 
-    def finish(self, nest: Nest, *carried: str) -> None:
+    def finish(self, nest: LoopNest, *carried: str) -> None:
         pass
 
 
 class Scatter(Sink):
-    """Combines a value with the entry so many bytes beyond the target, where that is `valid`. "set" overwrites it.
+    """Combines a value with the entry at a byte offset from the target, where `valid` holds. "set" overwrites it.
 
-    It stores what the entry held before in `previous`, if that is given.
+    If `previous` is given, it receives what the entry held before.
     """
 
     ordered = True
@@ -100,13 +103,13 @@ class Scatter(Sink):
         self.name, self.targets, self.roots = name, [target, *filter(None, [previous])], [offset, valid, value]
         self.indices = [x for x in walk([offset, valid]) if isinstance(x, Affine)]
 
-    def allows(self, axis: Axis) -> bool:
+    def allows(self, axis: LoopAxis) -> bool:
         target = self.targets[0]
         return axis.strides[target] == target.dtype.itemsize and all(axis.strides[x] == 0 for x in self.indices)
 
-    def visit(self, nest: Nest, *carried: str) -> None:
+    def visit(self, nest: LoopNest, *carried: str) -> None:
         (target, *previous), (offset, valid, value) = self.targets, self.roots
-        # What is dropped goes to a place of its own, which needs no branch.
+        # A dropped update is redirected to a dummy location on the stack, which needs no branch.
         place, nowhere = nest.offset(nest.address(target), nest.value(offset).text), nest.local(8 * LANES)
         place = nest.emit(f"select i1 {nest.value(valid).text}, ptr {place}, ptr {nowhere}")
         new = nest.vector(value)
@@ -119,9 +122,9 @@ class Scatter(Sink):
 
 
 class Compact(Sink):
-    """Appends the 32-bit values that are kept to a list of so many entries, and stores its new length.
+    """Appends the kept 32-bit values to a list of capacity `size` by stream compaction, and stores the new length.
 
-    It overwrites up to a vector of entries beyond the end, so a list needs that much room to spare.
+    It overwrites up to a vector of entries beyond the end, so a list needs that much spare room.
     """
 
     ordered, inner = True, (0,)
@@ -129,13 +132,13 @@ class Compact(Sink):
     def __init__(self, entries: Affine, size: Dim, length: Affine, start: Node, value: Node, keep: Node) -> None:
         self.targets, self.roots, self.size = [entries, length], [start, value, keep], size
 
-    def allows(self, axis: Axis) -> bool:
+    def allows(self, axis: LoopAxis) -> bool:
         return magnitude(axis.size) >= LANES
 
-    def start(self, nest: Nest) -> list[tuple[str, str]]:
+    def start(self, nest: LoopNest) -> list[tuple[str, str]]:
         return [("i32", nest.value(self.roots[0]).text)]
 
-    def visit(self, nest: Nest, *carried: str) -> list[str]:
+    def visit(self, nest: LoopNest, *carried: str) -> list[str]:
         (length,), keep, width = carried, nest.vector(self.roots[2]), nest.width
         value, kind = nest.vector(self.roots[1]), type_of(I32, width)
         bits = nest.emit(f"bitcast {type_of(BOOL, width)} {keep} to i{width}") if width else keep
@@ -152,5 +155,5 @@ class Compact(Sink):
         nest.when(nest.emit(f"icmp ne i32 {bits}, 0"), write)
         return [nest.emit(f"add i32 {length}, {nest.call('@llvm.ctpop.i32', 'i32', ('i32', bits))}")]
 
-    def finish(self, nest: Nest, *carried: str) -> None:
+    def finish(self, nest: LoopNest, *carried: str) -> None:
         nest.write(self.targets[1], carried[0])

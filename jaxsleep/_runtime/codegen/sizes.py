@@ -1,4 +1,4 @@
-"""Sizes that are known only at run time, as polynomials in named sizes. A size that is known is a plain `int`."""
+"""Represents symbolic sizes as polynomials in named sizes. A static size is a plain `int`."""
 
 import ast
 import functools
@@ -13,15 +13,15 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 _FUNCTIONS: dict[str, Any] = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min}
 
 
-class Applied(str):
-    """A factor that is one of the `_FUNCTIONS` of two sizes. It compares as its text, like a named size."""
+class FunctionFactor(str):
+    """Represents a factor that applies one of `_FUNCTIONS` to two sizes. It compares by text, like a named size."""
 
     function: str
     arguments: tuple[Dim, Dim]
 
 
 class Size:
-    """A sum of products. `terms` maps each sorted tuple of factors to its coefficient."""
+    """Represents a polynomial. `terms` maps each monomial, a sorted tuple of factors, to its coefficient."""
 
     __slots__ = ("terms", "text")
 
@@ -74,7 +74,7 @@ def _collect(terms: Iterable[tuple[tuple[str, ...], int]]) -> Dim:
 def _applied(function: str, a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int):
         return _FUNCTIONS[function](a, b)
-    factor = Applied(f"{function}({a}, {b})")
+    factor = FunctionFactor(f"{function}({a}, {b})")
     factor.function, factor.arguments = function, (a, b)
     return Size({(factor,): 1})
 
@@ -101,6 +101,7 @@ def _evaluate(node: Any, named: Callable[[str], Dim]) -> Dim:
 
 
 def evaluate(text: str, values: Mapping[str, int]) -> int:
+    """Evaluates the text of a symbolic size, given the values of its names."""
     return _evaluate(_syntax(text), values.__getitem__)
 
 
@@ -110,7 +111,7 @@ def _parse(text: str) -> Dim:
 
 
 def size_of(dimension: Any) -> Dim:
-    """Converts a dimension of JAX, which may be symbolic, or the text of one."""
+    """Converts a JAX dimension, which may be symbolic, or the text of one."""
     return dimension if type(dimension) is int else _parse(str(dimension))
 
 

@@ -20,10 +20,10 @@ from jaxsleep._runtime.codegen.ir import Unsupported
 _WORKER = Path(__file__).with_name("worker.py")
 _WORKER_SOURCE = _WORKER.read_bytes()
 _BATCH = 100_000  # characters of small functions that are compiled together
-_SHARED_LEAST = 3_000  # characters of a function that is worth a file of its own in the cache
-_MOST_WORKERS = 8  # one process writes the text, and cannot keep more busy
+_SHARED_LEAST = 3_000  # characters from which a shared function gets its own cache entry
+_MOST_WORKERS = 8  # one process emits the IR, and cannot keep more workers busy
 
-# XLA flushes denormal numbers to zero. Every thread must do the same, or results would depend on who does a task.
+# XLA flushes denormal numbers to zero. Every thread must do the same, or results would depend on which runs a task.
 _X86 = """
 define internal void @pause() nounwind {
   call void @llvm.x86.sse2.pause()
@@ -65,6 +65,8 @@ _ARCHITECTURES = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}
 
 
 class Processor(NamedTuple):
+    """Describes the host CPU as an LLVM target."""
+
     triple: str
     name: str
     features: str
@@ -97,12 +99,15 @@ def processor() -> Processor:
 
 
 def key_of(*parts: object) -> str:
-    """The name of some code in the cache. Code for one processor can crash another, so it covers every feature."""
+    """Hashes the parts into a cache key.
+
+    The key also covers the LLVM version and every CPU feature, since code for one processor can crash another.
+    """
     return hashlib.sha256(repr((_llvm().llvm_version_info, processor(), parts)).encode()).hexdigest()
 
 
 def cores() -> int:
-    """Those that this process may use."""
+    """Returns the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -113,7 +118,7 @@ def _unit(definitions: Sequence[Definition]) -> str:
 
 
 class Compiler:
-    """Compiles while its caller goes on writing. Use it in a `with` statement, which ends its processes."""
+    """Compiles in the background while the caller emits more IR. Use it in a `with` block, which ends its workers."""
 
     def __init__(self) -> None:
         self.threads = concurrent.futures.ThreadPoolExecutor(min(cores(), _MOST_WORKERS))
@@ -156,7 +161,7 @@ class Compiler:
         return code
 
     def define(self, definition: Definition, shared: bool) -> None:
-        """A `shared` function, such as a kernel, is also kept by itself, for other programs."""
+        """Queues a definition. A large `shared` one, such as a kernel, is also cached separately for other programs."""
         if definition.name in self.defined:
             return
         self.defined.add(definition.name)
@@ -172,6 +177,7 @@ class Compiler:
         self.batch = []
 
     def finish(self, main: Definition) -> list[bytes]:
+        """Adds the entry point, waits for the workers, and returns the object files."""
         self.batch.append(main._replace(name="@jaxsleep_main", text=main.text.replace(main.name, "@jaxsleep_main", 1)))
         self._flush()
         return [future.result() for future in self.objects]
@@ -183,7 +189,7 @@ def _linker() -> Any:
 
 
 def link(name: str, objects: Sequence[bytes]) -> tuple[Any, int]:
-    """Loads a program. Returns what keeps it in memory, and the address of its handler."""
+    """Links a program into this process. Returns the library that keeps it loaded, and its FFI handler's address."""
     builder = _llvm().JITLibraryBuilder().add_current_process().export_symbol("jaxsleep_handler")
     for code in objects:
         builder.add_object_img(code)

@@ -1,7 +1,7 @@
-"""A process that turns LLVM's text into object files. It is run as a script, so that it starts without JAX.
+"""Compiles LLVM IR to object files in a worker process. It is run as a script, so that it starts without JAX.
 
-LLVM's options are global, and llvmlite holds one lock for all its calls. A process of its own leaves the options of
-other libraries alone, and compiles beside the others.
+LLVM's options are global, and llvmlite holds one lock for all its calls. A separate process leaves the options of other
+libraries alone, and compiles in parallel with the other workers.
 """
 
 import pickle
@@ -9,7 +9,7 @@ import sys
 
 import llvmlite.binding as llvm
 
-# The code is already in vectors and in its final order. These passes would take long, and gain next to nothing.
+# The IR is already vectorised and scheduled. These passes would be slow, and gain almost nothing.
 _OPTIONS = (
     "-disable-cgp",
     "-disable-branch-fold",

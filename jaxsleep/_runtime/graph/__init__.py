@@ -1,1 +1,1 @@
-"""Union-find and colouring over lists of edges. Nothing here knows of physics."""
+"""Provides union-find, edge colouring and spanning forests over lists of edges. It knows no physics."""

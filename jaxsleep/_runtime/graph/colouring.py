@@ -1,4 +1,4 @@
-"""Colours edges so that no two of one colour share a node."""
+"""Colours the edges of a graph greedily and in parallel, so that no two edges of one colour share a node."""
 
 from collections.abc import Callable
 
@@ -8,16 +8,17 @@ from jax import Array, lax
 from jaxsleep._runtime.access import combine, integer, only, put, take, used
 from jaxsleep._runtime.lists import Rows
 
-BLANK = -2  # an edge that waits for a colour
+BLANK = -2  # marks an uncoloured edge
 
 
 def colour_edges(
     colour: Array, edges: Rows, blank: Rows, ends: Callable[[Array], Array], nodes: int, colours: int, period: int
 ) -> Array:
-    """Gives each BLANK edge, all of which are listed in `blank`, the lowest colour that is free at both its ends.
+    """Gives each `BLANK` edge the lowest colour that is free at both its ends, by Jones–Plassmann rounds.
 
-    The last colour is for edges that find none, and may be shared. An edge's turn depends on its row modulo `period`
-    alone, so a world's colours do not depend on the worlds beside it.
+    `blank` must list all such edges. The last colour takes the edges that find no free one, so its edges may share
+    nodes. An edge's priority depends only on its row modulo `period`, so a world's colours do not depend on the rest of
+    the batch.
     """
     last = colours - 1
 
@@ -27,21 +28,21 @@ def colour_edges(
 
     def waiting(colour: Array, rows: Array) -> tuple[Array, Array, Array]:
         waits = used(rows) & (take(colour, rows) == BLANK)
-        # Scrambling the turns lets a third of a chain go at once. An odd factor keeps them distinct.
-        turn = lax.rem(rows, integer(period)).astype("uint32") * jnp.uint32(0x9E3779B1)
-        return waits, only(waits[None], ends(rows)), turn
+        # Hashed priorities colour a third of a path in each round. An odd multiplier keeps them distinct.
+        priority = lax.rem(rows, integer(period)).astype("uint32") * jnp.uint32(0x9E3779B1)
+        return waits, only(waits[None], ends(rows)), priority
 
-    def play_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def colour_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         def claim(rows: Array, first: Array) -> Array:
-            _, nodes, turn = waiting(carry[0], rows)
-            return combine("min", first, nodes, jnp.stack([turn, turn]))
+            _, nodes, priority = waiting(carry[0], rows)
+            return combine("min", first, nodes, jnp.stack([priority, priority]))
 
         first = blank.fold(claim, jnp.full(nodes, 2**32 - 1, "uint32"))
 
         def choose(rows: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             colour, taken, unfinished = carry
-            waits, nodes, turn = waiting(colour, rows)
-            wins = (~used(nodes) | (take(first, nodes) >= turn[None])).all(0)
+            waits, nodes, priority = waiting(colour, rows)
+            wins = (~used(nodes) | (take(first, nodes) >= priority[None])).all(0)
             a, b = jnp.where(used(nodes), take(taken, nodes), 0)
             lowest = lax.population_count((a | b) & ~((a | b) + 1))
             done = waits & (wins | (lowest == last))
@@ -52,4 +53,4 @@ def colour_edges(
 
     needed = blank.count > 0
     taken = edges.fold(lambda rows, t: occupy(t, ends(rows), take(colour, rows)), jnp.zeros(nodes, "int32"), needed)
-    return lax.while_loop(lambda c: c[2], play_round, (colour, taken, needed))[0]
+    return lax.while_loop(lambda c: c[2], colour_round, (colour, taken, needed))[0]

@@ -1,4 +1,4 @@
-"""Divides a graph that is known when a scene is built into trees and paths."""
+"""Decomposes a graph into connected components, trees and paths. It runs on the host, when a scene is built."""
 
 import collections
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ Edges = Sequence[Sequence[int]]  # the two nodes of each; -1 is the ground, whic
 
 
 def groups(edges: Edges, among: Iterable[int]) -> list[list[int]]:
-    """The connected sets of these edges, each in the order given."""
+    """Partitions the edges `among` into connected components, each in the order given."""
     among = list(among)
     nodes = DisjointSet(node for edge in among for node in edges[edge])
     for a, b in (edges[edge] for edge in among):
@@ -23,7 +23,10 @@ def groups(edges: Edges, among: Iterable[int]) -> list[list[int]]:
 
 
 def spanning(edges: Edges, wanted: Iterable[int]) -> list[int]:
-    """As many of these (parent, child) edges as leave each node one parent, and close no loop. Earlier ones win."""
+    """Picks a spanning forest greedily from the `wanted` (parent, child) edges, so earlier edges win.
+
+    An edge is skipped if it would close a cycle, give a node a second parent, or make the ground a child.
+    """
     nodes, children, kept = DisjointSet(node for edge in edges for node in edge), set(), []
     for edge in wanted:
         parent, child = edges[edge]
@@ -34,7 +37,7 @@ def spanning(edges: Edges, wanted: Iterable[int]) -> list[int]:
 
 
 def paths(edges: Edges, among: Iterable[int]) -> list[list[tuple[int, bool]]]:
-    """Covers these edges with paths that visit no node twice, as (edge, whether it is entered at its first node)."""
+    """Partitions the edges into simple paths. Each step is (edge, whether it is entered at its first node)."""
     left = dict.fromkeys(among)
     at = collections.defaultdict(list)
     for edge in left:
@@ -63,7 +66,7 @@ def paths(edges: Edges, among: Iterable[int]) -> list[list[tuple[int, bool]]]:
 
 
 def padded(rows: Sequence[Sequence[int]], least: int = 1, fill: int = -1) -> np.ndarray:
-    """Lists of different lengths as one table."""
+    """Pads ragged lists with `fill` into one table of at least `least` columns."""
     table = np.full((len(rows), max([least, *map(len, rows)])), fill, "int32")
     for row, entries in zip(table, rows, strict=True):
         row[: len(entries)] = entries

@@ -1,4 +1,4 @@
-"""Connected components inside `jit`."""
+"""Finds connected components inside `jit`, by parallel union-find."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,15 +12,18 @@ from jaxsleep._runtime.math import any_of
 
 _Ends = Callable[[Array], Array]
 
-_MOST_ROUNDS = 64  # every two halve the sets; an edge to a node that is not listed, in a damaged state, never settles
+# Every two rounds halve the number of sets. The cap is for a corrupt state, where an edge to an unlisted node would
+# never converge.
+_MOST_ROUNDS = 64
 
 
 def components(parent: Array, nodes: Rows, edges: Sequence[tuple[Rows, _Ends]]) -> Array:
-    """Points each listed node at the lowest node of its component.
+    """Points each listed node at the lowest node of its connected component.
 
-    Each must start at the lowest node of a set already known to be connected, such as itself. Each list of edges has
-    a function that gives the (2, lane) nodes of a chunk, or nowhere for a row that is no edge. Hooking roots and then
-    jumping pointers takes a logarithmic number of rounds, where spreading labels takes as many as the graph is wide.
+    Each node must start at the lowest node of a set already known to be connected, such as itself. Each list of edges
+    comes with a function from a chunk to its (2, lane) nodes, which are `NOWHERE` for a row that is no edge. Hooking
+    and pointer jumping take a logarithmic number of rounds, whereas label propagation takes as many as the graph's
+    diameter.
     """
 
     def hook(ends: _Ends, rows: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:

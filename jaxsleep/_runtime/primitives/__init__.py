@@ -1,1 +1,1 @@
-"""Defines the JAX primitives that `vmap` leaves whole, so that all worlds share one loop."""
+"""Defines JAX primitives whose batching rules fold the mapped axis into the worlds, so that all share one loop."""

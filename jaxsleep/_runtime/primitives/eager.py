@@ -1,6 +1,6 @@
-"""`jax.jit` for the library's edits and readers. Called from plain Python on a CPU, a long one becomes native code.
+"""Provides the `jax.jit` of the library's edits and readers, which compiles long eager calls on a CPU natively.
 
-Such a function is many small operations, each of which XLA would compile into a loop of its own, in every process.
+Such a function has many small operations, each of which XLA would compile into a loop of its own, in every process.
 Under a transformation it stays ordinary JAX, so that XLA can fuse it and update the state in place.
 """
 
@@ -18,26 +18,26 @@ from jaxsleep._runtime.codegen.ir import Unsupported
 from jaxsleep._runtime.codegen.programs import outline
 from jaxsleep._runtime.primitives.make import make_primitive
 
-_SHORT = 150  # operations; XLA compiles so few sooner
+_SHORT = 150  # operations; XLA compiles a function this short faster than `codegen` does
 
 
-def _with_xla(*arrays: Array, jaxpr: ClosedJaxpr) -> Sequence[Array]:
+def _lower_xla(*arrays: Array, jaxpr: ClosedJaxpr) -> Sequence[Array]:
     return jaxpr_as_fun(jaxpr)(*arrays)
 
 
-def _natively(*arrays: Array, jaxpr: ClosedJaxpr) -> Sequence[Array]:
+def _lower_native(*arrays: Array, jaxpr: ClosedJaxpr) -> Sequence[Array]:
     with contextlib.suppress(Unsupported):
         if (own := outline(jaxpr)).operations > _SHORT and own.has_rules:
             job = Job(jaxpr_as_fun(jaxpr), own.digest, "", [x.shape for x in arrays], WorldGroups(1), jaxpr.out_avals)
             return run(job, arrays)
-    return _with_xla(*arrays, jaxpr=jaxpr)
+    return _lower_xla(*arrays, jaxpr=jaxpr)
 
 
-_whole = make_primitive("whole", lambda *avals, jaxpr: jaxpr.out_avals, _with_xla, _natively)
+_whole = make_primitive("whole", lambda *avals, jaxpr: jaxpr.out_avals, _lower_xla, _lower_native)
 
 
 def _as_one_primitive(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A result that is one of the arguments bypasses the primitive."""
+    """Wraps a function's jaxpr in one primitive. A result that is one of the arguments bypasses it."""
     leaves, structure = jax.tree.flatten(arguments)
     found: list[Any] = []
 
@@ -51,12 +51,12 @@ def _as_one_primitive(function: Callable[..., Any], *arguments: Any) -> Any:
     return found[0].unflatten(next(new) if place is None else leaves[place] for place in found[1])
 
 
-def _is_plain(x: Any) -> bool:
+def _is_concrete(x: Any) -> bool:
     return not isinstance(x, Array) or (not isinstance(x, jax.core.Tracer) and x.sharding.num_devices == 1)
 
 
 def jit(function: Callable[..., Any], static: int = 0) -> Callable[..., Any]:
-    """The first so many arguments are `static`."""
+    """Compiles a function whose first `static` arguments are static."""
 
     @functools.wraps(function)
     def at_once(*arguments: Any) -> Any:
@@ -66,6 +66,6 @@ def jit(function: Callable[..., Any], static: int = 0) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        return (eager if all(map(_is_plain, jax.tree.leaves(arguments[static:]))) else traced)(*arguments)
+        return (eager if all(map(_is_concrete, jax.tree.leaves(arguments[static:]))) else traced)(*arguments)
 
     return call

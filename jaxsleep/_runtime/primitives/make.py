@@ -1,4 +1,4 @@
-"""Makes the library's primitives, and chooses between native code and XLA's program when one is lowered."""
+"""Creates the library's JAX primitives, and chooses between native code and XLA at lowering time."""
 
 import functools
 import os
@@ -25,17 +25,20 @@ def _backend() -> str:
 
 
 @functools.cache
-def _warn_once(lack: str) -> None:
+def _warn_once(missing: str) -> None:
     remedy = "Set JAXSLEEP_BACKEND=xla to choose that without this warning."
     warnings.warn(
-        f"jaxsleep has no native code for {lack}, so it runs XLA's far slower program. {remedy}", stacklevel=2
+        f"jaxsleep has no native code for {missing}, so it runs XLA's far slower program. {remedy}", stacklevel=2
     )
 
 
-def make_primitive(name: str, outputs: Callable[..., Any], with_xla: _Run, natively: _Run | None = None) -> Primitive:
-    """A primitive with several results. All three functions take its operands, or their types, and its parameters.
+def make_primitive(
+    name: str, outputs: Callable[..., Any], lower_xla: _Run, lower_native: _Run | None = None
+) -> Primitive:
+    """Creates a primitive with multiple results, from its abstract evaluation `outputs` and its two lowerings.
 
-    `natively` serves a CPU, unless it raises `Unsupported`. Within a native program the primitive needs a rule there.
+    All three functions take the operands, or their avals, and the parameters. `lower_native` is used on a CPU, unless
+    it raises `Unsupported`. To appear inside a native program, the primitive also needs a rule in `codegen`.
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
@@ -44,36 +47,38 @@ def make_primitive(name: str, outputs: Callable[..., Any], with_xla: _Run, nativ
     def compiled(params: Any, *operands: Array) -> Any:
         return primitive.bind(*operands, **dict(params))
 
-    def on_a_cpu(*operands: Array, **params: Any) -> Sequence[Array]:
-        if natively is not None and _backend() == "native":
+    def lower_cpu(*operands: Array, **params: Any) -> Sequence[Array]:
+        if lower_native is not None and _backend() == "native":
             try:
-                return natively(*operands, **params)
-            except Unsupported as lack:
-                _warn_once(str(lack))
-        return with_xla(*operands, **params)
+                return lower_native(*operands, **params)
+            except Unsupported as missing:
+                _warn_once(str(missing))
+        return lower_xla(*operands, **params)
 
     primitive.def_impl(lambda *operands, **params: compiled(tuple(params.items()), *operands))
     primitive.def_abstract_eval(lambda *avals, **params: [x.update(weak_type=False) for x in outputs(*avals, **params)])
-    mlir.register_lowering(primitive, mlir.lower_fun(with_xla, multiple_results=True))
-    mlir.register_lowering(primitive, mlir.lower_fun(on_a_cpu, multiple_results=True), platform="cpu")
+    mlir.register_lowering(primitive, mlir.lower_fun(lower_xla, multiple_results=True))
+    mlir.register_lowering(primitive, mlir.lower_fun(lower_cpu, multiple_results=True), platform="cpu")
     return primitive
 
 
 def worlds_first(arguments: Sequence[Array], axes: Sequence[int | None], worlds: int) -> list[Array]:
+    """Moves each mapped axis to the front, and broadcasts the unmapped arguments to the size `worlds`."""
     pairs = zip(arguments, axes, strict=True)
     return [lax.broadcast(x, (worlds,)) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
 
 
 def mapped_size(arguments: Sequence[Array], axes: Sequence[int | None]) -> int:
+    """Returns the size of the axis that `vmap` maps over."""
     return next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
 
 
 def fold_into_worlds(primitive: Primitive, arguments: Any, axes: Any, operation: Any) -> tuple[Any, list[int]]:
-    """The batching rule of a primitive whose function treats all leading axes as worlds."""
+    """Implements the batching rule of a primitive that treats all leading axes as worlds."""
     results = primitive.bind(*worlds_first(arguments, axes, mapped_size(arguments, axes)), operation=operation)
     return results, [0] * len(results)
 
 
 def merged_axes(x: Array, axes: int) -> Array:
-    """The array with its first so many axes as one. That may be none."""
+    """Collapses the first `axes` axes into one. If `axes` is 0, it adds a leading axis of size 1."""
     return lax.collapse(x, 0, axes) if axes else x[None]

@@ -1,6 +1,6 @@
-"""Overwrites whole worlds.
+"""Defines the primitive that overwrites selected worlds of a batch.
 
-The arguments are the condition, the new leaves and the old ones. A new leaf without world axes serves every world.
+Its operands are the condition, the new leaves and the old leaves. A new leaf without world axes is broadcast.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def _halves(leaves: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
 
 
 def _copy(width: int, condition: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
-    """For one world axis."""
+    """Copies the selected worlds, `width` at a time. The old leaves must have exactly one world axis."""
 
     def copy(worlds: Array, tables: list[Array]) -> list[Array]:
         index: Any = Span(worlds[0], 1) if width == 1 else worlds
@@ -38,7 +38,7 @@ def _copy(width: int, condition: Array, new: Sequence[Array], old: Sequence[Arra
     return Rows.of(condition, width).fold(copy, list(old))
 
 
-def _with_xla(condition: Array, *leaves: Array, operation: None) -> list[Array]:
+def _lower_xla(condition: Array, *leaves: Array, operation: None) -> list[Array]:
     new, old = _halves(leaves)
     flat = [
         [merged_axes(x, condition.ndim) if x.ndim == b.ndim else x for x, b in zip(side, old, strict=True)]
@@ -48,8 +48,8 @@ def _with_xla(condition: Array, *leaves: Array, operation: None) -> list[Array]:
     return [x.reshape(b.shape) for x, b in zip(results, old, strict=True)]
 
 
-def _natively(condition: Array, *leaves: Array, operation: None) -> list[Array]:
-    """All sizes are symbolic. Leaves of types that native code lacks are left to XLA."""
+def _lower_native(condition: Array, *leaves: Array, operation: None) -> list[Array]:
+    """Lowers to a native call in which all sizes are symbolic. Leaves of unsupported dtypes are left to XLA."""
     new, old = _halves(leaves)
     own = [i for i, x in enumerate(old) if x.size and is_supported(x.dtype)]
     others = [i for i, x in enumerate(old) if x.size and i not in own]
@@ -65,7 +65,7 @@ def _natively(condition: Array, *leaves: Array, operation: None) -> list[Array]:
         zip(own, run(job, [*(side[i] for side in (old, new) for i in own), condition]) if own else (), strict=True)
     )
     if others:
-        rest = _with_xla(condition, *(side[i] for side in (new, old) for i in others), operation=None)
+        rest = _lower_xla(condition, *(side[i] for side in (new, old) for i in others), operation=None)
         results.update(zip(others, rest, strict=True))
     return [results.get(i, x) for i, x in enumerate(old)]
 
@@ -84,7 +84,7 @@ def _batch_overwrite(arguments: Any, axes: Any, operation: None) -> tuple[Any, l
     return _overwrite.bind(condition, *map(source, new, new_axes, old), *old, operation=None), [0] * len(old)
 
 
-def _differentiate_overwrite(arguments: Any, tangents: Any, operation: None) -> tuple[Any, Any]:
+def _overwrite_jvp(arguments: Any, tangents: Any, operation: None) -> tuple[Any, Any]:
     condition = arguments[0]
 
     def choose(a: Any, b: Any) -> Any:
@@ -97,12 +97,14 @@ def _differentiate_overwrite(arguments: Any, tangents: Any, operation: None) -> 
     return _overwrite.bind(*arguments, operation=None), list(map(choose, *_halves(tangents[1:])))
 
 
-_overwrite = make_primitive("overwrite_worlds", lambda *avals, operation: _halves(avals[1:])[1], _with_xla, _natively)
+_overwrite = make_primitive(
+    "overwrite_worlds", lambda *avals, operation: _halves(avals[1:])[1], _lower_xla, _lower_native
+)
 batching.primitive_batchers[_overwrite] = _batch_overwrite
-ad.primitive_jvps[_overwrite] = _differentiate_overwrite
+ad.primitive_jvps[_overwrite] = _overwrite_jvp
 
 
 def overwrite_worlds(condition: Array, new: T, old: T) -> T:
-    """`old`, with the worlds where the condition holds copied from `new`. It costs only those worlds."""
+    """Copies the worlds where the condition holds from `new` into `old`. The other worlds cost nothing."""
     leaves, structure = jax.tree.flatten(old)
     return jax.tree.unflatten(structure, _overwrite.bind(condition, *jax.tree.leaves(new), *leaves, operation=None))

@@ -1,4 +1,4 @@
-"""A function from worlds to worlds, f(x), that `vmap` leaves whole, and its derivatives."""
+"""Defines the primitive for a function f(x) of all worlds at once, with its batching, JVP and transpose rules."""
 
 import dataclasses
 import enum
@@ -25,33 +25,40 @@ def _no_tangent(x: Array) -> Any:
 
 
 class _Form(enum.Enum):
+    """Says whether the primitive computes f or one of its derivatives."""
+
     PLAIN = "f(x)"
     DENSE = "f(x), skipping nothing"
-    FORWARD = "f'(x) v"
-    BACKWARD = "f'(x)ᵀ c"
-    FORWARD_TWICE = "f''(x)[v, w] + f'(x) u"
-    BACKWARD_FORWARD = "f''(x)[w]ᵀ c + f'(x)ᵀ u"
+    JVP = "f'(x) v"
+    VJP = "f'(x)ᵀ c"
+    JVP_OF_JVP = "f''(x)[v, w] + f'(x) u"
+    JVP_OF_VJP = "f''(x)[w]ᵀ c + f'(x)ᵀ u"
 
 
-# How each is announced, and the modes of its derivatives from the innermost; none for a run that may skip sleepers.
+# Each form has a prefix for the compilation message, and its modes of differentiation from the innermost. The modes
+# are `None` for a run that may skip sleeping bodies.
 _DERIVATIVES = {
     _Form.PLAIN: ("", None),
     _Form.DENSE: ("the forward pass of ", ()),
-    _Form.FORWARD: ("the forward derivative of ", ("forward",)),
-    _Form.BACKWARD: ("the gradient of ", ("reverse",)),
-    _Form.FORWARD_TWICE: ("a second derivative of ", ("forward", "forward")),
-    _Form.BACKWARD_FORWARD: ("a second derivative of ", ("reverse", "forward")),
+    _Form.JVP: ("the forward derivative of ", ("forward",)),
+    _Form.VJP: ("the gradient of ", ("reverse",)),
+    _Form.JVP_OF_JVP: ("a second derivative of ", ("forward", "forward")),
+    _Form.JVP_OF_VJP: ("a second derivative of ", ("reverse", "forward")),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class _PooledOperation:
-    """Its arguments are the leaves of x, and the float leaves of each vector. It is linear in the last one or two."""
+    """Holds the static parameters of the primitive.
+
+    The operands are the leaves of x, and then the float leaves of each tangent or cotangent vector. A first derivative
+    is linear in its vector, and a second derivative in its last two.
+    """
 
     function: Callable[..., Any]
     template: Callable[..., Template]
-    structure: Any  # of x, which is the worlds and then the notes
-    rank: int  # of the first leaf of x, without its world axes
+    structure: Any  # treedef of x, which is (worlds, notes)
+    rank: int  # rank of the first leaf of x, without its world axes
     is_float: tuple[bool, ...]
     form: _Form
 
@@ -95,7 +102,7 @@ def _run(
     x = operation.floats(leaves)
     if not vectors:
         return call(Mode(native, dense=operation.form is _Form.DENSE), x)
-    derivative = forward if operation.form in (_Form.FORWARD, _Form.FORWARD_TWICE) else backward
+    derivative = forward if operation.form in (_Form.JVP, _Form.JVP_OF_JVP) else backward
     return derivative(x, *vectors) if len(vectors) == 1 else jax.jvp(derivative, (x, vectors[0]), (*vectors[1:],))[1]
 
 
@@ -104,7 +111,7 @@ def _outputs(*avals: Any, operation: _PooledOperation) -> Sequence[Any]:
     return operation.floats(leaves) if vectors else leaves
 
 
-def _natively(*arguments: Array, operation: _PooledOperation) -> list[Array]:
+def _lower_native(*arguments: Array, operation: _PooledOperation) -> list[Array]:
     (leaves, vectors), (title, modes) = operation.split(arguments), _DERIVATIVES[operation.form]
     axes = leaves[0].ndim - operation.rank
     if not (worlds := math.prod(leaves[0].shape[:axes])):
@@ -120,37 +127,37 @@ def _natively(*arguments: Array, operation: _PooledOperation) -> list[Array]:
     )
 
 
-def _differentiate(arguments: Sequence[Array], tangents: Sequence[Any], operation: _PooledOperation) -> tuple[Any, Any]:
+def _jvp(arguments: Sequence[Array], tangents: Sequence[Any], operation: _PooledOperation) -> tuple[Any, Any]:
     (leaves, vectors), (moved, moved_vectors) = operation.split(arguments), operation.split(tangents)
     moved = operation.floats(moved)
     if not vectors:
         results = operation.bind(_Form.DENSE, leaves)
         first_note = operation.structure.children()[0].num_leaves
-        pushed = operation.bind(_Form.FORWARD, [*leaves[:first_note], *results[first_note:]], moved)
+        pushed = operation.bind(_Form.JVP, [*leaves[:first_note], *results[first_note:]], moved)
         return results, operation.with_floats([_no_tangent(x) for x in results], pushed)
     if len(vectors) > 1:
         raise NotImplementedError("jaxsleep has first and second derivatives, up to jax.hessian, but no third ones.")
     results = operation.bind(operation.form, leaves, *vectors)
     if all(isinstance(x, ad.Zero) for x in moved):
         return results, operation.bind(operation.form, leaves, *moved_vectors)
-    second = _Form.FORWARD_TWICE if operation.form is _Form.FORWARD else _Form.BACKWARD_FORWARD
+    second = _Form.JVP_OF_JVP if operation.form is _Form.JVP else _Form.JVP_OF_VJP
     return results, operation.bind(second, leaves, *vectors, moved, *moved_vectors)
 
 
 def _transpose(cotangents: Sequence[Any], *arguments: Any, operation: _PooledOperation) -> list[Any]:
     leaves, vectors = operation.split(arguments)
-    forward = operation.form in (_Form.FORWARD, _Form.FORWARD_TWICE)
-    pulled = operation.bind(_Form.BACKWARD if forward else _Form.FORWARD, leaves, cotangents)
+    forward = operation.form in (_Form.JVP, _Form.JVP_OF_JVP)
+    pulled = operation.bind(_Form.VJP if forward else _Form.JVP, leaves, cotangents)
     if len(vectors) > 1:  # a Hessian is symmetric
         pair = (cotangents, vectors[0]) if forward else (vectors[0], cotangents)
-        pulled = operation.bind(_Form.BACKWARD_FORWARD, leaves, *pair, list(map(jnp.zeros_like, vectors[0]))) + pulled
+        pulled = operation.bind(_Form.JVP_OF_VJP, leaves, *pair, list(map(jnp.zeros_like, vectors[0]))) + pulled
     padded = [*[None] * (len(arguments) - len(pulled)), *pulled]
     return [x if ad.is_undefined_primal(old) else None for x, old in zip(padded, arguments, strict=True)]
 
 
-_pooled = make_primitive("pooled", _outputs, lambda *x, operation: _run(False, operation, x), _natively)
+_pooled = make_primitive("pooled", _outputs, lambda *x, operation: _run(False, operation, x), _lower_native)
 batching.primitive_batchers[_pooled] = functools.partial(fold_into_worlds, _pooled)
-ad.primitive_jvps[_pooled] = _differentiate
+ad.primitive_jvps[_pooled] = _jvp
 ad.primitive_transposes[_pooled] = _transpose
 
 
@@ -161,11 +168,11 @@ def pooled(
     worlds: T,
     notes: Any,
 ) -> tuple[T, Any]:
-    """Calls `function(worlds, notes, mode)` once for all the worlds of any enclosing `vmap`, or for each group of them.
+    """Calls `function(worlds, notes, mode)` once for all worlds of the enclosing `vmap`s, or once per group of them.
 
-    All leaves start with so many world `axes`. The function returns the worlds and the notes, with their shapes
-    unchanged. The notes are arrays of integers or flags. What a dense run writes into them is handed to its
-    derivatives, which then need not make the same decisions again.
+    All leaves start with `axes` world axes. The function returns the worlds and the notes, with their shapes unchanged.
+    The notes are integer or boolean residuals: a dense run records its discrete decisions in them, and its derivatives
+    read those instead of deciding again.
 
     `template(worlds, notes, modes)` gets their types, with one world axis, and the modes that `_DERIVATIVES` lists.
     """

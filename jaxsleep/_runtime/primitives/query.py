@@ -1,7 +1,7 @@
-"""Questions about worlds, without derivatives.
+"""Defines the primitive that runs queries against worlds. It has no derivative.
 
-The arguments are blank answers, the questions, and the worlds. A mapped axis that the worlds lack has the size 1 in
-them, so many questions share one world.
+Its operands are the blank answers, the queries and the worlds. A mapped axis that the worlds lack has size 1 in them,
+so many queries can share one world without copying it.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def _flat(structure: Any, leaves: Sequence[Array]) -> tuple[Any, Any]:
-    """The blank answers, the questions and the world of each, as rows. Also the worlds, along one axis."""
+    """Flattens the batch axes. Returns the rows of (blank answers, queries, world indices), and the worlds."""
     answers, questions, (marker, worlds) = structure.unflatten(leaves)
     shape = leaves[0].shape[: marker.ndim + 1]
     world = jnp.broadcast_to(jnp.arange(marker.size, dtype="int32").reshape(*marker.shape, 1), shape).ravel()
@@ -30,14 +30,14 @@ def _shaped(answers: Sequence[Array], leaves: Sequence[Array]) -> list[Array]:
     return [x.reshape(like.shape) for x, like in zip(answers, leaves, strict=False)]
 
 
-def _with_xla(*leaves: Array, operation: Any) -> list[Array]:
+def _lower_xla(*leaves: Array, operation: Any) -> list[Array]:
     asker, structure = operation
     rows, worlds = _flat(structure, leaves)
     return _shaped(jax.tree.leaves(asker(*rows, worlds, False)), leaves)
 
 
-def _natively(*leaves: Array, operation: Any) -> list[Array]:
-    """The threads share the questions, and each sees all the worlds."""
+def _lower_native(*leaves: Array, operation: Any) -> list[Array]:
+    """Lowers to a native call in which the threads share the queries, and each sees all the worlds."""
     asker, structure = operation
     rows, worlds = _flat(structure, leaves)
     (arrays, like), template = jax.tree.flatten(rows), asker.template(rows, worlds)
@@ -63,15 +63,16 @@ def _batch_questions(arguments: Any, axes: Any, operation: Any) -> tuple[Any, li
     return results, [0] * len(results)
 
 
-_questions = make_primitive("questions", _answers, _with_xla, _natively)
+_questions = make_primitive("questions", _answers, _lower_xla, _lower_native)
 batching.primitive_batchers[_questions] = _batch_questions
 
 
 def answer(asker: Any, blank: T, questions: Any, world: Any) -> T:
-    """Calls `asker(blank, questions, world of each, worlds, native)` once for any enclosing `vmap`.
+    """Calls `asker(blank, questions, world_index, worlds, native)` once for all enclosing `vmap`s.
 
-    The answers and questions have one row each, and the worlds one axis. `asker.template((blank, questions, world of
-    each), worlds)` has the shapes of the rows, and shares the worlds. It restores them together with an asker.
+    The answers and questions have one row per query, and the worlds have one batch axis.
+    `asker.template((blank, questions, world_index), worlds)` returns a `Template` with the shapes of the rows and with
+    the worlds as its shared arrays. Its `restore` returns an asker and the worlds.
     """
     leaves, structure = jax.tree.flatten(lax.stop_gradient((blank, questions, (jnp.bool_(True), world))))
     return jax.tree.unflatten(jax.tree.structure(blank), _questions.bind(*leaves, operation=(asker, structure)))

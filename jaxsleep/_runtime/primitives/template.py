@@ -1,4 +1,4 @@
-"""What one native program serves: a pytree whose tables may have any number of rows."""
+"""Describes the inputs that one native program accepts: a pytree whose tables have symbolic numbers of rows."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,9 +16,11 @@ Dimensions = tuple[int | str, ...]
 
 
 class Template(NamedTuple):
-    identity: Any  # its `repr` holds all that the function depends on, other than the shapes and the types
-    shapes: Sequence[Dimensions]  # of each leaf, without the world axis; see `Job`
-    groups: WorldGroups  # its flags are a leaf
+    """Holds the symbolic shapes, the cache identity and the grouping of worlds for a native program."""
+
+    identity: Any  # cache key; its `repr` covers all that the function depends on, other than shapes and dtypes
+    shapes: Sequence[Dimensions]  # symbolic shape of each leaf, without the world axis; see `Job`
+    groups: WorldGroups  # its `flags` is the index of a leaf
     title: str = ""
     shared: Sequence[tuple[Any, Dimensions]] = ()  # arrays that all worlds share, with their shapes
     restore: Callable[[Any, Sequence[Array]], Any] = lambda tree, shared: tree  # puts those into the tree
@@ -31,7 +33,11 @@ class Template(NamedTuple):
         shapes: Sequence[Dimensions],
         results: int | Sequence[Array],
     ) -> list[Array]:
-        """Calls `function(arguments, shared)` natively. The results overwrite so many arguments, or are like these."""
+        """Calls `function(arguments, shared)` as native code.
+
+        `results` is the number of leading arguments that are overwritten in place, or else arrays with the results'
+        types.
+        """
         count, shared = len(arguments), [jnp.asarray(x) for x, _ in self.shared]
         job = Job(
             lambda *arrays: function(arrays[:count], arrays[count:]),
@@ -49,11 +55,15 @@ def name_of(function: Any) -> str:
 
 
 def paths_of(tree: Any) -> list[str]:
+    """Returns the key path of each leaf, as a string."""
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
 def digest_of(function: Callable[..., Any], modes: Sequence[str], *arguments: Any) -> str:
-    """Of a user's function, and of its derivative in these modes, which a custom rule may make anything."""
+    """Hashes the jaxpr of a user's function, after differentiating it in these `modes`.
+
+    The derivative is included because a custom JVP or VJP rule can change it without changing the function.
+    """
 
     def derivative(inner: Callable[..., Any], mode: str, *arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
