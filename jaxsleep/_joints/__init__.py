@@ -1,1 +1,1 @@
-"""The mechanics of joints, shared by the solver and by edits."""
+"""Implements the kinematics, dynamics and solvers of joints, for the step and for edits."""

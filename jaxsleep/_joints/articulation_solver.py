@@ -1,7 +1,12 @@
-"""The kernels for articulations in reduced coordinates. Each lane is an articulation.
+"""Solves articulations in reduced coordinates, with one articulation in each lane.
 
-To contacts and chains a link is a body with the `Response` of the whole articulation at that link, which the links that are held
-share among them. They add up their impulses on it. After each sweep the articulation takes those in, and moves all its links.
+To contacts and chains, a link is a body whose `SpatialInverseMass` is that of the whole articulation at that link, with
+mass splitting among the links that they act on. They sum their impulses on each link. After each sweep the articulation
+applies those sums, and updates the twists of all its links.
+
+Below, h is the substep, q̇ the speeds of the DOFs, J the link Jacobians and I the links' spatial inertias. G maps q̇ to
+the speeds of all coordinates. H is the joint-space inertia, with the linear drives added. The table `held` has the
+bounded impulses λ.
 """
 
 from typing import Any, NamedTuple
@@ -44,7 +49,7 @@ _ROUNDS = 2  # over the bounded axes in each sweep; they cost little beside the 
 
 
 def scratch_shapes(articulations: Articulations) -> dict[str, tuple[int, ...]]:
-    """Of one lane."""
+    """Returns the shape of each scratch table, for one lane."""
     nodes, coordinates, dofs = (
         articulations.above.shape[-1],
         articulations.axes.shape[-1],
@@ -66,7 +71,7 @@ def scratch_shapes(articulations: Articulations) -> dict[str, tuple[int, ...]]:
 
 
 class _Bases(NamedTuple):
-    """Of the root nodes, from the articulation's origin."""
+    """Holds the bodies that the root nodes start from, relative to the articulation's origin."""
 
     origin: Array
     center: Vec  # m, of mass
@@ -83,7 +88,7 @@ class _Bases(NamedTuple):
         return cls(origin, center, upright(now.orientation), columns(base.center_of_mass), twist)
 
     def after(self, skeleton: Skeleton, time: Array, travel: Array) -> tuple[Pose, Vec]:
-        """Their poses and centres of mass, once the coordinates have gone so far."""
+        """Returns their poses and centres of mass after `time`, in which the DOFs have moved by `travel`."""
         floats = (skeleton.joint.kind == JointKind.FREE)[..., None]
         way = columns(select(floats, skeleton.by_node(travel), self.twist * time[..., None]))
         return fused(_advanced, self.center, self.orientation, self.own_center, way)
@@ -94,24 +99,27 @@ def _advanced(center: Vec, orientation: Vec, own_center: Vec, way: Vec) -> tuple
     return Pose(center - rotate(orientation, own_center), orientation), center
 
 
-def _applied(inertia: Inertia, acceleration: Vec, torque: Vec, twist: Vec, damping: Vec, dt: Scalar) -> Vec:
+def _external_wrench(inertia: Inertia, acceleration: Vec, torque: Vec, twist: Vec, damping: Vec, dt: Scalar) -> Vec:
+    """Returns the external wrench on a link, with its damping."""
     linear, angular = ((jnp.exp(-c * dt) - 1) * reciprocal(dt) for c in damping)
     wrench = inertia.times(vec(*acceleration + twist[:3] * linear, *twist[3:] * angular))
     return vec(*wrench[:3], *wrench[3:] + torque)
 
 
-def _steadying(dynamics: Dynamics, drive: Drive, dt: Array) -> Array:
+def _stable_armature(dynamics: Dynamics, drive: Drive, dt: Array) -> Array:
+    """Returns each coordinate's armature, with turning ones raised to be stable under the joint's last reaction."""
     skeleton, placed = dynamics.skeleton, dynamics.placed
     above = skeleton.articulation.above
     behind = select(above >= 0, norm(columns(picked(stacked(placed.center), above)) - placed.anchor), 0.0)
     force, own = norm(columns(skeleton.joint.reaction[..., :3])), total(dynamics.inertia.tensor[:3]) / 3
-    lacking = limits_motors.steadying(force, behind + norm(placed.center - placed.anchor), dt, own)
+    lacking = limits_motors.stabilising_armature(force, behind + norm(placed.center - placed.anchor), dt, own)
     places = skeleton.articulation.coordinates
     turns = (places % AXES >= TURN) & (places % AXES < TURN + 3)
     return jnp.maximum(select(turns, picked(lacking, places // AXES), 0.0), drive.armature)
 
 
-def _responses(jacobian: Array, inverse: Array, mass: Array, radius: Array, shares: Array) -> Array:
+def _link_inverse_masses(jacobian: Array, inverse: Array, mass: Array, radius: Array, shares: Array) -> Array:
+    """Returns each link's inverse spatial inertia J H⁻¹ Jᵀ, regularised and multiplied by the mass-splitting factor."""
     answers = contract("tckn,tnm->tckm", jacobian, inverse)
     entries = [(answers[:, i] * jacobian[:, j]).sum(-1) for i, j in ENTRIES]
     # A contact along a direction in which a link cannot move would otherwise push without bound.
@@ -144,17 +152,19 @@ _SKELETON = {"articulation": LAYOUT + " twists", "base": "snapshot center_of_mas
 def load_articulation(
     substeps: int, articulation: Any, joint: Any, axis: Any, sides: Any, body: Any, base: Any, world: Any, lane: Any
 ) -> Groups:
+    """Computes each articulation's Jacobians, inverse joint-space inertia and generalised forces for one step."""
     skeleton, dt = Skeleton(articulation, joint), world.dt[:, None]
     dofs, bases, substep = skeleton.dofs, _Bases.of(skeleton, base), dt / substeps
     position, velocity = axis.position[:, :dofs], axis.velocity[:, :dofs]
-    # The geometry of the moment at which the substeps' forces act on average. That of the start would add energy.
+    # The geometry is taken when the substeps' forces act on average. That of the start would add energy.
     lead = (dt - substep) / 2
     poses, pivots = bases.after(skeleton, lead, velocity * lead)
     placed = skeleton.placed(skeleton.moved(position, velocity * lead), poses, sides.center_of_mass)
     dynamics = Dynamics.of(skeleton, placed, sides.mass, sides.inertia)
     jacobian, inertia, carrying = dynamics.jacobian, dynamics.inertia, as_motions(bases.twist, pivots)
 
-    # Whatever changed the twist of a link or a base since the last step was an impulse on the articulation.
+    # Any change ΔV of a link's twist since the last step, beyond what its base's change explains, counts as an impulse.
+    # So the step starts from first = q̇ + H⁻¹ Jᵀ I ΔV.
     now = Snapshot.unpack(columns(sides.snapshot))
     twist = vec(*now.velocity, *now.spin)
     jolt = skeleton.twists(placed, as_motions(bases.twist - articulation.twists[:, :, 1], pivots))
@@ -163,9 +173,10 @@ def load_articulation(
 
     position, rates = skeleton.derived(position)
     drive, speed = Drive.unpack(columns(axis.drive)), with_derived(rates, velocity)
-    drive = drive.replace(armature=_steadying(dynamics, drive, dt))
+    drive = drive.replace(armature=_stable_armature(dynamics, drive, dt))
     saturates = limits_motors.may_saturate(drive, position, speed, substep, (lane.struck | pushed)[:, None])
     motor = limits_motors.motor(drive, position, substep)
+    # H = Σ Jᵀ I J + Gᵀ diag(armature + h damping + h² stiffness / 2) G, over springs and unsaturated motors.
     added = limits_motors.spring(drive, position, substep).mass + select(saturates, 0.0, motor.mass)
     matrix = dynamics.mass_matrix() + contract("txn,txm->tnm", rates * added[:, dofs:, None], rates)
     own = jnp.diagonal(matrix, axis1=1, axis2=2)
@@ -174,11 +185,13 @@ def load_articulation(
 
     first = velocity + times(inverse, forces_of(jacobian, stacked(kick)))
     torque, damping = columns(body.torque + body.push[..., 3:]), vec(sides.linear_damping, sides.angular_damping)
-    applied = stacked(fused(_applied, inertia, now.acceleration, torque, twist, damping, dt))
-    # One iteration of the midpoint rule, without which a whirling articulation would gain or lose energy.
+    applied = stacked(fused(_external_wrench, inertia, now.acceleration, torque, twist, damping, dt))
+    # force = Jᵀ (applied − bias(q̇ₘ)), with q̇ₘ = first + H⁻¹ (Jᵀ (applied − bias(first)) + last other forces) dt / 2.
+    # That is one iteration of the midpoint rule, without which a whirling articulation would gain or lose energy.
     guess = forces_of(jacobian, applied - dynamics.bias(first, carrying, pivots)) + axis.warm[:, :dofs, 3]
     applied -= dynamics.bias(first + times(inverse, guess) * (dt / 2), carrying, pivots)
 
+    # The Delassus matrix of the coordinates is G H⁻¹ Gᵀ.
     across = contract("txn,tnm->txm", rates, inverse)
     sideways = jnp.concatenate([inverse, across], 1)
     compliance = jnp.concatenate([sideways, contract("trn,txn->trx", sideways, rates)], 2)
@@ -205,7 +218,7 @@ def load_articulation(
         "held": stacked(vec(axis.warm[..., 0] * substep, axis.warm[..., 1] * substep, actuation)),
     }
     twists = twists_of(jacobian, first) + carried
-    response = _responses(jacobian, inverse, sides.mass, now.radius, lane.shares)
+    response = _link_inverse_masses(jacobian, inverse, sides.mass, now.radius, lane.shares)
     return {"system": system, "solver": {"twist": twists, "response": response}}
 
 
@@ -213,28 +226,35 @@ _SYSTEM = "jacobian inverse rates position carried drive substep saturates"
 
 
 def _positions(system: Any) -> Array:
+    """Returns the present coordinates, q₀ + h G travel."""
     return system.position + with_derived(system.rates, system.travel) * system.substep
 
 
 def _velocity(system: Any, start: Array, actuation: Scalar, wrenches: Array, held: Array) -> Array:
-    """Summed before they are answered, forces that balance leave no rounding that a light link would magnify."""
+    """Returns q̇ = start + H⁻¹ (actuation + Jᵀ wrenches + Gᵀ λ).
+
+    The impulses are summed first, so that those that balance leave no rounding error for a light link to magnify.
+    """
     forces = actuation + forces_of(system.jacobian, wrenches) + on_dofs(system.rates, total(columns(held)))
     return start + combined(forces, system.inverse)
 
 
-def _swept(
+def _sweep_bounded(
     sweep: SweepKind, system: Any, wanted: Array, position: Array, velocity: Array, held: Array
 ) -> tuple[Array, Array]:
+    """Runs projected Jacobi rounds over the bounded axes, and returns the new speeds and bounded impulses."""
     drive = Drive.unpack(columns(system.drive))
     bounded = Bounded(drive, system.compliance, system.saturates > 0, wanted, system.substep)
     old = columns(held)
     for _ in range(_ROUNDS):
+        # λ is updated by `Bounded.swept` at the speeds G q̇, and then q̇ ← q̇ + H⁻¹ Gᵀ Δλ.
         new = fused(limits_motors.SWEEPS[sweep], bounded, position, with_derived(system.rates, velocity), old)
         velocity, old = velocity + combined(on_dofs(system.rates, total(new - old)), system.inverse), new
     return velocity, stacked(old)
 
 
 def _twists(system: Any, velocity: Array) -> Array:
+    """Returns the twists of the links: J q̇, plus what a kinematic base adds."""
     return twists_of(system.jacobian, velocity) + system.carried
 
 
@@ -247,9 +267,11 @@ def _twists(system: Any, velocity: Array) -> Array:
     writes={"system": "velocity impact_impulses", "solver": "twist"},
     whole=True,
 )
-def strike_articulation(system: Any, solver: Any, island: Any) -> Groups:
+def solve_articulation_impact(system: Any, solver: Any, island: Any) -> Groups:
+    """Applies the impact impulses on the links, and enforces the limits, in the islands that have an impact wave."""
+    # q̇ = first + H⁻¹ (Jᵀ Λ + Gᵀ λ), for the step's summed impact impulses Λ on the links and λ at the limits.
     velocity = _velocity(system, system.first, 0.0, solver.impact_impulse, system.impact_impulses)
-    velocity, impact_impulses = _swept(
+    velocity, impact_impulses = _sweep_bounded(
         SweepKind.IMPACT, system, system.position, system.position, velocity, system.impact_impulses
     )
     struck = Wave.unpack(columns(island.wave)).weight[:, None] > 0
@@ -269,7 +291,8 @@ def strike_articulation(system: Any, solver: Any, island: Any) -> Groups:
     whole=True,
 )
 def rewind_articulation(system: Any, island: Any) -> Groups:
-    """See `impacts.rewind`."""
+    """Takes back the travel that an impact wave would cause before its time of impact, as for rigid bodies."""
+    # travel ← travel − (q̇ − q̇_before) t, for the time of impact t in substeps.
     time = Wave.unpack(columns(island.wave)).time[:, None]
     return {"system": {"before": system.velocity, "travel": (system.before - system.velocity) * time}}
 
@@ -280,6 +303,9 @@ def rewind_articulation(system: Any, island: Any) -> Groups:
     whole=True,
 )
 def accelerate_articulation(system: Any, solver: Any) -> Groups:
+    """Applies forces and drives at the start of a substep, and warm starts with the impulses of the last one."""
+    # actuation = h force + Gᵀ (pull − drag G q̇), over springs and over unsaturated motors, within their force limits.
+    # q̇ = start + H⁻¹ (actuation + Jᵀ Λ + Gᵀ λ), with the last substep's speeds `start` and impulses Λ on the links.
     drive, substep, position = Drive.unpack(columns(system.drive)), system.substep, _positions(system)
     speed, motor = with_derived(system.rates, system.velocity), limits_motors.motor(drive, position, substep)
     impulses = limits_motors.spring(drive, position, substep).explicit(speed)
@@ -297,10 +323,12 @@ def accelerate_articulation(system: Any, solver: Any) -> Groups:
     writes={"system": "velocity travel held received", "solver": "twist"},
     whole=True,
 )
-def settle_articulation(sweep: SweepKind, system: Any, solver: Any) -> Groups:
-    """Takes in the impulses on the links, and sweeps the bounded axes. After pushing it moves."""
+def sweep_articulation(sweep: SweepKind, system: Any, solver: Any) -> Groups:
+    """Applies the impulses on the links, and sweeps the bounded axes. After the biased sweep it advances the DOFs."""
+    # q̇ = start + H⁻¹ (actuation + Jᵀ Λ + Gᵀ λ), for the present sums Λ of the impulses on the links. The biased sweep
+    # then adds q̇ to `travel`, and the relaxation sweep adds Λ to `received`.
     velocity = _velocity(system, system.start, system.actuation, solver.impulse, system.held)
-    velocity, held = _swept(sweep, system, system.wanted, _positions(system), velocity, system.held)
+    velocity, held = _sweep_bounded(sweep, system, system.wanted, _positions(system), velocity, system.held)
     sums = (
         {"travel": system.travel + velocity}
         if sweep is SweepKind.BIASED
@@ -311,7 +339,9 @@ def settle_articulation(sweep: SweepKind, system: Any, solver: Any) -> Groups:
 
 
 def _reactions(skeleton: Skeleton, system: Any, mass: Array, impact_impulses: Array, dt: Array) -> Array:
-    """Each joint gives the links beyond it what they needed and got from nowhere else."""
+    """Computes the joint reactions by the backward pass of recursive Newton–Euler."""
+    # Each link needs the wrench w = bias − applied + (I J (q̇ − first) − impulses on it) / dt from its joints. A
+    # joint's reaction is the sum of w over its subtree, taken about its anchor.
     change = Inertia(mass, columns(system.inertia)).times(
         columns(twists_of(system.jacobian, system.velocity - system.first))
     )
@@ -341,6 +371,8 @@ _MOTION = "position residual orientation velocity angular_velocity"
 def store_articulation(
     articulation: Any, joint: Any, axis: Any, sides: Any, body: Any, base: Any, solver: Any, system: Any, world: Any
 ) -> Groups:
+    """Integrates the coordinates, places the links by forward kinematics, and writes back forces and reactions."""
+    # q ← q + h travel, where a ball joint composes rotations. Poses follow from q, and twists from q̇ at those poses.
     skeleton, dt, substep = Skeleton(articulation, joint), world.dt[:, None], system.substep
     bases, travel = _Bases.of(skeleton, base), system.travel * substep
     position = skeleton.moved(system.position[:, : skeleton.dofs], travel)

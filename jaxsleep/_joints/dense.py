@@ -1,4 +1,4 @@
-"""Small dense matrices, in batches."""
+"""Provides batched linear algebra for small dense matrices, and packs poses."""
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,23 @@ from jaxsleep._runtime.math import Pose, Vec, columns, maximum, reciprocal, root
 
 
 def contract(indices: str, *arrays: Array) -> Array:
+    """Evaluates an einsum at full precision."""
     # By default an accelerator would round the factors to 8 or 11 bits.
     return jnp.einsum(indices, *arrays, precision="highest")
 
 
 def times(matrix: Array, vector: Array) -> Array:
+    """Multiplies matrices by vectors."""
     return contract("...ij,...j->...i", matrix, vector)
 
 
 def combined(weights: Array, rows: Array) -> Array:
-    """The sum of a matrix's rows, with these weights."""
+    """Returns the weighted sum of a matrix's rows."""
     return contract("...i,...ij->...j", weights, rows)
 
 
 def product(a: Array, b: Array) -> Array:
+    """Multiplies matrices by matrices."""
     return contract("...ij,...jk->...ik", a, b)
 
 
@@ -65,7 +68,7 @@ def _inverted_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return inverse, -product(inverse, product(*tangents, inverse))
 
 
-def _whitening(matrix: Vec, least: Vec) -> Vec:
+def _inverse_cholesky(matrix: Vec, least: Vec) -> Vec:
     size = len(matrix)
     lower, result = ([[0 * least[0]] * size for _ in range(size)] for _ in range(2))
     for j in range(size):
@@ -78,27 +81,29 @@ def _whitening(matrix: Vec, least: Vec) -> Vec:
     return Vec(map(Vec, result))
 
 
-def whitening(matrix: Array, least: Array) -> Array:
-    """The inverse of a small matrix's Cholesky factor. No pivot falls below its `least`, even if rounding would."""
-    rows = fused(_whitening, Vec(columns(matrix[..., i, :]) for i in range(matrix.shape[-1])), columns(least))
+def inverse_cholesky(matrix: Array, least: Array) -> Array:
+    """Returns the inverse of a small matrix's Cholesky factor. No pivot falls below its `least`, despite rounding."""
+    rows = fused(_inverse_cholesky, Vec(columns(matrix[..., i, :]) for i in range(matrix.shape[-1])), columns(least))
     return jnp.stack(list(map(stacked, rows)), -2)
 
 
 def picked(table: Array, index: Array) -> Array:
-    """For each lane, these entries of its second axis, and zeros for -1."""
+    """Gathers these entries of the second axis in each lane, with zeros for -1."""
     rows = jnp.take_along_axis(table, index.reshape(index.shape + (1,) * (table.ndim - 2)), 1, mode="clip")
     return jnp.where((index >= 0).reshape(index.shape + (1,) * (table.ndim - 2)), rows, jnp.zeros((), table.dtype))
 
 
 def upright(orientation: Vec) -> Vec:
-    """A row of zeros stands for the world, or for nothing."""
+    """Replaces a zero quaternion, as gathered for the world or for padding, by the identity."""
     w, x, y, z = orientation
     return vec(select((w == 0) & (x == 0) & (y == 0) & (z == 0), 1.0, w), x, y, z)
 
 
 def pose_of(packed: Array) -> Pose:
+    """Unpacks poses from rows of a position and a quaternion. A row of zeros gives the identity."""
     return Pose(columns(packed[..., :3]), upright(columns(packed[..., 3:])))
 
 
 def packed(pose: Pose) -> Array:
+    """Packs poses into rows of a position and a quaternion."""
     return stacked(vec(*pose.position, *pose.orientation))

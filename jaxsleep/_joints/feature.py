@@ -17,6 +17,8 @@ from jaxsleep._state.state import State, has_articulations, with_multibody
 
 
 class JointFeature(Feature):
+    """Implements the hooks of the step for joints."""
+
     articulated = True
 
     def list_edges(self, worlds: State, pool: Pool, mask: Array) -> Rows:

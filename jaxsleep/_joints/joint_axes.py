@@ -1,4 +1,4 @@
-"""The axes of one joint, as they follow from the motion of its two bodies."""
+"""Computes the coordinates and axes of one joint from the poses and twists of its two bodies."""
 
 import math
 from typing import NamedTuple
@@ -29,7 +29,7 @@ from jaxsleep._state.joints import JointKind
 
 
 class JointSide(NamedTuple):
-    """A body, and a joint's frame in it."""
+    """Holds the motion of one of a joint's bodies, and the joint's frame in that body."""
 
     position: Vec  # m
     offset: Vec  # m, from there to the centre of mass
@@ -40,36 +40,41 @@ class JointSide(NamedTuple):
 
     @property
     def lever(self) -> Vec:
+        """Returns the vector from the centre of mass to the anchor, in the world frame."""
         return rotate(self.orientation, self.frame.position - self.center)
 
     def after(self, time: Scalar) -> "JointSide":
+        """Extrapolates the pose over `time`, at a constant twist."""
         travel = self.twist * time
         return self._replace(offset=self.offset + travel[:3], orientation=turned(self.orientation, travel[3:]))
 
 
 class Relation(NamedTuple):
-    """In the world frame."""
+    """Holds a joint's coordinates and the terms of its Jacobian, in the world frame."""
 
     position: Vec  # of the seven axes
     sliding: Vec  # (3, 3), their directions
     turning: Vec
     levers: Vec  # (2, 3), m, from each centre of mass to the child's anchor
-    curvature: Vec  # (6,), how fast their speeds change while the twists stay
+    curvature: Vec  # (6,), the acceleration of the axes at constant twists
 
     @property
     def tilt(self) -> Vec:
-        """The derived axis as a sum of the turning ones."""
+        """Returns the weights with which the turning axes sum to the derived one."""
         return unit(self.position[3:6])
 
     def speeds(self, a: Vec, b: Vec) -> Vec:
-        """For these twists of the two sides."""
+        """Returns the speeds of the seven axes, for these twists of the two sides."""
         linear = b[:3] + cross(b[3:], self.levers[1]) - a[:3] - cross(a[3:], self.levers[0])
         angular = self.turning @ (b[3:] - a[3:])
         return vec(*self.sliding @ linear, *angular, dot(self.tilt, angular))
 
 
 def _turns(kind: Scalar, turn: Vec, last: Scalar) -> Vec:
-    """A hinge's angle is the one nearest to its `last`."""
+    """Returns the three angular coordinates of a relative rotation.
+
+    A hinge's angle is unwrapped to be nearest `last`.
+    """
     w, x, y, z = turn
     angle = 2 * lax.atan2(x, select((w == 0) & (x == 0), 1.0, w))
     angle = angle + 2 * math.pi * lax.round(lax.stop_gradient(last - angle) * (0.5 / math.pi))
@@ -77,6 +82,7 @@ def _turns(kind: Scalar, turn: Vec, last: Scalar) -> Vec:
 
 
 def relation(kind: Scalar, a: JointSide, b: JointSide, last_angle: Scalar) -> Relation:
+    """Measures the joint between the parent `a` and the child `b`. `last_angle` unwraps a hinge's angle."""
     first, second = (compose(side.orientation, side.frame.orientation) for side in (a, b))
     apart = ((b.position - a.position) - a.lever) + (b.offset - a.offset + b.lever)
     spin_a, spin_b, ranged = a.twist[3:], b.twist[3:], (kind == JointKind.DISTANCE) & nonzero(apart)

@@ -1,6 +1,7 @@
-"""From the coordinates of articulations to the poses and twists of their links. Arrays start with the axis of the articulations.
+"""Computes the poses and twists of links from the coordinates of articulations, by forward kinematics.
 
-A *motion* is a twist whose linear part is that of the articulation's origin, so that motions add along a chain.
+The first axis of each array is the articulation. A *motion* is a spatial velocity: a twist whose linear part is taken
+at the articulation's origin, so that motions add from parent to child.
 """
 
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ LAYOUT = "links above ancestry coordinates axes coupling curved curve"
 
 
 class LinkFrames(NamedTuple):
-    """For each node, from the articulation's origin, along the axes of the world."""
+    """Holds the frames of each node, relative to the articulation's origin and along the axes of the world."""
 
     pose: Pose  # of its link
     center: Vec  # m, of that link's mass
@@ -44,7 +45,7 @@ class LinkFrames(NamedTuple):
 
 
 def _across(root: Scalar, base: Pose, frames: tuple[Pose, Pose], position: Vec) -> Pose:
-    """From the link before a joint to the one after."""
+    """Returns the pose of a joint's child link relative to its parent link, or for a root relative to the origin."""
     first = select(root, base.then(frames[0]), frames[0])
     return first.then(Pose(position[:3], exponential(position[3:]))).then(frames[1].inverted())
 
@@ -61,22 +62,24 @@ def _placed(kind: Scalar, pose: Pose, frame: Pose, center: Vec) -> LinkFrames:
 
 
 def _moved(kind: Scalar, position: Vec, travel: Vec) -> Vec:
+    """Advances a node's coordinates by `travel`. A ball joint composes its rotation vectors."""
     turn = logarithm(compose(exponential(position[3:]), exponential(travel[3:])))
     moved = select(kind == JointKind.BALL, vec(*position[:3], *turn), position + travel)
     return select(kind == JointKind.FREE, 0 * moved, moved)  # its pose is that of its body
 
 
 def shifted(twist: Vec, lever: Vec) -> Vec:
-    """The same motion, with the linear part of the point at this lever."""
+    """Returns the same rigid motion, with its linear part taken at the point at this lever."""
     return vec(*twist[:3] + cross(twist[3:], lever), *twist[3:])
 
 
 def as_motions(twists: Array, centers: Vec) -> Array:
+    """Converts twists about these centres to motions about the articulation's origin."""
     return stacked(shifted(columns(twists), -centers))
 
 
 class Skeleton(NamedTuple):
-    """The rows of `Trees`, and those of `Joints` for their nodes, with zeros for nodes that they lack."""
+    """Holds rows of `Articulations`, and the rows of `Joints` for their nodes, with zeros for unused nodes."""
 
     articulation: Any
     joint: Any
@@ -91,11 +94,11 @@ class Skeleton(NamedTuple):
 
     @property
     def nodes(self) -> Array:
-        """Of the degrees of freedom."""
+        """Returns the node of each DOF."""
         return self.articulation.coordinates[:, : self.dofs] // AXES
 
     def by_node(self, values: Array) -> Array:
-        """From (articulation, freedom) to (articulation, node, 6)."""
+        """Scatters (articulation, DOF) values to (articulation, node, 6)."""
         articulations, nodes = self.articulation.above.shape
         places = self.articulation.coordinates[:, : self.dofs]
         places = jnp.where(places < 0, nodes * AXES, places)
@@ -103,29 +106,33 @@ class Skeleton(NamedTuple):
         return table.add(values, mode="drop").reshape(articulations, nodes, AXES)[..., :DERIVED]
 
     def by_dof(self, values: Array) -> Array:
-        """The inverse of `by_node`."""
+        """Gathers (articulation, node, 6) values to (articulation, DOF), which undoes `by_node`."""
         padded = jnp.pad(values, ((0, 0), (0, 0), (0, 1))).reshape(len(values), -1)
         return picked(padded, self.articulation.coordinates[:, : self.dofs])
 
     def downwards(self, values: Array) -> Array:
-        """For each node, the sum over those that move it."""
+        """Sums values over each node and its ancestors."""
         return contract("tkm,tmc->tkc", self.articulation.ancestry.astype(self.dtype), values)
 
     def upwards(self, values: Array) -> Array:
-        """For each node, the sum over those that it moves."""
+        """Sums values over each node and its descendants."""
         return contract("tkm,tkc->tmc", self.articulation.ancestry.astype(self.dtype), values)
 
     def moved(self, position: Array, travel: Array) -> Array:
+        """Advances the positions of the DOFs by `travel`."""
         both = (columns(self.by_node(x)) for x in (position, travel))
         return self.by_dof(stacked(fused(_moved, self.joint.kind, *both)))
 
     def origin(self, bases: Array) -> Array:
-        """A point near each articulation, so that float32 works far from the world's. `bases` are the positions of those."""
+        """Returns a point near each articulation, so that float32 works far from the world's origin.
+
+        `bases` are the positions of the bases.
+        """
         on_world = (self.joint.bodies[:, :1, :1] < 0) & (self.joint.kind[:, :1, None] != JointKind.FREE)
         return jnp.where(on_world, self.joint.frames[:, :1, 0, :3], bases[:, :1])
 
     def placed(self, position: Array, bases: Pose, centers: Array) -> LinkFrames:
-        """Each round doubles the length of chain that a pose covers."""
+        """Computes the link frames by pointer jumping: each round doubles the number of joints that a pose spans."""
         above, frames = (
             self.articulation.above,
             (pose_of(self.joint.frames[:, :, 0]), pose_of(self.joint.frames[:, :, 1])),
@@ -137,22 +144,23 @@ class Skeleton(NamedTuple):
         return fused(_placed, self.joint.kind, pose, frames[1], columns(centers))
 
     def motions(self, placed: LinkFrames) -> Array:
-        """(articulation, freedom, 6), at unit speed."""
+        """Returns the (articulation, DOF, 6) motion subspace, which is the motion of each DOF at unit speed."""
         turns = [vec(*cross(placed.anchor, axis), *axis) for axis in placed.frame]
         slides = [vec(*axis, *0 * axis) for axis in placed.frame]
         every = jnp.stack([stacked(x) for x in (*slides, *turns, 0 * turns[0])], 2)
         return picked(every.reshape(len(every), -1, 6), self.articulation.coordinates[:, : self.dofs])
 
     def own_motions(self, motions: Array, velocity: Array) -> Array:
-        """What each node adds to the motion of the one before."""
+        """Returns the motion of each node relative to its parent."""
         owns = self.nodes[:, None] == arange(self.articulation.above.shape[1])[None, :, None]
         return contract("tkn,tnc->tkc", owns.astype(self.dtype), motions * velocity[..., None])
 
     def twists(self, placed: LinkFrames, own_motions: Array) -> Array:
+        """Returns each link's twist about its centre of mass, from the relative motions of the nodes."""
         return stacked(shifted(columns(self.downwards(own_motions)), placed.center))
 
     def derived(self, position: Array) -> tuple[Array, Array]:
-        """The positions of all coordinates, and the derivative of the derived ones in the others."""
+        """Returns the positions of all coordinates, and the Jacobian of the derived ones with respect to the DOFs."""
         articulation = self.articulation
         if not articulation.curved.shape[1]:
             return position, articulation.coupling
@@ -172,16 +180,16 @@ class Skeleton(NamedTuple):
 
 
 def with_derived(rates: Array, values: Array) -> Array:
-    """From the speeds of the degrees of freedom, or a like vector, to those of all coordinates."""
+    """Extends the speeds of the DOFs, or a like vector, to those of all coordinates."""
     return jnp.concatenate([values, times(rates, values)], 1)
 
 
 def on_dofs(rates: Array, impulses: Array) -> Array:
-    """The transpose of `with_derived`."""
+    """Maps impulses on all coordinates to the DOFs. It is the transpose of `with_derived`."""
     dofs = rates.shape[-1]
     return impulses[:, :dofs] + contract("txn,tx->tn", rates, impulses[:, dofs:])
 
 
 def bases_of(above: Array, kind: Array, bodies: Array) -> Array:
-    """For the root nodes, the slot whose pose they start from: a floating one's own. Otherwise -1."""
+    """Returns the slot whose pose each root node starts from, and -1 for other nodes. A floating root uses its own."""
     return jnp.where(above < 0, jnp.where(kind == JointKind.FREE, bodies[..., 1], bodies[..., 0]), -1)

@@ -1,4 +1,4 @@
-"""Packs the articulations and chains that move into chunks, and says where their kernels go among the solver's."""
+"""Packs the articulations and chains that move into chunks, and places their kernels among the solver's passes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,13 +23,12 @@ from jaxsleep._state.feature import SolverContext, SolverPasses
 from jaxsleep._state.joints import AXES
 from jaxsleep._state.state import State, has_articulations
 
-_MOST_NODES = (
-    48  # of an articulation or a chain that shares its chunk with others in native code; idle lanes would cost too much
-)
+# In native code, a larger articulation or chain gets a chunk to itself, because idle lanes would cost too much.
+_MOST_NODES = 48
 
 
 class _Chunks(NamedTuple):
-    """For each chunk of articulations or chains, the rows of each group of tables, and the values of its lanes."""
+    """Holds, for each chunk of articulations or chains, its rows in each group of tables and its values per lane."""
 
     group: str  # of the scratch tables
     chunks: Array
@@ -70,7 +69,7 @@ def _listed(pool: Pool, mask: Array, nodes: int) -> Rows:
 
 
 class _Finder(NamedTuple):
-    """From rows of the multibody to those of other tables."""
+    """Maps rows of the joint tables to those of the bodies, the islands and the solver."""
 
     worlds: State
     pool: Pool
@@ -80,10 +79,11 @@ class _Finder(NamedTuple):
         return pooled_rows(table, rows, self.pool.worlds, into.shape[0] // self.pool.worlds)
 
     def seats(self, bodies: Array) -> Array:
+        """Returns the solver's rows of these bodies."""
         return only(used(bodies), take(self.context.solver_rows, bodies))
 
     def struck_island(self, bodies: Array) -> Array:
-        """Of those along the last axis that move."""
+        """Returns the solver's row of the island of the moving bodies along the last axis, if it has an impact."""
         label = island_rows(self.pool, self.worlds.bodies.island, only(used(self.seats(bodies)), bodies)).min(-1)
         return self.context.impact_rows(label)
 
@@ -91,7 +91,7 @@ class _Finder(NamedTuple):
         return self.follow(self.worlds.multibody.joints.bodies, joints, self.context.solver_rows)
 
     def acting(self, joints: Array) -> Array:
-        """Those that act through impulses on a body that moves."""
+        """Keeps the joints that act through impulses on a moving body, and have no mobile end that stays still."""
         table, ends = self.worlds.multibody.joints, self.ends(joints)
         moves = used(self.seats(ends))
         waits = (holds(self.worlds.bodies.mobile, ends) & ~moves).any(-1)
@@ -104,7 +104,7 @@ class _Finder(NamedTuple):
         return self.acting(self.follow(multibody.chains.joints, rows, multibody.joints.kind))
 
     def visits(self, listed: Rows) -> Array:
-        """For each body, how often a chain passes it or ends at it."""
+        """Counts how often chains pass through or end at each body, which is its mass-splitting factor."""
 
         def count(rows: Array, visits: Array) -> Array:
             joints = self.chain_joints(rows)
@@ -116,6 +116,7 @@ class _Finder(NamedTuple):
         return listed.fold(count, jnp.zeros(self.pool.size, "int32"))
 
     def chain(self, visits: Array, rows: Array) -> Visit:
+        """Returns the rows and lane values for a chunk of chains."""
         multibody, joints = self.worlds.multibody, self.chain_joints(rows)
         ends = self.ends(joints)
         axes = only(used(joints)[..., None], joints[..., None] * AXES + arange(AXES)[None, None])
@@ -131,6 +132,7 @@ class _Finder(NamedTuple):
         )
 
     def articulation(self, held: Array, rows: Array) -> Visit:
+        """Returns the rows and lane values for a chunk of articulations. Constraints act on the `held` bodies."""
         multibody, slots = self.worlds.multibody, self.pool.slots
         joints, links = (
             self.follow(multibody.articulations.joints, rows, multibody.joints.kind),
@@ -157,6 +159,7 @@ class _Finder(NamedTuple):
 
 
 def _chain_passes(finder: _Finder) -> tuple[SolverPasses, Array]:
+    """Returns the passes of the chains, and a mask of the bodies that they act on."""
     worlds, pool, context = finder
     table, substeps, dense = worlds.multibody.chains, worlds.static.substeps, pool.mode.dense
     listed = _listed(pool, used(finder.chain_joints(arange(table.closed.shape[0]))).any(1), table.joints.shape[1])
@@ -169,7 +172,7 @@ def _chain_passes(finder: _Finder) -> tuple[SolverPasses, Array]:
     work = SolverPasses(
         {"chain": chunks.blank(chain_solver.scratch_shapes(table), worlds.dt.dtype)},
         load=(chunks.run(chain_solver.load_chain.given(substeps)),),
-        impact=sweep(chain_solver.strike_chain.given(dense)),
+        impact=sweep(chain_solver.solve_chain_impact.given(dense)),
         biased=sweep(chain_solver.sweep_chain.given(SweepKind.BIASED, substeps, dense)),
         relax=sweep(chain_solver.sweep_chain.given(SweepKind.RELAX, substeps, dense), moved=1),
         store=(chunks.run(chain_solver.store_chain),),
@@ -187,11 +190,11 @@ def _articulation_passes(finder: _Finder, held: Array) -> SolverPasses:
     return SolverPasses(
         {"system": chunks.blank(articulation_solver.scratch_shapes(table), worlds.dt.dtype)},
         load=(chunks.run(articulation_solver.load_articulation.given(worlds.static.substeps)),),
-        impact=(chunks.run(articulation_solver.strike_articulation),),
+        impact=(chunks.run(articulation_solver.solve_articulation_impact),),
         rewind=(chunks.run(articulation_solver.rewind_articulation),),
         accelerate=(chunks.run(articulation_solver.accelerate_articulation),),
-        biased=(chunks.run(articulation_solver.settle_articulation.given(SweepKind.BIASED)),),
-        relax=(chunks.run(articulation_solver.settle_articulation.given(SweepKind.RELAX)),),
+        biased=(chunks.run(articulation_solver.sweep_articulation.given(SweepKind.BIASED)),),
+        relax=(chunks.run(articulation_solver.sweep_articulation.given(SweepKind.RELAX)),),
         store=(chunks.run(articulation_solver.store_articulation),),
     )
 

@@ -1,4 +1,7 @@
-"""The joints that users hand to `Scene.add_joint`. Their numbers may be traced, and arrays give each joint its own."""
+"""Defines the joints that users pass to `Scene.add_joint`.
+
+Their numbers may be traced, and arrays give each joint its own value.
+"""
 
 import dataclasses
 import math
@@ -19,7 +22,7 @@ class Motor:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Moving:
-    """Units are m and N, or rad and N m."""
+    """Holds the settings of all joints that can move, in m and N or in rad and N m."""
 
     limits: Any = None  # (lower, upper); either may be infinite
     motor: Motor | None = None

@@ -1,1 +1,1 @@
-"""The mechanics of soft bodies, and the ways from one of their tables to another."""
+"""Simulates soft bodies: FEM forces, soft contacts, attachments, tearing, and the proxies of pieces."""

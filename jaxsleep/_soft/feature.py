@@ -19,6 +19,8 @@ from jaxsleep._state.state import State, with_soft
 
 
 class SoftFeature(Feature):
+    """Implements the hooks of the step for soft bodies."""
+
     def list_edges(self, worlds: State, pool: Pool, mask: Array) -> Rows:
         attached = Rows.of(worlds.soft.particles.holder >= 0, pool.width)
         return attached.filter(lambda rows: holds(mask, self.edge_ends(worlds, pool, rows)).any(0))

@@ -1,6 +1,7 @@
-"""The forces of cells. F is the gradient of a cell's deformation, as one column for each of its d dimensions.
+"""Computes the FEM forces of cells, which are linear segments, triangles or tetrahedra.
 
-The stiffness of each energy stays bounded at any strain, which `flexing.py` relies on.
+F is a cell's deformation gradient, held as one column for each of its d dimensions. The stiffness of each energy stays
+bounded at any strain, which `chebyshev.py` relies on.
 """
 
 from typing import Any
@@ -10,18 +11,19 @@ from jaxsleep._runtime.kernel import Groups, kernel
 from jaxsleep._runtime.math import Scalar, Vec, cross, dot, maximum, reciprocal, root, total, unit, vec
 
 
-def deformation(corners: Vec, gradients: Vec) -> Vec:
+def deformation_gradient(corners: Vec, gradients: Vec) -> Vec:
+    """Returns F = Σᵢ (xᵢ − x₀) gᵢᵀ, where gᵢ is the rest gradient of the shape function of corner i."""
     edges = [corner - corners[0] for corner in corners[1:]]
     return Vec(dot(edges, column) for column in gradients.T)
 
 
-def strain_of(columns: Vec) -> Vec:
-    """FᵀF - I."""
+def strain_tensor(columns: Vec) -> Vec:
+    """Returns S = FᵀF − I, which is twice the Green strain."""
     return Vec(Vec(dot(a, b) - float(i == j) for j, b in enumerate(columns)) for i, a in enumerate(columns))
 
 
 def _rotation(columns: Vec) -> Vec:
-    """The nearest F without strain, of a segment or a triangle."""
+    """Returns R of the polar decomposition F = R U, in closed form, for a segment or a triangle."""
     if len(columns) == 1:
         return vec(unit(columns[0]))
     a, b = columns
@@ -32,26 +34,36 @@ def _rotation(columns: Vec) -> Vec:
 
 
 def _neo_hookean(columns: Vec, bulk: Scalar) -> Vec:
-    """The stress of Smith, de Goes and Kim's stable variant over 2μ, for a `bulk` of (λ + μ) / 2μ."""
+    """Returns the first Piola–Kirchhoff stress P of Smith, de Goes and Kim's stable neo-Hookean model, over 2μ.
+
+    `bulk` is (λ + μ) / 2μ.
+    """
+    # P / 2μ = F / 2 + (bulk (det F − 1) / growth − 1 / 2) cof F, with growth = max(0.4 |cof F|² − 0.6, 1).
     a, b, c = columns
     cofactors = vec(cross(b, c), cross(c, a), cross(a, b))
-    # Faces that have grown would make the volume stiffer without bound.
-    grown = maximum(0.4 * total(dot(x, x) for x in cofactors) - 0.6, 1.0)
-    return columns * 0.5 + cofactors * (bulk * (dot(a, cofactors[0]) - 1) * reciprocal(grown) - 0.5)
+    # Without this divisor, faces that have grown would make the volume stiffer without bound.
+    growth = maximum(0.4 * total(dot(x, x) for x in cofactors) - 0.6, 1.0)
+    return columns * 0.5 + cofactors * (bulk * (dot(a, cofactors[0]) - 1) * reciprocal(growth) - 0.5)
 
 
 def _viscous(columns: Vec, memory: Vec) -> Vec:
-    """A further stiffness, against the change of strain since the recent past."""
-    strain = strain_of(columns)
+    """Returns the viscoelastic stress per unit modulus, which resists the change of strain since the recent past."""
+    # P = FLEETING F (S − memory) / 2s, where s = max(1 + tr(S + memory) / 2, 1) bounds the stiffness under stretch.
+    strain = strain_tensor(columns)
     stretched = maximum(1 + 0.5 * total(strain[i][i] + memory[i][i] for i in range(len(columns))), 1.0)
     return Vec(dot(columns, row) for row in (strain - memory) * (0.5 * FLEETING * reciprocal(stretched)))
 
 
 @kernel(reads={"corner": "position", "cell": "gradients memory modulus bulk viscous"}, writes={"corner": "force"})
 def cell_forces(corner: Any, cell: Any) -> Groups:
-    """`modulus` is the measure times the stiffness, or for a solid times 2μ."""
-    columns = deformation(corner.position, cell.gradients)
+    """Computes the forces on a cell's corners: corotational for segments and triangles, and neo-Hookean for solids.
+
+    `modulus` is the rest measure times the stiffness, or for a solid times 2μ.
+    """
+    # P = modulus (P_elastic + viscous P_viscous), where P_elastic = F − R for d < 3.
+    # The forces are fᵢ = −P gᵢ for i = 1 … d, and f₀ = −Σ fᵢ.
+    columns = deformation_gradient(corner.position, cell.gradients)
     elastic = _neo_hookean(columns, cell.bulk) if len(columns) == 3 else columns - _rotation(columns)
     stress = (elastic + _viscous(columns, cell.memory) * cell.viscous) * cell.modulus
-    pulls = [dot(stress, row) for row in cell.gradients]
-    return {"corner": {"force": vec(total(pulls), *(-pull for pull in pulls))}}
+    nodal = [dot(stress, row) for row in cell.gradients]
+    return {"corner": {"force": vec(total(nodal), *(-force for force in nodal))}}

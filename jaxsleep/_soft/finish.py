@@ -1,4 +1,4 @@
-"""What a step does for soft bodies after the solver."""
+"""Finishes a step for soft bodies, after the solver: checks their stiffness, tears them, and refits their proxies."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,13 +11,14 @@ from jaxsleep._runtime.pool import Pool
 from jaxsleep._soft.indexing import IndexMap
 from jaxsleep._soft.masses import rounds_needed
 from jaxsleep._soft.proxies import fit_pieces
-from jaxsleep._soft.tearing import follow_tears, tear
+from jaxsleep._soft.tearing import replay_tears, tear
 from jaxsleep._state.active import holds
 from jaxsleep._state.soft import FEM_DIMENSIONS
 from jaxsleep._state.state import State, with_fault
 
 
 def _report_too_stiff(original: State, pool: Pool, moving: Array) -> State:
+    """Sets `Status.INVALID_VALUE` where a moving soft body needs more than `CHEBYSHEV_ROUNDS` rounds."""
     worlds = lax.stop_gradient(original)
     index_map, materials, particles = IndexMap(worlds, pool), worlds.soft.materials, worlds.soft.particles
     moved = index_map.having(moving)
@@ -34,8 +35,8 @@ def _report_too_stiff(original: State, pool: Pool, moving: Array) -> State:
 
 
 def finish_soft(worlds: State, pool: Pool, moving: Array, torn: Array | None = None) -> State:
-    """Tears what is overstrained, unless it is known what was `torn`, and fits the pieces to their particles."""
+    """Tears what is overstrained, or replays the given `torn` particles, and fits the proxies to their pieces."""
     before, worlds = worlds.bodies.alive, _report_too_stiff(worlds, pool, moving)
     if worlds.static.soft.tears:
-        worlds = tear(worlds, pool, moving) if torn is None else follow_tears(worlds, pool, torn)
+        worlds = tear(worlds, pool, moving) if torn is None else replay_tears(worlds, pool, torn)
     return fit_pieces(IndexMap(worlds, pool), moving | (worlds.bodies.alive & ~before), listed=not pool.mode.derivative)

@@ -1,4 +1,4 @@
-"""From pooled rows of one table of soft bodies to those of another."""
+"""Maps pooled rows of one soft-body table to those of another."""
 
 import dataclasses
 from typing import NamedTuple
@@ -17,12 +17,14 @@ from jaxsleep._state.state import State
 
 
 class IndexMap(NamedTuple):
+    """Follows the references between particles, facets, clusters, contacts and proxies, across pooled worlds."""
+
     worlds: State
     pool: Pool
 
     @property
     def width(self) -> int:
-        """Lanes in a chunk of facets or contacts."""
+        """Returns the number of lanes in a chunk of facets or contacts."""
         return dataclasses.replace(self.pool, parts=self.per_world(self.worlds.soft.contacts.flags), crowding=1).width
 
     @property
@@ -33,6 +35,7 @@ class IndexMap(NamedTuple):
         return self.pool.per_world(table)
 
     def follow(self, table: Array, rows: Array, into: Array) -> Array:
+        """Reads per-world indices from these rows of `table`, and returns them as pooled rows of `into`."""
         return pooled_rows(table, rows, self.pool.worlds, self.per_world(into))
 
     def soft_of_pieces(self, bodies: Array) -> Array:
@@ -45,31 +48,34 @@ class IndexMap(NamedTuple):
         return self.follow(self.worlds.soft.particles.piece, particles, self.worlds.bodies.mass)
 
     def corners(self, facets: Array) -> Array:
-        """(3, lane) particles."""
+        """Returns the (3, lane) particles of these facets."""
         return self.follow(self.worlds.soft.facets.particles, facets, self.worlds.soft.particles.soft).T
 
     def vertex_facets(self, particles: Array) -> Array:
+        """Returns the facet that consists of each of these particles alone."""
         faces = self.worlds.static.soft.faces
         world = lax.div(particles, integer(self.per_world(self.worlds.soft.particles.soft)))
         return only(used(particles), particles + (world + 1) * faces)
 
     def having(self, pieces: Array) -> Array:
-        """A mask of the soft bodies that have a piece in this mask."""
+        """Returns a mask of the soft bodies that have a piece in this mask."""
         soft = self.soft_of_pieces(only(pieces, arange(self.pool.size)))
         return put(jnp.zeros(self.worlds.soft.materials.mass.size, bool), soft, True)
 
     def clusters(self, soft: Array, faces: bool = True) -> Rows:
-        """Those in use, of the soft bodies in a mask."""
+        """Lists the clusters in use by the soft bodies in a mask, or without `faces` only those of their vertices."""
         table, first = self.worlds.soft.materials.clusters, 0 if faces else self.worlds.static.soft.face_clusters
         wanted = soft[:, None] & (table[..., 0] >= 0) & (arange(table.shape[1]) >= first)[None]
         return Rows.of(wanted.ravel(), self.cluster_width)
 
     def facets_in(self, clusters: Array) -> Array:
-        """(lane, CLUSTER)."""
+        """Returns the (lane, CLUSTER) facets of these clusters."""
         soft = self.worlds.soft
         return self.follow(soft.materials.clusters.reshape(-1, CLUSTER), clusters, soft.facets.cell)
 
     def contacts_in(self, clusters: Rows, flags: Array) -> Rows:
+        """Lists the contacts in use on the facets of these clusters."""
+
         def scan(clusters: Array, found: Rows) -> Rows:
             rows = contacts_of(self.facets_in(clusters)).ravel()
             return found.append(rows, holds(has(flags, SoftContactFlag.USED), rows))
@@ -77,7 +83,7 @@ class IndexMap(NamedTuple):
         return clusters.fold(scan, Rows.empty(flags.size, self.width))
 
     def sides(self, rows: Array) -> "Sides":
-        """Of these contacts."""
+        """Looks up the two sides of these contacts."""
         soft, colliders = self.worlds.soft, self.worlds.colliders
         own = self.corners(only(used(rows), lax.div(rows, np.int32(FACET_CONTACTS))))
         collider, facet = self.follow(soft.contacts.other, rows, colliders.kind), soft.contacts.facet
@@ -87,6 +93,8 @@ class IndexMap(NamedTuple):
 
 
 class Sides(NamedTuple):
+    """Holds the pooled rows of the two sides of soft contacts: a facet of a piece, and a collider of a body."""
+
     corners: Array  # (3, lane)
     piece: Array
     others: Array | None  # (3, lane), the corners of another facet
@@ -96,7 +104,7 @@ class Sides(NamedTuple):
 
 
 def contacts_of(facets: Array) -> Array:
-    """Along a new last axis."""
+    """Returns the contact rows that these facets own, along a new last axis."""
     return only(
         used(facets)[..., None],
         facets[..., None] * FACET_CONTACTS + lax.expand_dims(arange(FACET_CONTACTS), range(facets.ndim)),

@@ -1,4 +1,4 @@
-"""Packs the soft bodies that move, and their contacts, into chunks, and places their kernels among the solver's."""
+"""Packs moving soft bodies and their contacts into chunks, and places their kernels among the solver's passes."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -27,6 +27,8 @@ from jaxsleep._state.state import State
 
 
 class SoftSchedule(NamedTuple):
+    """Lists the FEM meshes and the soft contacts that are solved in this step."""
+
     moving: Array  # (body,)
     fem_meshes: dict[str, Rows]
     contacts: Rows
@@ -42,10 +44,12 @@ def _plan(worlds: State, pool: Pool, moving: Array) -> SoftSchedule:
         fem_meshes[name] = Rows.of(holds(chosen, index_map.follow(fem_mesh.soft, arange(count), chosen)), width)
 
     def is_solved(rows: Array) -> Array:
-        sides, tied = index_map.sides(rows), has(take(soft.contacts.flags, rows), SoftContactFlag.TIED)
+        sides, attached = index_map.sides(rows), has(take(soft.contacts.flags, rows), SoftContactFlag.TIED)
         obstacle = ~take(worlds.bodies.mobile, sides.body) & (take(soft.proxies.soft, sides.body) < 0)
         return (
-            holds(moving, sides.piece) & (take(moving, sides.body) | obstacle) & (tied | is_current(index_map, sides))
+            holds(moving, sides.piece)
+            & (take(moving, sides.body) | obstacle)
+            & (attached | is_current(index_map, sides))
         )
 
     return SoftSchedule(
@@ -54,7 +58,10 @@ def _plan(worlds: State, pool: Pool, moving: Array) -> SoftSchedule:
 
 
 def _fem_mesh_pass(index_map: IndexMap, plan: SoftSchedule, name: str, start: int, kernel: Kernel) -> Pass:
-    """Its rows of `Lattice` are a group with the fem_mesh's name."""
+    """Runs a kernel over the listed FEM meshes of one dimension, whose solver particles begin at row `start`.
+
+    The kernel's group `fem_mesh` is the group of tables called `name`.
+    """
     worlds, pool = index_map
     soft, listed = worlds.soft, plan.fem_meshes[name]
     fem_mesh, members = soft.fem_meshes[name], soft.fem_meshes[name].members.shape[1]
@@ -76,10 +83,13 @@ def _fem_mesh_pass(index_map: IndexMap, plan: SoftSchedule, name: str, start: in
     return Pass(kernel.renamed("fem_mesh", name), locate, (listed, worlds, plan.moving), listed.chunks, listed.limit)
 
 
-def _seat_contacts(index_map: IndexMap, plan: SoftSchedule, solver_rows: Array, starts: list[int]) -> Any:
-    """For each chunk of contacts, the rows of each group of tables. Also the sums of their claims on each solver_particle and body.
+def _index_contacts(index_map: IndexMap, plan: SoftSchedule, solver_rows: Array, starts: list[int]) -> Any:
+    """Returns the rows that each chunk of contacts uses in each group of tables, and the sums for mass splitting.
 
-    Before its claims, a solver_particle has the sum of their last forces, and that of the sizes of those.
+    Each contact has a *claim* on the masses that it moves, which is 1 unless it is idle. The second result has five
+    columns for each solver particle, all weighted by its barycentric coordinates: the net force of its contacts in the
+    last substep, the sum of their magnitudes, and the sum of their claims. The third is the sum of the claims on each
+    rigid body.
     """
     worlds, pool = index_map
     soft, first = worlds.soft, jnp.full(worlds.soft.materials.mass.size, NOWHERE, "int32")
@@ -112,7 +122,7 @@ def _seat_contacts(index_map: IndexMap, plan: SoftSchedule, solver_rows: Array, 
         )
         return index | {"surfaces": jnp.stack([own, sides.collider]), "claim": claim}, weights
 
-    def note(k: Array, carry: Any) -> Any:
+    def index_chunk(k: Array, carry: Any) -> Any:
         (tables, shares, counts), (index, weights) = carry, locate(plan.contacts.chunk(k))
         tables = jax.tree.map(lambda table, x: put(table, Block(k), x), tables, index)
         rows, claim = index["contact"], index["claim"][None, :, None]
@@ -120,16 +130,17 @@ def _seat_contacts(index_map: IndexMap, plan: SoftSchedule, solver_rows: Array, 
             has(take(soft.contacts.flags, rows), SoftContactFlag.NEW)[:, None], 0, take(soft.contacts.warm, rows)
         )
         signs = jnp.where(arange(len(weights)) < 3, 1, -1).astype(force.dtype)[:, None, None]
-        sizes = jnp.broadcast_to(norm(columns(force))[None, :, None], (*weights.shape, 1))
+        magnitudes = jnp.broadcast_to(norm(columns(force))[None, :, None], (*weights.shape, 1))
         sums = (
-            jnp.concatenate([force[None] * signs, sizes, jnp.broadcast_to(claim, sizes.shape)], -1) * weights[..., None]
+            jnp.concatenate([force[None] * signs, magnitudes, jnp.broadcast_to(claim, magnitudes.shape)], -1)
+            * weights[..., None]
         )
         return tables, add_by_lane(shares, index["solver_particle"], sums), add(counts, index["rigid"], index["claim"])
 
     like = jax.eval_shape(locate, plan.contacts.chunk(jnp.int32(0)))[0]
     tables = jax.tree.map(lambda x: scratch((plan.contacts.limit, *x.shape), x.dtype), like)
     blank = tables, jnp.zeros((starts[-1] + 1, 5), worlds.dt.dtype), jnp.zeros(pool.size, worlds.dt.dtype)
-    return count_up(plan.contacts.chunks, note, blank)
+    return count_up(plan.contacts.chunks, index_chunk, blank)
 
 
 def soft_passes(worlds: State, pool: Pool, solver: SolverContext) -> SolverPasses:
@@ -138,15 +149,15 @@ def soft_passes(worlds: State, pool: Pool, solver: SolverContext) -> SolverPasse
     index_map, soft, substeps = IndexMap(lax.stop_gradient(worlds), pool), worlds.soft, worlds.static.substeps
     sizes = (x.limit * x.width * soft.fem_meshes[name].members.shape[1] for name, x in plan.fem_meshes.items())
     starts, width, dtype = [0, *itertools.accumulate(sizes)], plan.contacts.width, worlds.dt.dtype
-    seats = _seat_contacts(index_map, plan, solver.solver_rows, starts)
+    indices = _index_contacts(index_map, plan, solver.solver_rows, starts)
 
     def each_soft(kernel: Kernel) -> tuple[Pass, ...]:
         return tuple(
             _fem_mesh_pass(index_map, plan, *where, kernel) for where in zip(plan.fem_meshes, starts, strict=False)
         )
 
-    def locate(seats: Any, k: Array, substep: Array) -> Visit:
-        tables, shares, counts = seats
+    def locate(indices: Any, k: Array, substep: Array) -> Visit:
+        tables, shares, counts = indices
         index = jax.tree.map(lambda table: take(table, Block(k)), tables)
         rigid, claim = index.pop("rigid"), index.pop("claim")
         lane = {
@@ -160,33 +171,33 @@ def soft_passes(worlds: State, pool: Pool, solver: SolverContext) -> SolverPasse
             "shares": sums[..., 4] / claim[:, None],
             "body_shares": take(counts, rigid) / claim,
         }
-        return Visit(index | {"grips": Block(k)}, lane)
+        return Visit(index | {"soft_row": Block(k)}, lane)
 
     def each_contact(kernel: Kernel) -> Pass:
-        return Pass(kernel, locate, seats, plan.contacts.chunks, plan.contacts.limit, clashes=True)
+        return Pass(kernel, locate, indices, plan.contacts.chunks, plan.contacts.limit, clashes=True)
 
     deferred = solver.each_body(integrate.apply_deferred)
     deferred = deferred.replace(chunks=jnp.where(plan.contacts.count > 0, deferred.chunks, 0))
 
-    def sweep(pushes: bool) -> tuple[Pass, ...]:
+    def sweep(biased: bool) -> tuple[Pass, ...]:
         return (
-            each_contact(contact_solver.sweep_contact(pushes, solver.articulated)),
+            each_contact(contact_solver.sweep_contact(biased, solver.articulated)),
             deferred,
-            *each_soft(particle_solver.take_kicks(pushes)),
+            *each_soft(particle_solver.apply_impulses(biased)),
         )
 
-    # The last solver_particle is never written, and stands for the corners that a contact does not use.
+    # The last solver particle is never written, and stands for the corners that a contact does not use.
     solver_particles = {name: jnp.zeros((starts[-1] + 1, 3), dtype) for name in particle_solver.PARTICLE_VECTORS}
     solver_particles |= {name: jnp.zeros(starts[-1] + 1, dtype) for name in particle_solver.PARTICLE_SCALARS}
     sizes_of = {
-        "grip": contact_solver.Grip.size(),
+        "constraint": contact_solver.SoftConstraint.size(),
         "response": SpatialInverseMass.size(),
-        "weights": seats[0]["solver_particle"].shape[1],
+        "weights": indices[0]["solver_particle"].shape[1],
     }
-    sizes_of |= dict.fromkeys(("apart", "impulse", "total", "torque"), 3)
+    sizes_of |= dict.fromkeys(("separation", "impulse", "total", "torque"), 3)
     tables = {name: fem_mesh.tables() for name, fem_mesh in soft.fem_meshes.items()}
     tables |= {
-        "grips": {
+        "soft_row": {
             name: scratch((plan.contacts.limit, size, width), dtype, plan.contacts.chunks)
             for name, size in sizes_of.items()
         }
@@ -204,11 +215,11 @@ def soft_passes(worlds: State, pool: Pool, solver: SolverContext) -> SolverPasse
             *each_soft(particle_solver.load_particles.given(substeps)),
             each_contact(contact_solver.load_contact.given(substeps, worlds.static.friction_mix)),
         ),
-        accelerate=each_soft(particle_solver.flex.given(substeps)),
+        accelerate=each_soft(particle_solver.accelerate_particles.given(substeps)),
         biased=sweep(True),
-        held=(seats[2] > 0,),
+        held=(indices[2] > 0,),
         relax=(
-            each_contact(contact_solver.resist_contact).only_if(solver.rolls),
+            each_contact(contact_solver.resist_rolling).only_if(solver.rolls),
             deferred.only_if(solver.rolls),
             *sweep(False),
         ),

@@ -1,4 +1,4 @@
-"""Fits the bodies that stand for pieces to their particles."""
+"""Fits each proxy, the body that stands for a piece, to the particles of that piece."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +16,10 @@ from jaxsleep._state.state import State, has_parts, with_bodies, with_soft
 
 
 def fit_pieces(index_map: IndexMap, chosen: Array, *, listed: bool) -> State:
-    """For the pieces in a mask. One that has a fast particle or a moving pin may not sleep in this step.
+    """Updates the mass, centre of mass, velocity and AABB of the proxies in a mask.
 
-    If `listed`, only their particles are visited. That is a loop, and has no reverse derivative.
+    A piece with a fast particle or a moving pin may not sleep in this step. If `listed`, only the particles of the
+    chosen pieces are visited. That takes a loop of dynamic length, which has no reverse-mode derivative.
     """
     worlds, pool = index_map
     bodies, particles, materials = worlds.bodies, worlds.soft.particles, worlds.soft.materials
@@ -36,7 +37,7 @@ def fit_pieces(index_map: IndexMap, chosen: Array, *, listed: bool) -> State:
             lambda rows, carry: visit(index_map.corners(index_map.facets_in(rows).ravel())[0], carry), carry
         )
 
-    def weigh(rows: Array, piece: Array, sums: Array) -> Array:
+    def sum_moments(rows: Array, piece: Array, sums: Array) -> Array:
         own, origin = (
             particles.rows(rows, "position", "velocity", "share"),
             lax.stop_gradient(take(bodies.position, piece)),
@@ -44,32 +45,35 @@ def fit_pieces(index_map: IndexMap, chosen: Array, *, listed: bool) -> State:
         values = jnp.concatenate([own["position"] - origin, own["velocity"], jnp.ones_like(own["share"])[:, None]], 1)
         return add(sums, piece, values * own["share"][:, None])
 
-    sums = over_particles(weigh, jnp.zeros((pool.size, 7), worlds.dt.dtype))
+    sums = over_particles(sum_moments, jnp.zeros((pool.size, 7), worlds.dt.dtype))
     share, soft = sums[:, 6], index_map.soft_of_pieces(arange(pool.size))
     means = sums[:, :6] / jnp.where(share > 0, share, 1)[:, None]
     center = lax.stop_gradient(bodies.position) + means[:, :3]
 
-    def measure(rows: Array, piece: Array, most: Array) -> Array:
+    def max_extents(rows: Array, piece: Array, maxima: Array) -> Array:
         own, world = (
             lax.stop_gradient(particles.rows(rows, "position", "velocity", "pinned")),
             world_of(piece, pool.slots),
         )
-        middle, dt = lax.stop_gradient((take(center, piece), take(worlds.dt, world)))
+        mass_center, dt = lax.stop_gradient((take(center, piece), take(worlds.dt, world)))
         speed = norm(columns(own["velocity"]))
         fast = speed > jnp.where(own["pinned"], 0, take(worlds.sleep.linear, world))
         flags = jnp.stack([fast, own["pinned"]], 1).astype(speed.dtype)
         return combine(
-            "max", most, piece, jnp.concatenate([abs(own["position"] - middle) + (speed * dt)[:, None], flags], 1)
+            "max",
+            maxima,
+            piece,
+            jnp.concatenate([abs(own["position"] - mass_center) + (speed * dt)[:, None], flags], 1),
         )
 
-    most = over_particles(measure, jnp.zeros((pool.size, 5), worlds.dt.dtype))
-    size = most[:, :3] + lax.stop_gradient((1 + SOFT_MARGIN) * take(materials.radius, soft))[:, None]
+    maxima = over_particles(max_extents, jnp.zeros((pool.size, 5), worlds.dt.dtype))
+    size = maxima[:, :3] + lax.stop_gradient((1 + SOFT_MARGIN) * take(materials.radius, soft))[:, None]
     new = {"position": center, "velocity": means[:, 3:], "mass": share * take(materials.mass, soft)}
-    new |= {"residual": 0 * size, "quiet_time": jnp.where(most[:, 3] > 0, -1, bodies.quiet_time)}
+    new |= {"residual": 0 * size, "quiet_time": jnp.where(maxima[:, 3] > 0, -1, bodies.quiet_time)}
     if has_parts(worlds):
         new["bounds"] = jnp.concatenate([0 * size, jnp.stack([norm(columns(size)), 2 * size.min(1)], 1)], 1)
     new = {n: jnp.where(lax.expand_dims(chosen, range(1, x.ndim)), x, getattr(bodies, n)) for n, x in new.items()}
     own = pool.slot_numbers() + pool.spread(arange(pool.worlds) * pool.parts)
     sizes = put(worlds.colliders.size, only(chosen, own), size)
-    worlds = with_soft(worlds, proxies={"pinned": jnp.where(chosen, most[:, 4] > 0, worlds.soft.proxies.pinned)})
+    worlds = with_soft(worlds, proxies={"pinned": jnp.where(chosen, maxima[:, 4] > 0, worlds.soft.proxies.pinned)})
     return with_bodies(worlds.replace(colliders=worlds.colliders.replace(size=sizes)), **new)

@@ -16,7 +16,7 @@ from jaxsleep._runtime.lists import Rows, arange, when
 from jaxsleep._runtime.math import columns, norm
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._soft.indexing import IndexMap
-from jaxsleep._soft.masses import weigh
+from jaxsleep._soft.masses import lump_masses
 from jaxsleep._state.active import holds, world_of
 from jaxsleep._state.flags import Pending
 from jaxsleep._state.soft import CLUSTER
@@ -26,9 +26,10 @@ Arrays = dict[str, Any]
 
 
 def _worst_edge(fem_mesh: Arrays, members: Arrays, limit: Array) -> tuple[Array, Array]:
-    """Of one soft body, with a row for each member: the member to split or -1, and the cells that then leave it.
+    """Finds the most strained edge of one soft body, and returns the member to split, or -1, and the cells to move.
 
-    They are those beyond the plane across the edge. Failing that, the edge's own cell leaves alone.
+    The cells that move to the new particle are those beyond the plane through the member, normal to the edge. If that
+    would leave it no cell, only the edge's own cell moves. `members` has a row for each member.
     """
     cells, real, position, rest = fem_mesh["cells"], fem_mesh["measure"] > 0, members["position"], members["rest"]
     counts = jnp.zeros(len(rest), "int32").at[cells].add(real[None].astype("int32"))
@@ -50,6 +51,7 @@ def _worst_edge(fem_mesh: Arrays, members: Arrays, limit: Array) -> tuple[Array,
 
 
 def _split(fem_mesh: Arrays, member: Array, new: Array, leaving: Array) -> Arrays:
+    """Reconnects the `leaving` cells and their hinges to the `new` member, and disables the hinges across the tear."""
     cells, hinges, sides = fem_mesh["cells"], fem_mesh["hinges"], fem_mesh["hinge_cells"]
     had, left = take((cells == member).any(0), sides), take(leaving, sides)
     broken = had.all(0) & (left[0] != left[1])
@@ -61,7 +63,7 @@ def _split(fem_mesh: Arrays, member: Array, new: Array, leaving: Array) -> Array
 
 
 def _cut_off(fem_mesh: Arrays, member: Array, new: Array) -> Array:
-    """The members on the smaller side, if nothing joins these two any more."""
+    """Returns a mask of the smaller component, by union-find, if the split has disconnected `member` from `new`."""
     cells, size = fem_mesh["cells"], len(fem_mesh["members"])
     edges = Rows.of(fem_mesh["measure"] > 0, cells.shape[1])
 
@@ -79,7 +81,7 @@ def _copied(tables: Arrays, source: Array, target: Array) -> Arrays:
 
 
 def _tear(pool: Pool, name: str, rows: Array, worlds: State) -> State:
-    """For a list of one row of a fem_mesh."""
+    """Tears the one soft body in `rows`. It takes a spare particle, and a free slot if a piece comes off."""
     index_map, soft, (row,) = IndexMap(worlds, pool), worlds.soft, rows
     table, count = soft.fem_meshes[name], index_map.per_world(soft.particles.soft)
     fem_mesh, world = table.rows(row, *table.tables()), world_of(row, index_map.per_world(table.soft))
@@ -101,7 +103,7 @@ def _tear(pool: Pool, name: str, rows: Array, worlds: State) -> State:
     changes = _split(fem_mesh, member, new, leaving & tears)
     changes["members"] = put(fem_mesh["members"], only(tears, new), added)
     fem_mesh, own = fem_mesh | changes, put(own, only(tears, new), target)
-    shares, rates = weigh(jnp, fem_mesh)
+    shares, rates = lump_masses(jnp, fem_mesh)
 
     particles = _copied(
         soft.particles.pick("position", "residual", "velocity", "rest", "soft", "piece"), source, target
@@ -142,7 +144,7 @@ def _tear(pool: Pool, name: str, rows: Array, worlds: State) -> State:
 
 
 def _with_piece(worlds: State, pool: Pool, world: Array, parent: Array, slot: Array, happens: Array) -> State:
-    """Gives a free slot a copy of another's body and collider."""
+    """Makes the proxy of a new piece, by copying its parent's body and collider into a free slot."""
     bodies, colliders = worlds.bodies, worlds.colliders
     source, target = world * pool.slots + parent, only(happens, world * pool.slots + slot)
     new = _copied({name: x for name, x in bodies.tables().items() if name != "generation"}, source, target)
@@ -155,15 +157,15 @@ def _with_piece(worlds: State, pool: Pool, world: Array, parent: Array, slot: Ar
     return with_bodies(worlds.replace(colliders=colliders.replace(**parts)), **new)
 
 
-def follow_tears(worlds: State, pool: Pool, torn: Array) -> State:
-    """The part of `tear` that has derivatives: each new particle starts as the one that it was split from."""
+def replay_tears(worlds: State, pool: Pool, torn: Array) -> State:
+    """Replays the differentiable part of `tear`: each new particle starts as a copy of the one it was split from."""
     particles = worlds.soft.particles
     source, target = IndexMap(worlds, pool).follow(torn, arange(torn.shape[0]), particles.soft).T
     return with_soft(worlds, particles=_copied(particles.pick("position", "velocity"), source, target))
 
 
 def tear(original: State, pool: Pool, moving: Array) -> State:
-    """Once, at most, for each soft body that moved."""
+    """Splits at most one particle of each soft body that moved and is strained beyond its `tear_strain`."""
     worlds = lax.stop_gradient(original)
     index_map = IndexMap(worlds, pool)
     chosen = index_map.having(moving) & (worlds.soft.materials.tear_strain < jnp.inf)
@@ -183,4 +185,4 @@ def tear(original: State, pool: Pool, moving: Array) -> State:
     def with_derivative(new: Array, old: Array) -> Array:
         return new + (old - lax.stop_gradient(old)) if jnp.issubdtype(new.dtype, jnp.floating) else new
 
-    return jax.tree.map(with_derivative, worlds, follow_tears(original, pool, worlds.soft.materials.torn))
+    return jax.tree.map(with_derivative, worlds, replay_tears(original, pool, worlds.soft.materials.torn))

@@ -1,4 +1,4 @@
-"""The public functions that read, change and remove joints."""
+"""Implements the public functions that read, change and remove joints."""
 
 from typing import Any
 
@@ -12,8 +12,16 @@ from jaxsleep._base.status import InvalidHandle, Status
 from jaxsleep._edits.body_rows import differs, per_row
 from jaxsleep._edits.joints.articulations import merged, place_links, rows_at
 from jaxsleep._edits.joints.impulse_joints import measure_joints, move_joints
-from jaxsleep._edits.joints.parameters import MAIN, MOVING, by_axis, read_joint, require_fit, with_writes, wrong_values
-from jaxsleep._edits.joints.remove import cut, in_model_articulations, stirred
+from jaxsleep._edits.joints.parameters import (
+    MAIN,
+    MOVING,
+    by_axis,
+    read_joint,
+    require_applicable,
+    with_writes,
+    wrong_values,
+)
+from jaxsleep._edits.joints.remove import in_model_articulations, remove_rows, stirred
 from jaxsleep._edits.wake import Disturbance, wake_neighbours
 from jaxsleep._edits.write import report
 from jaxsleep._runtime.access import only, put, take, used
@@ -29,12 +37,12 @@ from jaxsleep._state.state import State, check_state, has_articulations, has_joi
 
 
 class JointView(struct.PyTreeNode):
-    """What `get_joint` returns: the keywords of `set_joint`, and what the joint exerts."""
+    """Holds the result of `get_joint`: the keywords of `set_joint`, and the forces that the joint exerts."""
 
     position: Array  # m or rad; a ball joint's is its whole angle
     velocity: Array
     rotation: Array  # (4,), of the joint's frame in the child against that in the parent
-    spin: Array  # (3,), rad/s, along the former
+    spin: Array  # (3,), rad/s, along the axes of the frame in the child
     reaction: Array  # (3,), N, on the child, averaged over the last step in which it moved
     reaction_torque: Array  # (3,), N m, about the anchor
     motor_force: Array  # N or N m
@@ -56,7 +64,7 @@ class JointView(struct.PyTreeNode):
 
 
 def _select(state: State, joint: Any) -> tuple[Array, Reader]:
-    """Flat indices. One that is known to exist in no world raises."""
+    """Returns flat joint indices and an argument reader. It raises for a joint that is known to exist in no world."""
     check_state(state)
     if not has_joints(state):
         raise ValueError("this scene has no joints. Add them before build(), with add_joint or add_model.")
@@ -150,6 +158,7 @@ def get_joint(state: State, joint: Any) -> JointView:
 
 
 def rotation_vectors(quaternions: Array) -> Array:
+    """Converts quaternions, which need not have unit length, to rotation vectors."""
     return stacked(fused(_rotation_vector, columns(quaternions)))
 
 
@@ -204,7 +213,7 @@ def set_joint(state: State, joint: Any, *, wake: Any = True, **keywords: Any) ->
     require_distinct(index, reader)
     given, kinds = read_joint(reader, keywords), state.multibody.joints.kind
     if is_known((index, kinds)):
-        require_fit(reader, given, np.asarray(kinds).reshape(-1, kinds.shape[-1])[0, index])
+        require_applicable(reader, given, np.asarray(kinds).reshape(-1, kinds.shape[-1])[0, index])
     edit, held = _set(state, index, given, reader.flags("wake", wake))
     if given.keys() & {"position", "velocity", "rotation", "spin"} and is_known(held) and np.any(held):
         raise ValueError(
@@ -220,16 +229,16 @@ def _remove(state: State, index: Array, wake: Array) -> tuple[State, Array]:
     wrong = holds(in_model_articulations(state), rows)
     state, rows = _refuse(state, wrong, rows)
     masks = (put(jnp.zeros_like(state.multibody.joints.alive), x, True) for x in (rows, only(wake, rows)))
-    return cut(state, *masks), wrong
+    return remove_rows(state, *masks), wrong
 
 
 def remove_joint(state: State, joint: Any, *, wake: Any = True) -> State:
-    """Removes joints, and wakes what they held. The rest of a reduced-coordinate articulation goes on with impulses."""
+    """Removes joints, and wakes what they held. The other joints of a broken articulation become impulse joints."""
     index, reader = _select(state, joint)
     state, wrong = _remove(state, index, reader.flags("wake", wake))
     if is_known(wrong) and np.any(wrong):
         raise ValueError(
-            f"{reader.describe(np.argwhere(wrong)[0, -1])} is part of a model's articulation, which cannot be taken apart. "
-            "Make it a weld or connect equality in the file, or add it with add_joint."
+            f"{reader.describe(np.argwhere(wrong)[0, -1])} is part of a model's articulation, "
+            "which cannot be taken apart. Make it a weld or connect equality in the file, or add it with add_joint."
         )
     return state

@@ -1,4 +1,4 @@
-"""Moves the links of one world's articulations to where their coordinates and their bases put them."""
+"""Places the links of one world's articulations by forward kinematics, after an edit of their coordinates or bases."""
 
 from types import SimpleNamespace
 
@@ -24,16 +24,17 @@ MOTION = "position", "orientation", "velocity", "angular_velocity"
 
 
 def rows_at(index: Array) -> Array:
+    """Converts indices in which -1 means none to rows that gathers and scatters skip."""
     return only(index >= 0, index)
 
 
 def gathered(table: Array, index: Array) -> Array:
-    """With zeros for -1."""
+    """Gathers rows of a table, with zeros for -1."""
     return or_zero(take(table, rows_at(index)), rows_at(index))
 
 
 def _skeleton(state: State) -> tuple[Skeleton, Array]:
-    """Also the slots that the root nodes start from."""
+    """Returns the skeleton of all articulations, and the slots that their root nodes start from."""
     articulations = state.multibody.articulations
     joint = SimpleNamespace(
         **{name: gathered(x, articulations.joints) for name, x in state.multibody.joints.tables().items()}
@@ -48,7 +49,10 @@ def _base(position: Vec, orientation: Vec, center: Vec) -> tuple[Pose, Vec]:
 
 
 def place_links(state: State, touched: Array, changed: Array, wake: Array) -> Disturbance:
-    """The masks are over the articulations. One that is only `touched` keeps its bits, but takes the new derivatives."""
+    """Recomputes the poses and twists of links from their coordinates. The masks are over the articulations.
+
+    One that is `touched` but not `changed` keeps its values bit for bit, and takes only the new derivatives.
+    """
     (skeleton, bases), bodies, axes, articulations = (
         _skeleton(state),
         state.bodies,
@@ -96,7 +100,7 @@ def place_links(state: State, touched: Array, changed: Array, wake: Array) -> Di
 
 
 def merged(first: Disturbance, second: Disturbance) -> Disturbance:
-    """Of two edits in a row."""
+    """Combines the disturbances of two edits in a row."""
     masks = ([x for x in both if x is not None] for both in zip(first[1:], second[1:], strict=True))
     return Disturbance(second.state, *(any_of(x) if x else None for x in masks))
 
@@ -108,7 +112,7 @@ def _changes(state: State, handle: Body, given: Values) -> tuple[Array, dict[str
 
 
 def forces_link(state: State, handle: Body, given: Values) -> Array:
-    """The rows of an edit that would take a link out of its articulation."""
+    """Marks the rows of an edit that would change a link's kind, or move a link other than a floating root."""
     (rows, changes), joints = _changes(state, handle, given), state.multibody.joints
     roots = slots_mask(state.bodies, only(joints.alive & (joints.kind == JointKind.FREE), joints.bodies[:, 1]))
     nothing = jnp.zeros(len(rows), bool)
@@ -119,16 +123,17 @@ def forces_link(state: State, handle: Body, given: Values) -> Array:
 
 
 def concerns_articulations(state: State, given: Values) -> bool:
+    """Returns whether an edit with these keywords can affect an articulation."""
     return has_articulations(state) and not given.keys().isdisjoint((*MOTION, "kind"))
 
 
 def articulations_on(state: State, rows: Array) -> Array:
-    """A mask of the articulations whose base or floating root is among these slots."""
+    """Returns a mask of the articulations whose base or floating root is among these slots."""
     return holds(slots_mask(state.bodies, rows), rows_at(_skeleton(state)[1])).any(1)
 
 
 def edit_with_articulations(state: State, handle: Body, given: Values, wake: Array) -> Disturbance:
-    """`edit`, after which the links follow a base or a floating root that it has moved."""
+    """Applies `edit`, and then moves the links along with any base or floating root that it has moved."""
     if not concerns_articulations(state, given):
         return edit(state, handle, given, wake)
     wrong = forces_link(state, handle, given)

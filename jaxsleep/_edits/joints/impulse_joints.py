@@ -1,4 +1,4 @@
-"""Reads and sets the coordinates of one world's joints that act through impulses, which are held by their bodies."""
+"""Reads and sets the coordinates of one world's impulse joints, which follow from the motion of their bodies."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ def _side(body: dict[str, Vec], frame: Pose) -> JointSide:
 def _ends(state: State, motion: dict[str, Array], rows: Array) -> list[tuple[dict[str, Vec], Pose]]:
     bodies, frames = take(state.multibody.joints.bodies, rows), take(state.multibody.joints.frames, rows)
     tables = motion | state.bodies.pick("center_of_mass")
-    for name in MOTION[2:]:  # that of a static body is a belt's
+    for name in MOTION[2:]:  # a static body's velocity is only that of its surface, as on a conveyor belt
         tables[name] = jnp.where((state.bodies.kind == Kind.STATIC)[:, None], 0, tables[name])
     return [
         ({n: columns(gathered(x, bodies[:, i])) for n, x in tables.items()}, pose_of(frames[:, i])) for i in range(2)
@@ -59,14 +59,14 @@ def _measured(kind: Scalar, ends: list[tuple[dict[str, Vec], Pose]], angle: Scal
 
 
 def measure_joints(state: State, rows: Array) -> tuple[Array, Array]:
-    """The (joint, axis) positions and velocities."""
+    """Returns the (joint, axis) positions and velocities of these joints."""
     ends, angle = _ends(state, state.bodies.pick(*MOTION), rows), take(state.multibody.axes.position[TURN::AXES], rows)
     position, velocity = fused(_measured, take(state.multibody.joints.kind, rows), ends, angle)
     return stacked(position), stacked(velocity)
 
 
-def _beyond(state: State, row: Array) -> tuple[Array, Array]:
-    """A mask of the bodies that hang on a joint's child, and whether anything but that joint holds them."""
+def _subtree(state: State, row: Array) -> tuple[Array, Array]:
+    """Flood-fills a mask of the bodies that hang on a joint's child, and returns whether anything else holds them."""
     joints, bodies = state.multibody.joints, state.bodies
     ends = only((joints.alive & (arange(len(joints.kind)) != row))[:, None], rows_at(joints.bodies))
 
@@ -81,10 +81,13 @@ def _beyond(state: State, row: Array) -> tuple[Array, Array]:
     return mask, held | holds(mask, rows_at(parent)) | ~mask.any()
 
 
-def _change(
+def _child_motion(
     kind: Scalar, ends: list[tuple[dict[str, Vec], Pose]], angle: Scalar, position: Vec, velocity: Vec
 ) -> tuple[Vec, ...]:
-    """The anchor; the shift, turn and twist about it that give a joint these coordinates; and the parent's twist."""
+    """Computes the rigid motion of the child that gives a joint these coordinates.
+
+    It returns the anchor, the translation, rotation and twist about the anchor, and the parent's twist there.
+    """
     a, b = (_side(*end) for end in ends)
     related = relation(kind, a, b, angle)
     way, speed = (
@@ -104,8 +107,11 @@ def _change(
     return anchor, related.sliding.T @ way[:3], turn, twist, base
 
 
-def _carried(body: dict[str, Vec], anchor: Vec, shift: Vec, turn: Vec, twist: Vec, base: Vec) -> dict[str, Vec]:
-    """The motion against the parent turns with the body, so all joints keep their speeds."""
+def _moved_body(body: dict[str, Vec], anchor: Vec, shift: Vec, turn: Vec, twist: Vec, base: Vec) -> dict[str, Vec]:
+    """Applies that motion to a body.
+
+    Its twist relative to the parent turns with it, so all joints keep their speeds.
+    """
     arm, orientation = body["position"] - anchor, compose(turn, body["orientation"])
     lever = rotate(turn, arm) + rotate(orientation, body["center_of_mass"])
     own = body["velocity"] - base[:3] - cross(base[3:], unrotate(turn, lever)), body["angular_velocity"] - base[3:]
@@ -123,7 +129,10 @@ def _carried(body: dict[str, Vec], anchor: Vec, shift: Vec, turn: Vec, twist: Ve
 def move_joints(
     state: State, rows: Array, writes: dict[str, tuple[Array, Array]], wake: Array
 ) -> tuple[Disturbance, Array]:
-    """Moves all that hangs on each joint as one, a joint at a time. Also returns those that a loop holds."""
+    """Sets the coordinates of one joint at a time, by rigidly moving all that hangs on it.
+
+    It also returns a mask of the joints that cannot move, because a loop or an immobile body holds their child.
+    """
 
     def move(motion: dict[str, Array], joint: Any) -> tuple[dict[str, Array], Any]:
         row, wanted = joint
@@ -131,11 +140,11 @@ def move_joints(
             take(state.multibody.joints.kind, row[None]),
             take(state.multibody.axes.position[TURN::AXES], row[None]),
         )
-        ends, (mask, held) = _ends(state, motion, row[None]), _beyond(state, row)
+        ends, (mask, held) = _ends(state, motion, row[None]), _subtree(state, row)
         now = zip(("position", "velocity"), map(stacked, fused(_measured, kind, ends, angle)), strict=True)
         new = [jnp.where(wanted[name][0][None], wanted[name][1][None], x) if name in wanted else x for name, x in now]
         body = {name: columns(x) for name, x in (motion | state.bodies.pick("center_of_mass")).items()}
-        moved = fused(_carried, body, *fused(_change, kind, ends, angle, *map(columns, new)))
+        moved = fused(_moved_body, body, *fused(_child_motion, kind, ends, angle, *map(columns, new)))
         mask &= used(row) & ~held
         return {n: jnp.where(mask[:, None], stacked(moved[n]), x) for n, x in motion.items()}, (mask, used(row) & held)
 

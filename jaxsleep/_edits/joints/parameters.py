@@ -24,13 +24,17 @@ MAIN = np.array(JointKind.MAIN)[:, None] == np.arange(AXES)
 
 
 def blank_drives(kind: np.ndarray) -> np.ndarray:
-    """(joint, axis, Law): nothing acts, and the axes that each kind lacks are locked."""
+    """Returns (joint, axis, Drive) rows in which nothing acts, and the axes that each kind lacks are locked."""
     reach = np.where(MOVING[kind] | (np.arange(AXES) == DERIVED) | (kind == JointKind.DISTANCE)[:, None], FAR, 0)
     values: Values = {"lower": -reach, "upper": reach, "least_force": -FAR, "most_force": FAR}
     return np.stack([np.broadcast_to(values.get(name, 0.0), reach.shape) for name in DRIVE_FIELDS], -1)
 
 
 def read_joint(reader: Reader, keywords: Values) -> Values:
+    """Checks the keywords of joints, and returns a row of each for every joint.
+
+    A `motor` is expanded into its gains.
+    """
     keywords = {name: value for name, value in keywords.items() if value is not None}
     if (motor := keywords.pop("motor", None)) is not None:
         if not isinstance(motor, Motor):
@@ -54,14 +58,15 @@ def read_joint(reader: Reader, keywords: Values) -> Values:
     return given
 
 
-def unfit(given: Values, kind: Any) -> dict[str, Any]:
-    """For each keyword, the joints whose kind has no use for it."""
+def _inapplicable(given: Values, kind: Any) -> dict[str, Any]:
+    """Returns, for each keyword, a mask of the joints whose kind has no use for it."""
     fixed, ball = kind == JointKind.FIXED, kind == JointKind.BALL
     return {name: ~ball if name in VECTORS else fixed | ball if name in SCALARS else fixed for name in given}
 
 
-def require_fit(reader: Reader, given: Values, kind: Any) -> None:
-    for name, wrong in ({} if is_traced(kind) else unfit(given, kind)).items():
+def require_applicable(reader: Reader, given: Values, kind: Any) -> None:
+    """Raises if a keyword does not apply to a joint's kind, unless the kinds are traced."""
+    for name, wrong in ({} if is_traced(kind) else _inapplicable(given, kind)).items():
         if (wrong := wrong & ~np.asarray(reader.skipped)).any():
             row, instead = int(wrong.argmax()), {one: other for other, one in VECTORS.items()}
             remedy = f" Use {instead[name]}." if kind[row] == JointKind.BALL and name in instead else ""
@@ -70,8 +75,8 @@ def require_fit(reader: Reader, given: Values, kind: Any) -> None:
 
 
 def wrong_values(xp: Any, given: Values, kind: Any) -> Any:
-    """The rows that would have been refused, had they not been traced."""
-    wrong = [kind < 0, *unfit(given, kind).values()]
+    """Returns a mask of the rows that would have been refused, had they not been traced."""
+    wrong = [kind < 0, *_inapplicable(given, kind).values()]
     for name, rows in given.items():
         holds = _RULES[name].holds
         wrong.append(~(xp.isfinite(rows).all(tuple(range(1, rows.ndim))) & (holds(rows) if holds else True)))
@@ -79,9 +84,9 @@ def wrong_values(xp: Any, given: Values, kind: Any) -> Any:
 
 
 def by_axis(given: Values, kind: Any) -> dict[str, tuple[Any, Any]]:
-    """For each column of a drive, and the position and velocity: the (joint, axis) mask to write, and the values.
+    """Returns a (joint, axis) mask and the values to write, for each drive column, position and velocity that is given.
 
-    Rotations must be vectors by now.
+    Rotations must already be rotation vectors.
     """
     xp = namespace(given, kind)
     moving, main, writes = xp.asarray(MOVING)[kind], xp.asarray(MAIN)[kind], dict[str, tuple[Any, Any]]()
@@ -99,6 +104,7 @@ def by_axis(given: Values, kind: Any) -> dict[str, tuple[Any, Any]]:
 
 
 def with_writes(drives: Any, writes: dict[str, tuple[Any, Any]]) -> Any:
+    """Returns the drives with the writes from `by_axis` applied."""
     xp = namespace(drives, writes)
     return xp.stack(
         [xp.where(*writes[n], drives[..., i]) if n in writes else drives[..., i] for i, n in enumerate(DRIVE_FIELDS)],

@@ -21,7 +21,7 @@ def _articulations_of(state: State, joints: Array) -> Array:
 
 
 def in_model_articulations(state: State) -> Array:
-    """A mask of the joints that cannot be removed by themselves."""
+    """Returns a mask of the joints in a model's articulation, which cannot be removed by themselves."""
     multibody = state.multibody
     return (
         holds(~multibody.articulations.breakable, rows_at(multibody.joints.articulation))
@@ -30,8 +30,11 @@ def in_model_articulations(state: State) -> Array:
     )
 
 
-def cut(state: State, gone: Array, wake: Array) -> State:
-    """The masks are over the joints. What is left of an articulation goes on with impulses."""
+def remove_rows(state: State, gone: Array, wake: Array) -> State:
+    """Removes the joints in the mask `gone`, and wakes the bodies of those that are also in `wake`.
+
+    The other joints of a broken articulation become impulse joints.
+    """
     joints, links = state.multibody.joints, state.multibody.links
     ends = rows_at(joints.bodies)
     if has_articulations(state):
@@ -49,13 +52,13 @@ def cut(state: State, gone: Array, wake: Array) -> State:
     exclusions = put(links.exclusions.ravel(), entries, -1).reshape(links.exclusions.shape)
     state = with_multibody(state, joints={"alive": joints.alive & ~gone}, links={"exclusions": exclusions})
     # The next step looks for the contacts that the joint ruled out, and splits the island.
-    owed = slots_mask(state.bodies, only(gone[:, None], ends)).astype("uint8") * (Pending.VISIT | Pending.REFRESH)
-    state = with_bodies(state, pending=state.bodies.pending | owed)
+    pending = slots_mask(state.bodies, only(gone[:, None], ends)).astype("uint8") * (Pending.VISIT | Pending.REFRESH)
+    state = with_bodies(state, pending=state.bodies.pending | pending)
     return stirred(state, only((gone & wake)[:, None], ends).ravel())
 
 
 def stirred(state: State, rows: Array) -> State:
-    """Wakes the islands of these slots, and restarts their own timers."""
+    """Wakes the islands of these slots, and restarts the slots' own sleep timers."""
     time = put(state.bodies.quiet_time, rows, jnp.minimum(take(state.bodies.quiet_time, rows), 0))
     return with_woken(with_bodies(state, quiet_time=time), islands_of(state.bodies, rows))
 
@@ -65,7 +68,7 @@ def _attached(state: State, mask: Array) -> Array:
 
 
 def needed_by_models(state: State, rows: Array) -> Array:
-    """Which of these slots belong to the articulation of a model that would keep other links."""
+    """Returns which of these slots belong to a model's articulation that would keep other links."""
     multibody, mask = state.multibody, slots_mask(state.bodies, rows)
     stays = holds(~mask, rows_at(multibody.articulations.links)).any(1)
     kept = in_model_articulations(state) & holds(stays, rows_at(multibody.joints.articulation))
@@ -73,12 +76,12 @@ def needed_by_models(state: State, rows: Array) -> Array:
 
 
 def detach(state: State, rows: Array) -> State:
-    """Takes these slots, which are being freed, out of the multibody."""
+    """Removes the joints and collision exclusions of these slots, which are being freed."""
     if state.multibody is None:
         return state
     mask = slots_mask(state.bodies, rows)
     if has_joints(state):
-        state = cut(state, _attached(state, mask), jnp.bool_(False))
+        state = remove_rows(state, _attached(state, mask), jnp.bool_(False))
     exclusions = state.multibody.links.exclusions
     return with_multibody(
         state, links={"exclusions": jnp.where(mask[:, None] | holds(mask, rows_at(exclusions)), -1, exclusions)}

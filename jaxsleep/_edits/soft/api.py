@@ -1,4 +1,4 @@
-"""The public functions that read and change soft bodies."""
+"""Implements the public functions that read and change soft bodies."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from jaxsleep._base.constants import CHEBYSHEV_ROUNDS
 from jaxsleep._base.rules import NOT_NEGATIVE, POSITIVE, VECTOR, Rule
 from jaxsleep._base.status import Status
 from jaxsleep._edits.body_rows import differs
-from jaxsleep._edits.soft.proxies import PIECE_KEYWORDS, tie
+from jaxsleep._edits.soft.proxies import PIECE_KEYWORDS, set_attachments
 from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
 from jaxsleep._edits.write import edit, report, resolve
 from jaxsleep._runtime.access import only, put, take, used
@@ -43,12 +43,12 @@ _MATERIALS = {
     "radius": POSITIVE,
     "tear_strain": POSITIVE,
 }
-_LACKS = {1: "poisson", 2: "poisson", 3: "bending"}
+_UNUSED_MATERIAL = {1: "poisson", 2: "poisson", 3: "bending"}
 _UNCHANGED: Any = object()
 
 
 class SoftView(struct.PyTreeNode):
-    """What `get_soft_body` returns. The first seven have a row for each vertex."""
+    """Holds the result of `get_soft_body`. The first seven fields have a row for each vertex."""
 
     particles: Array  # its row in `state.particles`
     position: Array
@@ -67,6 +67,8 @@ class SoftView(struct.PyTreeNode):
 
 
 def read_materials(reader: Reader, given: Values) -> Values:
+    """Checks the material keywords, and drops those that are `None`."""
+
     def read(name: str, value: Any) -> Any:
         never = name == "tear_strain" and not is_traced(value) and np.array_equal(value, np.inf)
         return np.array(np.inf, reader.dtype) if never else reader.numbers(name, value, _MATERIALS[name])[0]
@@ -75,6 +77,7 @@ def read_materials(reader: Reader, given: Values) -> Values:
 
 
 def read_vertex_numbers(reader: Reader, name: str, given: Any, count: int) -> np.ndarray:
+    """Converts a mask, or vertex numbers that may count from the end, to checked numbers from 0."""
     check_concrete(f"choosing the {name} of a soft body", given)
     numbers = np.zeros(0, int) if np.size(given) == 0 else reader.array(name, given, "iub", "vertex numbers, or a mask")
     if numbers.dtype == bool and numbers.shape != (count,):
@@ -88,6 +91,7 @@ def read_vertex_numbers(reader: Reader, name: str, given: Any, count: int) -> np
 
 
 def require_solvable(reader: Reader, dimension: int, materials: Values, substep: Any) -> None:
+    """Raises if a soft body needs more than `CHEBYSHEV_ROUNDS` rounds. Traced values are not checked."""
     if is_known((materials, substep)):
         rounds = np.max(rounds_needed(np, dimension, *jax.tree.map(np.asarray, (materials, substep)))[0])
         if rounds > CHEBYSHEV_ROUNDS:
@@ -100,6 +104,7 @@ def require_solvable(reader: Reader, dimension: int, materials: Values, substep:
 
 
 def _select(state: State, soft: Any) -> tuple[int, Body, Reader]:
+    """Returns the number, the handle and an argument reader of one soft body."""
     check_state(state)
     handle, shape, reader = select_bodies(state, soft, masks=False)
     check_concrete("choosing a soft body", handle, "Close over its handle, or use its name.")
@@ -114,8 +119,8 @@ def _view(number: int, state: State, handle: Body) -> SoftView:
     def view(state: State) -> SoftView:
         soft, rows = state.soft, jnp.array(state.static.soft.particles(number), "int32")
         own = soft.particles.rows(rows, "position", "velocity", "pinned", "reaction", "holder", "piece")
-        tied = take(soft.contacts.load, (state.static.soft.faces + rows) * FACET_CONTACTS)
-        own["reaction"] += jnp.where((own["holder"] >= 0)[:, None], tied, 0)
+        attachment_force = take(soft.contacts.load, (state.static.soft.faces + rows) * FACET_CONTACTS)
+        own["reaction"] += jnp.where((own["holder"] >= 0)[:, None], attachment_force, 0)
         own |= {"attached_to": own.pop("holder"), "awake": take(state.bodies.awake, own.pop("piece"))}
         values = own | soft.materials.rows(jnp.int32(number), *_MATERIALS)
         return SoftView(
@@ -132,6 +137,7 @@ def get_soft_body(state: State, soft: Any) -> SoftView:
 
 
 def _edit(number: int, state: State, handle: Body, rows: Array, given: dict[str, Values], wake: Array) -> State:
+    """Applies `set_soft_body` to one world. An invalid value sets a status bit, and nothing is written."""
     state, (slot,) = resolve(state, handle)
     own, materials, soft = dict(given["particles"]), given["materials"], state.soft
     bad = [~jnp.isfinite(x).all() for x in own.values() if isinstance(x, Array)]
@@ -144,7 +150,7 @@ def _edit(number: int, state: State, handle: Body, rows: Array, given: dict[str,
     rows, row = only(writes, rows), only(writes, jnp.int32(number))
 
     old = soft.particles.rows(rows, *vars(soft.particles))
-    if "pinned" in own and "velocity" not in own:  # nobody means a moving pin by pinning
+    if "pinned" in own and "velocity" not in own:  # a new pin stops, unless it is given a velocity
         own["velocity"] = jnp.where((own["pinned"] & ~old["pinned"])[:, None], 0, old["velocity"])
     if "position" in own:
         own["residual"] = jnp.where(differs(own["position"], old["position"])[:, None], 0, old["residual"])
@@ -153,7 +159,7 @@ def _edit(number: int, state: State, handle: Body, rows: Array, given: dict[str,
         particles={name: put(getattr(soft.particles, name), rows, x) for name, x in own.items()},
         materials={name: put(getattr(soft.materials, name), row, x) for name, x in materials.items()},
     )
-    state = state if holder is None else tie(state, rows, jnp.broadcast_to(holder, rows.shape))
+    state = state if holder is None else set_attachments(state, rows, jnp.broadcast_to(holder, rows.shape))
 
     pieces = (soft.proxies.soft == number) & writes
     moved = any_of(
@@ -172,19 +178,22 @@ def _edit(number: int, state: State, handle: Body, rows: Array, given: dict[str,
 
 
 def _refitted(state: State, pieces: Array, changed: Array, wake: Array) -> State:
-    """Even pieces that have not `changed` are fitted, so that derivatives reach them."""
+    """Refits the proxies of `pieces`, and wakes those that have `changed` if `wake` is set.
+
+    Unchanged pieces are fitted too, so that derivatives reach them.
+    """
     before, slots = state.bodies, arange(len(pieces))
     dt, sleep = jax.tree.map(lambda x: x[None], (state.dt, state.sleep))  # as in a pool of one world
     index_map = IndexMap(dataclasses.replace(state, dt=dt, sleep=sleep), pool_of(state, Mode(native=False)))
     state = dataclasses.replace(fit_pieces(index_map, pieces, listed=False), dt=state.dt, sleep=state.sleep)
-    stirred = changed & wake
+    woken = changed & wake
     state = with_bodies(
         state,
         seen=jnp.where(pieces[:, None], fingerprint(jax.lax.stop_gradient(state.bodies.pick(*WRITABLE))), before.seen),
         pending=before.pending | changed.astype("uint8") * Pending.VISIT,
-        quiet_time=jnp.where(stirred, -1, before.quiet_time),
+        quiet_time=jnp.where(woken, -1, before.quiet_time),
     )
-    return with_woken(state, islands_of(state.bodies, only(stirred, slots)))
+    return with_woken(state, islands_of(state.bodies, only(woken, slots)))
 
 
 @functools.partial(eager.jit, static=1)
@@ -207,15 +216,15 @@ def set_soft_body(
     """Changes one soft body, and wakes it unless `wake` is False. An omitted keyword keeps its value.
 
     Args:
-        vertices: Those that the next four are for; by default all.
+        vertices: The vertices that `position`, `velocity`, `pinned` and `attached_to` apply to; by default all.
         pinned: True or False. A pinned vertex keeps its velocity, whatever pulls at it.
-        attached_to: A rigid body, to which they are tied where they are; or `None`, to let them go.
+        attached_to: A rigid body, to which they are attached where they are; or `None`, to release them.
         keywords: `mass`, `stiffness`, `bending`, `poisson`, `internal_damping`, `radius`, `tear_strain`, and those of
             `set_body` that `add_soft_body` takes.
     """
     number, handle, reader = _select(state, soft)
-    static, outline = state.static.soft, state.static.soft.bodies[number]
-    known = {*_MATERIALS, *PIECE_KEYWORDS} - {_LACKS[outline.dimension], "awake"}
+    static, sizes = state.static.soft, state.static.soft.bodies[number]
+    known = {*_MATERIALS, *PIECE_KEYWORDS} - {_UNUSED_MATERIAL[sizes.dimension], "awake"}
     for name in keywords.keys() - known:
         raise TypeError(f"{reader.describe(0)} takes no keyword {name!r} here.{suggestion(name, known)}")
     if keywords.get("tear_strain") is not None and not static.tears:
@@ -224,7 +233,7 @@ def set_soft_body(
             "Build it with a tear_strain, or with Capacity(spare_particles=...)."
         )
     chosen = read_vertex_numbers(
-        reader, "vertices", range(outline.vertices) if vertices is None else vertices, outline.vertices
+        reader, "vertices", range(sizes.vertices) if vertices is None else vertices, sizes.vertices
     )
     each = reader._replace(bodies=chosen.shape)
     vertex = Reader(None, None, lambda row: f"vertex {chosen.ravel()[row]} of {reader.describe(0)}")
@@ -246,7 +255,7 @@ def set_soft_body(
     materials = read_materials(reader, {name: keywords.pop(name) for name in _MATERIALS if name in keywords})
     if materials and is_known((present := state.soft.materials.pick(*_MATERIALS, "rates"), state.dt)):
         present = {name: np.take(np.asarray(x), number, state.steps.ndim) for name, x in present.items()}
-        require_solvable(reader, outline.dimension, present | materials, np.asarray(state.dt) / state.static.substeps)
+        require_solvable(reader, sizes.dimension, present | materials, np.asarray(state.dt) / state.static.substeps)
     given = {"particles": own, "materials": materials, "pieces": reader.keywords(keywords)}
     rows = (static.particles(number).start + chosen.ravel()).astype("int32")
     return _set(number, state, handle, rows, given, reader.flags("wake", wake)[0])

@@ -1,4 +1,4 @@
-"""What the edits of bodies mean for those that stand for pieces of soft bodies, and for attachments."""
+"""Extends the edits of bodies to proxies, which stand for pieces of soft bodies, and to attachments."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,6 +35,7 @@ PIECE_KEYWORDS = (
 
 
 def is_piece(state: State, rows: Array) -> Array:
+    """Returns whether each of these slots holds a proxy."""
     return holds(state.soft.proxies.soft >= 0, rows)
 
 
@@ -45,7 +46,7 @@ def _report_pieces(state: State, handle: Body) -> tuple[State, Array]:
 
 
 def rigid_only(state: State, handle: Body, reader: Reader, cause: str) -> tuple[State, Body]:
-    """Raises for a piece where that is known. Otherwise it sets a status bit, and skips the piece."""
+    """Raises if a handle selects a proxy. Under tracing it sets a status bit instead, and drops that handle."""
     if state.soft is None or not handle.index.size:
         return state, handle
     state, wrong = _report_pieces(state, handle)
@@ -61,7 +62,7 @@ def rigid_only(state: State, handle: Body, reader: Reader, cause: str) -> tuple[
 
 
 def whole_soft_bodies(state: State, rows: Array, wake: Array) -> tuple[Array, Array]:
-    """Those slots and all other pieces of their soft bodies, with whether each wakes its neighbours."""
+    """Extends these slots to all pieces of their soft bodies. It also returns whether each wakes its neighbours."""
     soft, slots = state.soft.proxies.soft, arange(len(state.bodies.alive))
 
     def grown(rows: Array) -> Array:
@@ -73,18 +74,18 @@ def whole_soft_bodies(state: State, rows: Array, wake: Array) -> tuple[Array, Ar
     return only(grown(rows), slots), grown(only(wake, rows))
 
 
-def tie(state: State, particles: Array, holders: Array) -> State:
-    """Attaches each particle where it is, or lets it go if its holder is nowhere. Both holders wake."""
-    soft, ties = state.soft, used(holders)
+def set_attachments(state: State, particles: Array, holders: Array) -> State:
+    """Attaches each particle where it is, or releases it if its holder is nowhere. The old and new holders wake."""
+    soft, attaches = state.soft, used(holders)
     old = take(soft.particles.holder, particles)
-    particles = only(jnp.where(ties, holders, -1) != old, particles)
+    particles = only(jnp.where(attaches, holders, -1) != old, particles)
     body = state.bodies.rows(holders, "position", "orientation", "center_of_mass")
     lever = unrotate(
         unit(columns(body["orientation"])), columns(take(soft.particles.position, particles) - body["position"])
     )
     spot = jnp.pad(stacked(lever) - body["center_of_mass"], ((0, 0), (3, 3))).at[:, 0].set(1)
     new = {
-        "flags": jnp.where(ties, SoftContactFlag.USED | SoftContactFlag.TIED | SoftContactFlag.NEW, 0),
+        "flags": jnp.where(attaches, SoftContactFlag.USED | SoftContactFlag.TIED | SoftContactFlag.NEW, 0),
         "other": holders,
         "facet": -1,
         "pair": -1,
@@ -96,7 +97,7 @@ def tie(state: State, particles: Array, holders: Array) -> State:
     state = with_soft(
         state,
         contacts=contacts,
-        particles={"holder": put(soft.particles.holder, particles, jnp.where(ties, holders, -1))},
+        particles={"holder": put(soft.particles.holder, particles, jnp.where(attaches, holders, -1))},
     )
     return with_woken(
         state, islands_of(state.bodies, only(used(particles)[None], jnp.stack([holders, only(old >= 0, old)])).ravel())
@@ -104,7 +105,7 @@ def tie(state: State, particles: Array, holders: Array) -> State:
 
 
 def release_soft(state: State, rows: Array) -> State:
-    """Before these slots are freed: their particles become idle, and those that they held are let go."""
+    """Prepares these slots to be freed: deactivates their particles, and releases those that are attached to them."""
     soft, gone = state.soft, slots_mask(state.bodies, rows)
     piece, holder = soft.particles.piece, soft.particles.holder
     dead = (piece >= 0) & take(gone, piece)
@@ -128,7 +129,7 @@ def release_soft(state: State, rows: Array) -> State:
 
 
 def kick_particles(state: State, change: Array) -> State:
-    """Adds the change of each body's velocity to those of its particles."""
+    """Adds the change of each proxy's velocity to those of its particles that are not pinned."""
     particles = state.soft.particles
     moves = (particles.piece >= 0) & ~particles.pinned
     return with_soft(

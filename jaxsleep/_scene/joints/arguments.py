@@ -16,11 +16,12 @@ _AXIS = Rule((3,), "finite and not zero", lambda axis: (axis != 0).any(-1))
 
 
 def unit_rows(rows: Any) -> Any:
+    """Normalises vectors along the last axis."""
     return rows / (rows * rows).sum(-1, keepdims=True) ** 0.5
 
 
 def facing(axis: Any) -> Any:
-    """Orientations that turn x into these axes."""
+    """Returns quaternions that rotate the x axis onto these axes."""
     xp, (x, y, z) = namespace(axis), columns(unit_rows(axis))
     # Half a turn about z comes first for those that point backwards, for which the shortest turn is ill defined.
     backwards, forwards = xp.stack([y, z, 0 * x, 1 - x], -1), xp.stack([1 + x, 0 * x, -z, y], -1)
@@ -31,8 +32,8 @@ def packed_pose(pose: Pose) -> Any:
     return stacked(vec(*pose.position, *pose.orientation), namespace(pose))
 
 
-def _span(reader: Reader, joint: Any, given: Values, anchors: list[Any]) -> Values:
-    """The keywords that the length of a distance joint stands for."""
+def _length_keywords(reader: Reader, joint: Any, given: Values, anchors: list[Any]) -> Values:
+    """Returns the drive keywords that the length of a distance joint stands for."""
     built = ((anchors[1] - anchors[0]) ** 2).sum(-1) ** 0.5
     length = built if joint.length is None else reader.numbers("length", joint.length, NOT_NEGATIVE)
     gains = given["stiffness"], given["damping"], given["friction"]
@@ -54,7 +55,10 @@ def read_joints(
     reduced: Any,
     collide: Any,
 ) -> Values:
-    """`poses` are those of the parents and of the children, as built."""
+    """Checks the arguments, and returns rows as `joint_rows` does.
+
+    `poses` are those of the parents and of the children, as built.
+    """
     if not isinstance(joint, JOINTS):
         raise TypeError(f"joint must be one such as HingeJoint((0, 1, 0)) or BallJoint(), got {joint!r}")
     if not isinstance(reduced, bool | np.bool_ | None):
@@ -67,7 +71,7 @@ def read_joints(
     if kind == JointKind.DISTANCE:
         origin = stacked(poses[1].position, namespace(poses))
         anchors[1] = origin if child_anchor is None else reader.numbers("child_anchor", child_anchor, VECTOR)
-        given |= _span(reader, joint, given, anchors)
+        given |= _length_keywords(reader, joint, given, anchors)
     elif child_anchor is not None:
         raise TypeError(f"{reader.describe(0)} is a {JointKind.NAMES[kind]}, which has one anchor and no child_anchor")
 

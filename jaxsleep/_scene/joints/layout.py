@@ -28,7 +28,7 @@ from jaxsleep._state.joints import (
 
 
 class Sizes(NamedTuple):
-    """The capacities of a multibody, but for the slots."""
+    """Holds the capacities of the joint tables, apart from the number of body slots."""
 
     joints: int
     articulations: int
@@ -45,27 +45,29 @@ class Sizes(NamedTuple):
             multibody.articulations.above.shape[-2:],
             multibody.articulations.coupling.shape[-2:],
         )
-        runs, places = multibody.chains.joints.shape[-2:]
+        chain_count, places = multibody.chains.joints.shape[-2:]
         return cls(
             multibody.joints.kind.shape[-1],
             articulations,
             nodes,
             dofs,
             derived,
-            runs,
+            chain_count,
             places,
             multibody.links.exclusions.shape[-1],
         )
 
 
 def blank_multibody(sizes: Sizes, slots: int, dtype: Any) -> Multibody:
+    """Returns joint tables of these sizes, to be filled in."""
+
     def none(*shape: int) -> Any:
         return np.full(shape, -1, "int32")
 
     def zeros(*shape: int, dtype: Any = dtype) -> Any:
         return np.zeros(shape, dtype)
 
-    count, articulations, nodes, dofs, derived, runs, places, exclusions = sizes
+    count, articulations, nodes, dofs, derived, chains, places, exclusions = sizes
     return Multibody(
         Joints(
             kind=zeros(count, dtype="int8"),
@@ -89,13 +91,16 @@ def blank_multibody(sizes: Sizes, slots: int, dtype: Any) -> Multibody:
             curve=zeros(articulations, derived, 6),
             twists=zeros(articulations, nodes, 2, 6),
         ),
-        Chains(none(runs, places), zeros(runs, places, dtype=bool), zeros(runs, dtype=bool)),
+        Chains(none(chains, places), zeros(chains, places, dtype=bool), zeros(chains, dtype=bool)),
         Links(none(slots), none(slots, exclusions)),
     )
 
 
 def _reduced(rows: Values, edges: list[list[int]]) -> list[int]:
-    """The joints of all articulations. One that would close a loop or give a body a second parent is left to impulses."""
+    """Selects the joints of all articulations, as a spanning forest.
+
+    A joint that would close a loop or give a body a second parent is left to impulses.
+    """
     form, further = rows["form"], (rows["follows"] >= 0) | (rows["kind"] == JointKind.TIE)
     sets = groups(
         edges, np.flatnonzero((form > JointForm.MODEL) & (form < JointForm.IMPULSES) & (np.max(edges, 1) >= 0))
@@ -112,11 +117,13 @@ def _reduced(rows: Values, edges: list[list[int]]) -> list[int]:
 
 
 class _ArticulationPlan(NamedTuple):
+    """Lists the nodes and coordinates of one articulation."""
+
     joints: list[int]  # parents first
     above: list[int]
     dofs: list[int]  # rows of axes
     derived: list[int]
-    ties: list[int]
+    ties: list[int]  # joints of `JointKind.TIE`
 
     @classmethod
     def of(cls, rows: Values, members: list[int], tendons: dict[int, Tendon]) -> "_ArticulationPlan":
@@ -134,6 +141,7 @@ class _ArticulationPlan(NamedTuple):
         return cls(joints, [joints.index(before[j]) if before[j] >= 0 else -1 for j in joints], dofs, derived, ties)
 
     def write(self, multibody: Any, row: int, rows: Values, tendons: dict[int, Tendon]) -> None:
+        """Fills in this articulation's row of the NumPy tables, in place."""
         table, count, first_derived = (
             multibody.articulations,
             len(self.joints),
@@ -153,34 +161,38 @@ class _ArticulationPlan(NamedTuple):
             table.axes[row, place] = axis
             if axis // AXES in self.joints:
                 table.coordinates[row, place] = self.joints.index(axis // AXES) * AXES + axis % AXES
-        freedom = {axis // AXES: place for place, axis in enumerate(self.dofs)}
+        dof_of = {axis // AXES: place for place, axis in enumerate(self.dofs)}
         for place, axis in enumerate(self.derived):
             if tendon := tendons.get(axis // AXES):
-                table.curved[row, place], table.curve[row, place] = freedom.get(tendon.curved, -1), tendon.curve
+                table.curved[row, place], table.curve[row, place] = dof_of.get(tendon.curved, -1), tendon.curve
                 for joint, weight in tendon.terms:
-                    table.coupling[row, place, freedom.get(joint, 0)] += weight * (joint in freedom)
+                    table.coupling[row, place, dof_of.get(joint, 0)] += weight * (joint in dof_of)
 
 
-def _exclusions(rows: Values, shunned: list[tuple[int, int]], slots: int) -> tuple[np.ndarray, np.ndarray]:
-    """`Links.exclusions` and `Joints.exclusion`. One entry serves both bodies, so the shorter list takes it."""
+def _exclusions(rows: Values, excluded: list[tuple[int, int]], slots: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `Links.exclusions` and `Joints.exclusion`.
+
+    One entry serves both bodies. A joint's goes to its child, and that of an `excluded` pair to the shorter list.
+    """
     lists, columns = [list[int]() for _ in range(slots)], np.full(len(rows["kind"]), -1, "int32")
     for joint in np.flatnonzero(rows["exclusions"]):
         parent, child = rows["bodies"][joint]
         columns[joint] = len(lists[child])
         lists[child].append(parent)
-    for a, b in shunned:
+    for a, b in excluded:
         holder, other = (a, b) if len(lists[a]) < len(lists[b]) else (b, a)
         lists[holder].append(other)
     return padded(lists), columns
 
 
 def _is_closed(chain: list[tuple[int, bool]], edges: list[list[int]], degrees: collections.Counter[int]) -> bool:
+    """Returns whether both ends of a chain are held, by an immobile body or by other joints."""
     (first, forward), (last, onward) = chain[0], chain[-1]
     return all(end < 0 or degrees[end] > 1 for end in (edges[first][not forward], edges[last][onward]))
 
 
 def _lay_out(plan: Plan, dynamic: np.ndarray, dtype: Any) -> tuple[Multibody, list[list[int]]]:
-    """Also returns the dynamic bodies of each connected set of joints."""
+    """Returns the joint tables, and the dynamic bodies of each connected set of joints."""
 
     def edges_of(rows: Values) -> list[list[int]]:
         return np.where((rows["bodies"] >= 0) & dynamic[rows["bodies"]], rows["bodies"], -1).tolist()
@@ -195,12 +207,12 @@ def _lay_out(plan: Plan, dynamic: np.ndarray, dtype: Any) -> tuple[Multibody, li
         _ArticulationPlan.of(rows, members, tendons) for members in groups(edges, [*reduced, *range(given, count)])
     ]
 
-    loose = [joint for joint in range(given) if rows["form"][joint] != JointForm.MODEL]
+    removable = [joint for joint in range(given) if rows["form"][joint] != JointForm.MODEL]
     in_articulations = set(reduced)
-    runs = [
+    chains = [
         chain
         for reserve in (False, True)
-        for chain in cover_with_chains(edges, [j for j in loose if (j in in_articulations) == reserve])
+        for chain in cover_with_chains(edges, [j for j in removable if (j in in_articulations) == reserve])
     ]
     exclusions, columns = _exclusions(rows, plan.shunned, len(dynamic))
 
@@ -208,17 +220,17 @@ def _lay_out(plan: Plan, dynamic: np.ndarray, dtype: Any) -> tuple[Multibody, li
         return max([least, *(len(getattr(articulation, name)) for articulation in articulations)])
 
     places, shape = (
-        padded([[joint for joint, _ in chain] for chain in runs]),
+        padded([[joint for joint, _ in chain] for chain in chains]),
         (most("joints", 1), most("dofs", 1), most("derived", 0)),
     )
     multibody: Any = blank_multibody(
-        Sizes(count, len(articulations), *shape, len(runs), places.shape[1], exclusions.shape[1]), len(dynamic), dtype
+        Sizes(count, len(articulations), *shape, len(chains), places.shape[1], exclusions.shape[1]), len(dynamic), dtype
     )
     for row, articulation in enumerate(articulations):
         articulation.write(multibody, row, rows, tendons)
     degrees = collections.Counter(node for edge in edges for node in edge)
-    forward = padded([[forward for _, forward in chain] for chain in runs], fill=0).astype(bool)
-    closed = np.array([_is_closed(chain, edges, degrees) for chain in runs], bool)
+    forward = padded([[forward for _, forward in chain] for chain in chains], fill=0).astype(bool)
+    closed = np.array([_is_closed(chain, edges, degrees) for chain in chains], bool)
     floats = {name: rows[name].astype(dtype) for name in ("frames", "drive", "position")}
     multibody = multibody.replace(
         joints=multibody.joints.replace(
@@ -236,7 +248,7 @@ def _lay_out(plan: Plan, dynamic: np.ndarray, dtype: Any) -> tuple[Multibody, li
 
 
 def with_joint_tables(plan: Plan, bodies: Values, colliders: Values, dtype: Any) -> tuple[Values, Values, Values]:
-    """The tables of bodies and colliders as the plan changes them, and the `multibody` and `sites` if there are any."""
+    """Returns the body and collider tables as the plan changes them, and the `multibody` and `sites` tables if any."""
     tables: Values = {}
     if plan.joint_count or plan.shunned:
         check_concrete(

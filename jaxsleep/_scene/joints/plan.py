@@ -1,4 +1,4 @@
-"""What a scene has been told of its joints and sites so far."""
+"""Collects the joints, tendons and sites of a scene until it is built."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -9,26 +9,32 @@ from jaxsleep._edits.joints.parameters import blank_drives
 from jaxsleep._state.arguments import Values
 from jaxsleep._state.joints import AXES
 
-UPRIGHT = np.array([0.0, 0, 0, 1, 0, 0, 0])
+UPRIGHT = np.array([0.0, 0, 0, 1, 0, 0, 0])  # the identity pose
 
 
 class JointForm:
-    """How a joint is to be solved. In this order they claim a body for an articulation."""
+    """Says how a joint is to be solved. Joints claim a body for an articulation in this order."""
 
     MODEL, REDUCED, MOTOR, EITHER, IMPULSES = range(5)
 
 
 class Tendon(NamedTuple):
-    """A length that is a sum over hinges and sliders, less a polynomial in one more. See `Trees`."""
+    """Describes a length that is a weighted sum of hinge and slider positions, less a polynomial in one more.
 
-    joint: int  # the tie whose derived axis it is
+    See `Articulations.coupling`.
+    """
+
+    joint: int  # the `JointKind.TIE` joint whose derived axis it is
     terms: list[tuple[int, float]]
     curved: int = -1
     curve: Any = (0.0,) * 6
 
 
 def joint_rows(kind: Any, bodies: Any, form: Any, **given: Any) -> Values:
-    """`follows` is the joint before this one on the same child, and `exclusions` turns off contact between the two."""
+    """Returns default rows for joints, with the `given` columns replaced.
+
+    `follows` is the previous joint on the same child, and `exclusions` turns off contact between parent and child.
+    """
     bodies = np.asarray(bodies, "int32").reshape(-1, 2)
     count = len(bodies)
     rows = {"kind": np.full(count, kind, "int8"), "bodies": bodies, "form": np.full(count, form, "int8")}
@@ -38,7 +44,7 @@ def joint_rows(kind: Any, bodies: Any, form: Any, **given: Any) -> Values:
 
 
 class Naming:
-    """The `name` argument of a call that adds bodies, joints or sites, from the row `first` on."""
+    """Checks and registers the `name` argument of a call that adds bodies, joints or sites from the row `first` on."""
 
     def __init__(self, noun: str, taken: dict[str, int], first: int, name: Any) -> None:
         self._noun, self._taken, self._first, self._names = (
@@ -56,7 +62,7 @@ class Naming:
         self._taken |= self.check(count)
 
     def check(self, count: int) -> dict[str, int]:
-        """Returns the row of each name."""
+        """Returns the row of each name, or raises if the names are malformed or taken."""
         if (names := self._names) is None:
             return {}
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
@@ -74,6 +80,8 @@ class Naming:
 
 @dataclasses.dataclass
 class Plan:
+    """Holds the joints, tendons, sites and collision exclusions that have been added so far."""
+
     joints: list[Values] = dataclasses.field(default_factory=list)
     tendons: list[Tendon] = dataclasses.field(default_factory=list)
     shunned: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # slots that do not collide

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsleep._runtime.lists import ceil_divide
-from jaxsleep._scene.soft.arguments import Added
+from jaxsleep._scene.soft.arguments import SoftBodyPlan
 from jaxsleep._state.arguments import Values, is_traced
 from jaxsleep._state.soft import (
     CLUSTER,
@@ -88,11 +88,15 @@ def _soft(tables: dict[str, Values]) -> Soft:
 
 
 def blank_soft(static: SoftStatic, particles: int, slots: int, dtype: Any) -> Soft:
+    """Returns empty soft-body tables with room for so many particles and body slots."""
     return _soft(_blank_tables(static, particles, slots, dtype))
 
 
-def overlaid(table: Any, at: tuple[int, ...], values: Any) -> Any:
-    """The table with these values in a block that starts there. Further axes start at 0."""
+def _write_block(table: Any, at: tuple[int, ...], values: Any) -> Any:
+    """Writes `values` into the block of `table` that starts at `at`, and returns the table.
+
+    Further axes start at 0. A NumPy table is changed in place, unless the values are traced.
+    """
     shape = (1,) * (table.ndim - np.ndim(values)) + np.shape(values)
     block = tuple(slice(start, start + size) for start, size in zip((*at, *[0] * table.ndim), shape, strict=False))
     if is_traced((table, values)):
@@ -101,42 +105,51 @@ def overlaid(table: Any, at: tuple[int, ...], values: Any) -> Any:
     return table
 
 
-def lay_out(added: list[Added], ties: list[Values], static: SoftStatic, spare: int, slots: int, dtype: Any) -> Soft:
-    """Each of the `ties` has the `particle`, `holder` and `anchor` of one attachment."""
+def lay_out(
+    added: list[SoftBodyPlan], attachments: list[Values], static: SoftStatic, spare: int, slots: int, dtype: Any
+) -> Soft:
+    """Builds the soft-body tables of one world.
+
+    Each of the `attachments` has a `particle`, a `holder` and an `anchor`.
+    """
     tables = _blank_tables(static, sum(body.vertices for body in static.bodies) + spare, slots, dtype)
 
     def write(table: str, *at: int, **columns: Any) -> None:
-        tables[table] |= {name: overlaid(tables[table][name], at, x) for name, x in columns.items()}
+        tables[table] |= {name: _write_block(tables[table][name], at, x) for name, x in columns.items()}
 
     face = 0
-    for number, (outline, woven, particles, materials) in enumerate(added):
-        first, members = static.particles(number).start, static.particles(number).start + woven.fem_mesh["members"]
-        write("particles", first, soft=np.full(outline.vertices, number), **particles)
+    for number, (sizes, mesh, particles, materials) in enumerate(added):
+        first, members = static.particles(number).start, static.particles(number).start + mesh.fem_mesh["members"]
+        write("particles", first, soft=np.full(sizes.vertices, number), **particles)
         write("materials", number, **materials)
-        write("facets", face, particles=first + woven.faces, cell=woven.face_cells)
-        for start, facets in ((0, face + np.arange(outline.faces)), (static.face_clusters, static.faces + members)):
+        write("facets", face, particles=first + mesh.faces, cell=mesh.face_cells)
+        for start, facets in ((0, face + np.arange(sizes.faces)), (static.face_clusters, static.faces + members)):
             write(
                 "materials",
                 number,
                 start,
                 clusters=np.pad(facets, (0, -len(facets) % CLUSTER), constant_values=-1).reshape(-1, CLUSTER),
             )
-        pinned = np.bincount(woven.pieces, particles["pinned"]) > 0
-        write("proxies", outline.slot, soft=np.full(len(pinned), number), pinned=pinned)
-        row = sum(body.dimension == outline.dimension for body in static.bodies[:number])
-        write(list(FEM_DIMENSIONS)[outline.dimension - 1], row, soft=number, **woven.fem_mesh | {"members": members})
-        face += outline.faces
-    for tie in ties:
-        write("particles", tie["particle"], holder=tie["holder"])
-        row = (static.faces + tie["particle"]) * FACET_CONTACTS
+        pinned = np.bincount(mesh.pieces, particles["pinned"]) > 0
+        write("proxies", sizes.slot, soft=np.full(len(pinned), number), pinned=pinned)
+        row = sum(body.dimension == sizes.dimension for body in static.bodies[:number])
+        write(list(FEM_DIMENSIONS)[sizes.dimension - 1], row, soft=number, **mesh.fem_mesh | {"members": members})
+        face += sizes.faces
+    for attachment in attachments:
+        write("particles", attachment["particle"], holder=attachment["holder"])
+        row = (static.faces + attachment["particle"]) * FACET_CONTACTS
         write(
-            "contacts", row, flags=SoftContactFlag.USED | SoftContactFlag.TIED, other=tie["holder"], spot=np.eye(3)[0]
+            "contacts",
+            row,
+            flags=SoftContactFlag.USED | SoftContactFlag.TIED,
+            other=attachment["holder"],
+            spot=np.eye(3)[0],
         )
-        write("contacts", row, 3, spot=tie["anchor"])
+        write("contacts", row, 3, spot=attachment["anchor"])
     return _soft(tables)
 
 
 def grown(soft: Soft, static: SoftStatic, particles: int, slots: int) -> Soft:
-    """For one world. Every table grows at its end."""
+    """Pads the soft-body tables of one world to larger capacities. Every table grows at its end."""
     blank = blank_soft(static, particles, slots, soft.materials.mass.dtype)
-    return jax.tree.map(lambda table, old: overlaid(table, (), old), blank, soft)
+    return jax.tree.map(lambda table, old: _write_block(table, (), old), blank, soft)

@@ -1,4 +1,4 @@
-"""One soft body's row of a `Lattice`, and its faces, from its vertices and cells."""
+"""Builds one soft body's row of `FemMesh`, and its surface faces, from its vertices and cells."""
 
 import itertools
 import math
@@ -9,11 +9,13 @@ import numpy as np
 from jaxsleep._geometry.bvh import spatial_order
 from jaxsleep._state.arguments import Values, is_traced, namespace
 
-# Each is seen anticlockwise from outside a tetrahedron.
+# The side opposite each corner, by the number of corners. A tetrahedron's run anticlockwise, seen from outside.
 _SIDES = {2: [[1], [0]], 3: [[1, 2], [2, 0], [0, 1]], 4: [[1, 2, 3], [0, 3, 2], [0, 1, 3], [0, 2, 1]]}
 
 
 class SoftMesh(NamedTuple):
+    """Holds one soft body's FEM mesh, its surface faces, and the piece of each vertex."""
+
     fem_mesh: Values  # its `members` are vertex numbers
     faces: np.ndarray  # (face, 3), vertex numbers
     face_cells: np.ndarray
@@ -21,7 +23,7 @@ class SoftMesh(NamedTuple):
 
 
 def _sides(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The side across from each corner of each cell, and which pairs of them are the same."""
+    """Returns the side opposite each corner of each cell, and the two indices of each side that two cells share."""
     sides = cells[:, _SIDES[cells.shape[1]]].reshape(cells.size, -1)
     keys = np.sort(sides, 1)
     order = np.lexsort(keys.T)
@@ -34,7 +36,10 @@ def _length(xp: Any, vectors: Any) -> Any:
 
 
 def _cells(xp: Any, corners: Any) -> tuple[Any, Any]:
-    """The gradients and the measures of (cell, corner, 3) positions, in a frame that each cell has for itself."""
+    """Returns the shape-function gradients and the measures of cells, from their (cell, corner, 3) rest positions.
+
+    The gradients of a segment or a triangle are given in an orthonormal frame of its own.
+    """
     edges = corners[:, 1:] - corners[:, :1]
     if (dimension := edges.shape[1]) < 3:
         edges = xp.linalg.cholesky(edges @ edges.swapaxes(1, 2))
@@ -42,9 +47,10 @@ def _cells(xp: Any, corners: Any) -> tuple[Any, Any]:
 
 
 def _hinge_weights(xp: Any, corners: Any) -> Any:
-    """For (corner, hinge, 3) positions: first the two cells' own corners, and then those that they share.
+    """Returns the weights of the quadratic bending energy, from (corner, hinge, 3) rest positions.
 
-    The weighted sum of the corners is zero if the hinge is flat, and otherwise its angle over the root of its width.
+    The two cells' own corners come first, and then those that they share. The weighted sum of the corners is zero if
+    the hinge is flat, and otherwise grows as its angle over the root of its width.
     """
     if len(corners) == 3:
         a, b = (_length(xp, corners[i] - corners[2]) for i in range(2))
@@ -60,6 +66,7 @@ def _hinge_weights(xp: Any, corners: Any) -> Any:
 
 
 def _pieces(count: int, cells: np.ndarray) -> np.ndarray:
+    """Labels the connected component of each vertex."""
     from scipy.sparse import coo_array, csgraph
 
     ends = np.concatenate([cells[:, pair] for pair in itertools.pairwise(range(cells.shape[1]))]).T
@@ -67,7 +74,10 @@ def _pieces(count: int, cells: np.ndarray) -> np.ndarray:
 
 
 def weave(vertices: Any, cells: np.ndarray) -> SoftMesh:
-    """Members and faces are put in an order in which clusters are compact, as far as the vertices are known."""
+    """Builds the FEM mesh, the hinges and the surface of a soft body.
+
+    Members and faces are sorted spatially, so that clusters are compact, unless the vertices are traced.
+    """
     xp, (count, corners) = namespace(vertices), cells.shape
 
     def compact(points: Any) -> np.ndarray:

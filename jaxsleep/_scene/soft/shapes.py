@@ -1,4 +1,4 @@
-"""The descriptions of soft bodies. They check their meshes when they are made."""
+"""Defines the shapes of soft bodies, which check their meshes when they are made."""
 
 import dataclasses
 import itertools
@@ -51,7 +51,7 @@ def _read_cells(kind: str, name: str, noun: str, given: Any, corners: int, verti
 
 
 def _grid(kind: str, size: Any, counts: Any, center: Any, axes: int) -> tuple[Any, np.ndarray]:
-    """Its vertices, and their numbers as an array of that shape."""
+    """Returns the vertices of a regular grid, and their numbers as an array of the grid's shape."""
     reader = Reader(np.float64, (), lambda _: f"this {kind}")
     if np.shape(counts) not in ((), (axes,)):
         raise ValueError(f"vertices of this {kind} must be one count or {axes}, got {counts!r}")
@@ -66,7 +66,7 @@ def _grid(kind: str, size: Any, counts: Any, center: Any, axes: int) -> tuple[An
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class SoftShape:
-    """A value of `None` is chosen from the body's mass and size."""
+    """Holds what all soft shapes have in common. A value of `None` is chosen from the body's mass and size."""
 
     stiffness: Any = None
     radius: Any = None
@@ -78,7 +78,10 @@ class SoftShape:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Rope(SoftShape):
-    """Segments from each point to the next. `stiffness` is EA in N, `bending` EI in N m², and `radius` in m."""
+    """Describes a rope, with a segment from each point to the next.
+
+    `stiffness` is EA in N, `bending` is EI in N m², and `radius` is in m.
+    """
 
     points: Any
     _: dataclasses.KW_ONLY
@@ -91,7 +94,7 @@ class Rope(SoftShape):
 
     @classmethod
     def line(cls, start: Any, end: Any, vertices: int = 25, **keywords: Any) -> Self:
-        """So many vertices, evenly from `start` to `end`."""
+        """Makes a straight rope whose vertices are evenly spaced from `start` to `end`."""
         reader = Reader(np.float64, (), lambda _: "this Rope")
         start, end = reader.numbers("start", start, VECTOR), reader.numbers("end", end, VECTOR)
         return cls(
@@ -101,7 +104,10 @@ class Rope(SoftShape):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Cloth(SoftShape):
-    """Triangles. `stiffness` is in N/m, `bending` in N m, and `radius`, which is half the thickness, in m."""
+    """Describes a cloth as a triangle mesh.
+
+    `stiffness` is in N/m, `bending` is in N m, and `radius`, which is half the thickness, is in m.
+    """
 
     vertices: Any
     faces: Any
@@ -114,7 +120,7 @@ class Cloth(SoftShape):
 
     @classmethod
     def sheet(cls, half_extents: Any, center: Any = (0, 0, 0), vertices: Any = 16, **keywords: Any) -> Self:
-        """A level grid of (nx, ny) vertices. That at (i, j) has the number `i * ny + j`."""
+        """Makes a horizontal grid of (nx, ny) vertices. The vertex at (i, j) has the number `i * ny + j`."""
         points, at = _grid("Cloth", half_extents, vertices, center, 2)
         squares = np.stack([at[:-1, :-1], at[1:, :-1], at[1:, 1:], at[:-1, 1:]], -1)
         # Diagonals alternate, so that it folds alike along both.
@@ -124,7 +130,10 @@ class Cloth(SoftShape):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SoftSolid(SoftShape):
-    """Tetrahedra. `stiffness` is Young's modulus in Pa, and `radius` a skin around them, in m."""
+    """Describes a solid as a tetrahedral mesh.
+
+    `stiffness` is Young's modulus in Pa, and `radius` is the thickness of a collision skin around the mesh, in m.
+    """
 
     vertices: Any
     tetrahedra: Any
@@ -138,7 +147,7 @@ class SoftSolid(SoftShape):
 
     @classmethod
     def block(cls, half_extents: Any, center: Any = (0, 0, 0), vertices: Any = 4, **keywords: Any) -> Self:
-        """A grid of (nx, ny, nz) vertices. That at (i, j, k) has the number `(i * ny + j) * nz + k`."""
+        """Makes a grid of (nx, ny, nz) vertices. The vertex at (i, j, k) has the number `(i * ny + j) * nz + k`."""
         points, at = _grid("SoftSolid", half_extents, vertices, center, 3)
         walks = np.array([np.tri(4, 3, -1, int)[:, order] for order in itertools.permutations(range(3))])
         origins = np.indices([n - 1 for n in at.shape]).reshape(3, -1).T[:, None, None]

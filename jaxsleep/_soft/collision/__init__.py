@@ -1,1 +1,1 @@
-"""Finds and keeps the contacts of soft bodies."""
+"""Finds soft contacts, and caches them from step to step."""

@@ -1,4 +1,4 @@
-"""Narrows the pairs that have a piece down to facets: by the boxes of clusters, and then by those of their facets."""
+"""Runs the mid phase for pairs that have a piece: culls by the AABBs of clusters, and then by those of their facets."""
 
 import functools
 from collections.abc import Callable
@@ -17,9 +17,9 @@ from jaxsleep._runtime.lanes import fused
 from jaxsleep._runtime.lists import Rows, arange, ceil_divide, count_up
 from jaxsleep._runtime.math import Scalar, Vec, best, columns, dot, least, most, norm, select, stacked, unstacked
 from jaxsleep._runtime.pool import Pool
-from jaxsleep._soft.collision.contact_cache import COLUMNS, Find, Tables, keep
+from jaxsleep._soft.collision.contact_cache import COLUMNS, SoftCandidate, Tables, insert_contacts
 from jaxsleep._soft.collision.narrow_phase import closest_to_facet, closest_to_shape
-from jaxsleep._soft.collision.refresh import Clock, FacetPoints, review, settle
+from jaxsleep._soft.collision.refresh import FacetPoints, Lookahead, prune_contacts, refresh_contacts
 from jaxsleep._soft.indexing import IndexMap, contacts_of
 from jaxsleep._state.active import has_end_in, holds, owners, pair_ends, part_ends, world_of
 from jaxsleep._state.flags import IDLE, PairFlag, has
@@ -27,8 +27,8 @@ from jaxsleep._state.soft import FACET_CONTACTS, SoftContactFlag, SoftContactPoi
 from jaxsleep._state.state import State, pair_capacity, with_pairs, with_soft
 
 
-class _Task(NamedTuple):
-    """A piece looks at a collider, which may be its own."""
+class _PieceTask(NamedTuple):
+    """Names a piece and a collider to test it against, which is its own for self-collision."""
 
     piece: Array
     collider: Array
@@ -47,61 +47,67 @@ def _each(
     return Rows.of((mask & used(children)).ravel(), width).fold(visit, tables)
 
 
-def _box(patch: FacetPoints, clock: Clock) -> Vec:
-    margin = patch.radius + clock.reach(patch.radius, most(map(norm, patch.velocity)))
-    return Vec(least(x) - margin for side in (patch.position, -patch.position) for x in side.T)
+def _box(points: FacetPoints, lookahead: Lookahead) -> Vec:
+    """Returns a facet's AABB, enlarged by its radius and speculative margin, as the lower and negated upper corners."""
+    extra = points.radius + lookahead.margin(points.radius, most(map(norm, points.velocity)))
+    return Vec(least(x) - extra for side in (points.position, -points.position) for x in side.T)
 
 
-def _lowest(held: dict[str, Vec], other: Scalar) -> tuple[Scalar, Scalar]:
-    """The least gap of a face's vertices to a collider, and the row that has it."""
+def _lowest(cached: dict[str, Vec], other: Scalar) -> tuple[Scalar, Scalar]:
+    """Returns the least gap to a collider among these cached contacts, and the index of the contact that has it."""
     usable = (
         has(f, SoftContactFlag.USED) & ~has(f, SoftContactFlag.STALE) & (o == other)
-        for f, o in zip(held["flags"], held["other"], strict=True)
+        for f, o in zip(cached["flags"], cached["other"], strict=True)
     )
-    gaps = [select(ok, -gap, -FAR) for ok, gap in zip(usable, held["gap"], strict=True)]
+    gaps = [select(ok, -gap, -FAR) for ok, gap in zip(usable, cached["gap"], strict=True)]
     score, place = best((gap, 0 * other + i) for i, gap in enumerate(gaps))
     return -score, place
 
 
 class _FacetSearch(NamedTuple):
+    """Descends from pieces through clusters to facets, and caches the contacts that the narrow phase finds."""
+
     index_map: IndexMap
     boxes: Array  # (cluster, 6)
 
     def facet_boxes(self, corners: Array) -> Array:
-        clock = Clock.of(self.index_map, self.index_map.piece_of(corners[0]))
-        boxes = stacked(fused(_box, FacetPoints.of(self.index_map, corners), clock))
+        lookahead = Lookahead.of(self.index_map, self.index_map.piece_of(corners[0]))
+        boxes = stacked(fused(_box, FacetPoints.of(self.index_map, corners), lookahead))
         return jnp.where(used(corners[0])[:, None], boxes, EMPTY)
 
     def local(self, rows: Array, per_world: int) -> Array:
+        """Converts pooled rows to indices within their worlds, with -1 for none."""
         return jnp.where(used(rows), lax.rem(rows, integer(per_world)), -1)
 
     def clusters_near(self, piece: Array, box: Array, first: int, last: int) -> tuple[Array, Array]:
+        """Returns which of a piece's clusters from `first` to `last` overlap an AABB, and their rows."""
         soft, count = self.index_map.soft_of_pieces(piece), self.index_map.worlds.soft.materials.clusters.shape[1]
         clusters = only(used(soft)[:, None], soft[:, None] * count + (first + arange(last - first))[None])
         return overlap(take(self.boxes, clusters), box[:, None]), clusters
 
-    def floor(self, tables: Tables, corners: Array, collider: Array) -> tuple[Array, Array]:
-        """The least gap of each face's vertices to a collider, and the contact that has it."""
+    def vertex_gap(self, tables: Tables, corners: Array, collider: Array) -> tuple[Array, Array]:
+        """Returns the least gap of each face's vertices to a collider, and the contact that has it."""
         rows = jnp.moveaxis(contacts_of(self.index_map.vertex_facets(corners)), 0, 1).reshape(len(collider), -1)
-        held = {name: unstacked(take(tables[name], rows)) for name in ("flags", "other", "gap")}
-        gap, place = fused(_lowest, held, self.local(collider, self.index_map.pool.parts))
+        cached = {name: unstacked(take(tables[name], rows)) for name in ("flags", "other", "gap")}
+        gap, place = fused(_lowest, cached, self.local(collider, self.index_map.pool.parts))
         return jnp.where(corners[0] != corners[1], gap, FAR), take(
             rows.ravel(), arange(len(rows)) * rows.shape[1] + place
         )
 
     def may_be_deeper(self, tables: Tables, corners: Array, collider: Array) -> Array:
-        """False for a face that stays behind the plane on which its lowest vertex contacts a convex shape."""
-        worlds, (floor, row) = self.index_map.worlds, self.floor(tables, corners, collider)
+        """Culls a face that stays above the contact plane of its lowest vertex on a convex shape."""
+        worlds, (vertex_gap, row) = self.index_map.worlds, self.vertex_gap(tables, corners, collider)
         normal, kind = (
             SoftContactPoint.unpack(unstacked(take(tables["spot"], row))).normal,
             take(worlds.colliders.kind, collider),
         )
         lowest = columns(take(worlds.soft.particles.position, self.index_map.corners(row // FACET_CONTACTS)[0]))
-        patch = FacetPoints.of(self.index_map, corners)
-        dips = least(dot(normal, x - lowest) for x in patch.position) < -SOFT_TOUCH * patch.radius
-        return ~is_plane(kind) & (dips | (floor >= FAR) | is_mesh(kind))
+        points = FacetPoints.of(self.index_map, corners)
+        dips = least(dot(normal, x - lowest) for x in points.position) < -SOFT_TOUCH * points.radius
+        return ~is_plane(kind) & (dips | (vertex_gap >= FAR) | is_mesh(kind))
 
-    def record(self, task: _Task, facets: Array, others: Array | None, tables: Tables) -> Tables:
+    def record(self, task: _PieceTask, facets: Array, others: Array | None, tables: Tables) -> Tables:
+        """Runs the narrow phase on facets, against the task's collider or against `others`, and caches the results."""
         index_map, corners = self.index_map, self.index_map.corners(facets)
         if others is None:
             closest, facet = closest_to_shape(index_map, corners, task.collider), jnp.full_like(facets, -1)
@@ -113,14 +119,19 @@ class _FacetSearch(NamedTuple):
             facet,
             self.local(task.pair, pair_capacity(index_map.worlds)),
         )
-        senses = used(task.pair) & has(take(index_map.worlds.pairs.flags, task.pair), PairFlag.SENSOR)
-        inside = put(tables["inside"], only(used(facets) & senses & closest.found & (closest.gap < 0), task.pair), True)
-        find = Find(
-            closest._replace(found=closest.found & ~senses), *names, self.floor(tables, corners, task.collider)[0]
+        is_sensor = used(task.pair) & has(take(index_map.worlds.pairs.flags, task.pair), PairFlag.SENSOR)
+        inside = put(
+            tables["inside"], only(used(facets) & is_sensor & closest.found & (closest.gap < 0), task.pair), True
         )
-        return keep({name: tables[name] for name in COLUMNS}, facets, find) | {"inside": inside}
+        candidate = SoftCandidate(
+            closest._replace(found=closest.found & ~is_sensor),
+            *names,
+            self.vertex_gap(tables, corners, task.collider)[0],
+        )
+        return insert_contacts({name: tables[name] for name in COLUMNS}, facets, candidate) | {"inside": inside}
 
-    def against_facets(self, task: _Task, facets: Array, tables: Tables) -> Tables:
+    def against_facets(self, task: _PieceTask, facets: Array, tables: Tables) -> Tables:
+        """Tests facets against the faces of the piece that owns the task's collider."""
         index_map, rest = self.index_map, self.index_map.worlds.soft.particles.rest
         other, box = (
             owners(index_map.pool, index_map.worlds.colliders, task.collider),
@@ -132,7 +143,7 @@ class _FacetSearch(NamedTuple):
             task, facets, other, box = rows_of(parent, jnp.repeat(arange(len(others)), others.shape[1]))
             own, corners = index_map.corners(facets), index_map.corners(others.ravel())
             near = overlap(box, self.facet_boxes(corners)) & (index_map.piece_of(corners[0]) == other)
-            # Neighbours at rest are near for good, and are kept apart by their cells.
+            # Facets that are neighbours at rest always overlap, and are kept apart by their cells.
             a, b = (take(rest, x) for x in (own, corners))
             radius = take(index_map.worlds.soft.materials.radius, index_map.soft_of(own[0]))
             neighbours = (jnp.maximum(a.min(0) - b.max(0), b.min(0) - a.max(0)) < 3 * radius[:, None]).all(1)
@@ -148,7 +159,8 @@ class _FacetSearch(NamedTuple):
         )
         return _each(index_map.cluster_width, near, (task, facets, other, box), clusters, against_cluster, tables)
 
-    def against_cluster(self, soft: bool, faces: Array, task: _Task, clusters: Array, tables: Tables) -> Tables:
+    def against_cluster(self, soft: bool, faces: Array, task: _PieceTask, clusters: Array, tables: Tables) -> Tables:
+        """Tests the facets of these clusters against the task's collider, which is a piece if `soft`."""
         index_map, (worlds, pool) = self.index_map, self.index_map
         facets = index_map.facets_in(clusters)
         task, corners = (
@@ -160,14 +172,15 @@ class _FacetSearch(NamedTuple):
         near &= (index_map.piece_of(corners[0]) == task.piece) & (
             holders != owners(pool, worlds.colliders, task.collider)[None]
         ).all(0)
-        if soft:  # of two pieces, only one looks for triangles with its own
+        if soft:  # only one of two pieces tests its triangles against the other's
             near &= (corners[0] == corners[2]) | (task.piece <= owners(pool, worlds.colliders, task.collider))
         else:
             near = lax.cond(faces, lambda: near & self.may_be_deeper(tables, corners, task.collider), lambda: near)
         then = self.against_facets if soft else lambda task, facets, tables: self.record(task, facets, None, tables)
         return _each(index_map.width, near[:, None], task, facets.reshape(-1, 1), then, tables)
 
-    def run(self, soft: bool, faces: Array, task: _Task, tables: Tables) -> Tables:
+    def run(self, soft: bool, faces: Array, task: _PieceTask, tables: Tables) -> Tables:
+        """Tests either the faces or the vertices of each task's piece against its collider."""
         worlds, pool = self.index_map
         count = worlds.soft.materials.clusters.shape[1]
         near, clusters = self.clusters_near(task.piece, leaf_boxes(pool, worlds.bvh, task.collider), 0, count)
@@ -177,8 +190,8 @@ class _FacetSearch(NamedTuple):
         return _each(self.index_map.cluster_width, near, task, clusters, then, tables)
 
 
-def _task(index_map: IndexMap, numbers: Array) -> _Task:
-    """There is a number for each side of each pair, and after those one for each body."""
+def _task(index_map: IndexMap, numbers: Array) -> _PieceTask:
+    """Decodes task numbers. There is one for each side of each pair, and after those one for each body."""
     worlds, pool = index_map
     alone = numbers >= 2 * worlds.pairs.flags.shape[0]
     pair, second = only(~alone, numbers >> 1), (numbers & 1) == 1
@@ -186,16 +199,17 @@ def _task(index_map: IndexMap, numbers: Array) -> _Task:
     body = only(used(numbers), numbers - 2 * worlds.pairs.flags.shape[0])
     own = only(used(body), body + world_of(body, pool.slots) * (pool.parts - pool.slots))
     piece, collider = jnp.where(second, bodies[1], bodies[0]), jnp.where(second, parts[0], parts[1])
-    return _Task(jnp.where(alone, body, piece), jnp.where(alone, own, collider), pair)
+    return _PieceTask(jnp.where(alone, body, piece), jnp.where(alone, own, collider), pair)
 
 
 def _tasks(index_map: IndexMap, pairs: Rows, mask: Array, soft: bool) -> Rows:
+    """Lists the task numbers of pieces against other pieces and themselves if `soft`, or else against rigid shapes."""
     worlds, pool = index_map
-    folds, count = worlds.soft.materials.self_collision, worlds.pairs.flags.shape[0]
+    self_collides, count = worlds.soft.materials.self_collision, worlds.pairs.flags.shape[0]
 
     def add_pairs(rows: Array, tasks: Rows) -> Rows:
         ends = index_map.soft_of_pieces(pair_ends(pool, worlds.pairs.bodies, rows))
-        wanted = used(ends) & (used(ends[::-1]) == soft) & ((ends != ends[::-1]) | take(folds, ends))
+        wanted = used(ends) & (used(ends[::-1]) == soft) & ((ends != ends[::-1]) | take(self_collides, ends))
         if worlds.pairs.triangle is not None:  # a pair with a mesh has several rows
             wanted &= (take(worlds.pairs.triangle, rows) != IDLE)[None]
         return tasks.append((2 * rows[:, None] + arange(2)[None]).ravel(), wanted.T.ravel())
@@ -207,11 +221,11 @@ def _tasks(index_map: IndexMap, pairs: Rows, mask: Array, soft: bool) -> Rows:
     if not soft:
         return tasks
     bodies = arange(pool.size)
-    return tasks.append(2 * count + bodies, mask & holds(folds, index_map.soft_of_pieces(bodies)))
+    return tasks.append(2 * count + bodies, mask & holds(self_collides, index_map.soft_of_pieces(bodies)))
 
 
 def find_soft_contacts(original: State, pool: Pool, mask: Array, listed: Rows) -> State:
-    """Brings the contacts of the listed pairs and pieces up to date, and with them the flags of those pairs."""
+    """Updates the soft contacts of the listed pairs and pieces, and with them the flags of those pairs."""
     worlds = lax.stop_gradient(original)
     index_map, pairs = (
         IndexMap(worlds, pool),
@@ -233,17 +247,17 @@ def find_soft_contacts(original: State, pool: Pool, mask: Array, listed: Rows) -
 
     blank = jnp.full((worlds.soft.materials.clusters[..., 0].size, 6), EMPTY, worlds.dt.dtype)
     search = _FacetSearch(index_map, clusters.fold(enclose, blank))
-    tables = contacts.pick(*COLUMNS) | review(index_map, index_map.contacts_in(clusters, contacts.flags))
+    tables = contacts.pick(*COLUMNS) | refresh_contacts(index_map, index_map.contacts_in(clusters, contacts.flags))
     tables["inside"] = jnp.zeros(worlds.pairs.flags.shape, bool)  # for each pair, whether a facet is in its sensor
     for soft in [False] * bool(worlds.static.geometries) + [True] * worlds.static.soft.meets:
         tasks = _tasks(index_map, pairs, mask, soft)
 
-        def play(phase: Array, tables: Tables, tasks: Rows = tasks, soft: bool = soft) -> Tables:
-            """Vertices come first, because a face counts only where it is deeper than they are."""
+        def search_phase(phase: Array, tables: Tables, tasks: Rows = tasks, soft: bool = soft) -> Tables:
+            """Searches the vertices first, because a face counts only where it is deeper than they are."""
             return tasks.fold(lambda rows, tables: search.run(soft, phase == 1, _task(index_map, rows), tables), tables)
 
-        tables = count_up(2, play, tables)
+        tables = count_up(2, search_phase, tables)
     inside = tables.pop("inside")
     index_map = IndexMap(with_soft(worlds, contacts=tables), pool)
-    tables["flags"], flags = settle(index_map, index_map.contacts_in(clusters, tables["flags"]), pairs, inside)
+    tables["flags"], flags = prune_contacts(index_map, index_map.contacts_in(clusters, tables["flags"]), pairs, inside)
     return with_pairs(with_soft(original, contacts=tables), flags=flags)
