@@ -1,7 +1,7 @@
-"""Keeps the pair table and its backlog equal to the pairs of enlarged boxes that overlap and that their filters allow.
+"""Keeps the pair table and its backlog equal to the pairs whose fat AABBs overlap and whose filters allow them.
 
-Only a body that leaves its enlarged box searches. A pair is new exactly if the old boxes did not overlap, so nothing
-has to be looked up.
+Only a collider that leaves its fat AABB searches the BVH. A pair is new exactly if the old AABBs did not overlap, so
+nothing has to be looked up.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxsleep._base.constants import FAR, FAT_MARGIN, FAT_STEPS
 from jaxsleep._base.status import Status
-from jaxsleep._collision.backlog import review_backlog, sift_backlog
+from jaxsleep._collision.backlog import filter_backlog, review_backlog
 from jaxsleep._collision.dynamic_bvh import leaf_boxes, leaf_rows, overlap, refit, search
 from jaxsleep._collision.filters import filters, may_pair, senses
 from jaxsleep._collision.pair_table import PairTable
@@ -29,41 +29,41 @@ from jaxsleep._state.records import Snapshot
 from jaxsleep._state.state import DynamicBVH, State, with_fault, with_ledger
 
 
-def _bounds(body: Any, collider: Any, world: Any, leaf: Any) -> Groups:
-    """Whether the step may take a body out of its enlarged box, and a new such box."""
+def _fat_aabb(body: Any, collider: Any, world: Any, leaf: Any) -> Groups:
+    """Tells whether the step may take a collider out of its fat AABB, and computes a new one."""
     now = Snapshot.unpack(body.snapshot)
     rotation, kind = rotation_matrix(now.orientation), collider.kind
     center = now.position + (now.offset - rotation @ body.center_of_mass)
     present = body.alive & (body.health != Health.BROKEN)
-    # Turning moves the surface of a centred sphere nowhere, and no surface beyond the bounding sphere.
-    stick_out = select(is_sphere(kind), now.radius - collider.size[0], now.radius)
+    # Rotation does not move the surface of a centred sphere, and moves no surface beyond the bounding sphere.
+    turning_radius = select(is_sphere(kind), now.radius - collider.size[0], now.radius)
     if hasattr(collider, "position"):
         arm = norm(collider.position - body.center_of_mass)
-        stick_out = arm + select(is_sphere(kind), 0 * arm, bounding_radius(kind, collider.size))
+        turning_radius = arm + select(is_sphere(kind), 0 * arm, bounding_radius(kind, collider.size))
         center, present = center + rotation @ collider.position, present & collider.used
         rotation = rotation_matrix(compose(now.orientation, collider.orientation))
-    turn = minimum(norm(now.spin) * world.dt, 1.0) * stick_out
+    turn = minimum(norm(now.spin) * world.dt, 1.0) * turning_radius
     margin = near_margin(now.width, world.gravity, world.dt) + turn
-    slack = select(is_scenery(kind), 0 * turn, FAT_MARGIN * now.width + minimum(turn, 0.1 * stick_out))
-    needed, enlarged = [], []
+    slack = select(is_scenery(kind), 0 * turn, FAT_MARGIN * now.width + minimum(turn, 0.1 * turning_radius))
+    needed, fat = [], []
     for side in (1, -1):
         for axis in range(3):
             outward = rotation[axis] * -side
             travel = maximum(-side * (now.velocity[axis] + now.acceleration[axis] * world.dt) * world.dt, 0.0)
             bound = maximum(side * center[axis] - reach(kind, collider.size, outward) - margin - travel, -FAR)
             needed.append(bound)
-            enlarged.append(maximum(bound - slack - minimum(travel * (FAT_STEPS - 1), 2 * now.width), -FAR))
+            fat.append(maximum(bound - slack - minimum(travel * (FAT_STEPS - 1), 2 * now.width), -FAR))
     escaped = select(present, any_of(a < b for a, b in zip(needed, leaf.box, strict=True)), leaf.box[0] != EMPTY)
-    return {
-        "lane": {"moves": escaped | has(body.pending, Pending.REFRESH), "box": select(present, Vec(enlarged), EMPTY)}
-    }
+    return {"lane": {"moves": escaped | has(body.pending, Pending.REFRESH), "box": select(present, Vec(fat), EMPTY)}}
 
 
 def _move_leaves(worlds: State, pool: Pool, colliders: Rows) -> tuple[Array, Rows]:
+    """Replaces the fat AABBs that colliders may leave, and lists those colliders."""
+
     def move(rows: Array, nodes: Array) -> tuple[Array, Array]:
         leaves, bodies = leaf_rows(pool, worlds.bvh, rows), owners(pool, worlds.colliders, rows)
         new = pool.lanes(
-            _bounds,
+            _fat_aabb,
             body=worlds.bodies.rows(bodies, "snapshot", "center_of_mass", "alive", "health", "pending"),
             collider=worlds.colliders.rows(rows, "kind", "size", "used", "position", "orientation"),
             world=worlds.rows(world_of(rows, pool.parts), "gravity", "dt"),
@@ -76,12 +76,13 @@ def _move_leaves(worlds: State, pool: Pool, colliders: Rows) -> tuple[Array, Row
 
 
 def _overlapped(bvh: DynamicBVH, ends: Array, now: Array) -> Array:
-    """Whether two colliders were a pair before they moved, of the same sort as their filters are `now`."""
+    """Tells whether two colliders were a pair before they moved, and were a sensor pair exactly if they are `now`."""
     before = take(bvh.paired_filter, ends)
     return overlap(*take(bvh.paired_box, ends)) & may_pair(before) & (senses(before) == senses(now))
 
 
-def _drop_parted(worlds: State, pool: Pool, table: PairTable, movers: Rows, now: Array) -> PairTable:
+def _drop_separated(worlds: State, pool: Pool, table: PairTable, movers: Rows, now: Array) -> PairTable:
+    """Frees the pairs whose fat AABBs no longer overlap, or whose filters no longer allow them."""
     bvh = worlds.bvh
 
     def stays(ends: Array) -> Array:
@@ -90,19 +91,20 @@ def _drop_parted(worlds: State, pool: Pool, table: PairTable, movers: Rows, now:
 
     def drop(rows: Array, table: PairTable) -> PairTable:
         ends = part_ends(pool, worlds.pairs.replace(**table.columns), rows)
-        kept, owned = stays(ends), overlap(*take(bvh.paired_box, ends))  # `remove` empties that box
+        kept, owned = stays(ends), overlap(*take(bvh.paired_box, ends))  # `remove` empties that AABB
         table = table.release(pool, rows, used(rows) & ~kept, ~owned)
         return table._replace(listed=table.listed.append(rows, used(rows) & kept))
 
     def sift(table: PairTable) -> PairTable:
         moved = movers.fold(lambda rows, x: put(x, world_of(rows, pool.parts), True), jnp.zeros(pool.worlds, bool))
-        return sift_backlog(pool, table, moved, stays)
+        return filter_backlog(pool, table, moved, stays)
 
     table = table.listed.fold(drop, table._replace(listed=table.listed.cleared()))
     return when((table.ledger.backlog > 0).any(), sift, table)
 
 
 def _add_new(worlds: State, pool: Pool, table: PairTable, movers: Rows, now: Array) -> PairTable:
+    """Searches the BVH around each collider that moved, and adds its new pairs to the table or to the backlog."""
     bvh, colliders = worlds.bvh, worlds.colliders
     moved = movers.fold(lambda rows, moved: put(moved, rows, True), jnp.zeros(now.shape[0], bool))
     crowded = table.ledger.backlog > 0
@@ -113,17 +115,18 @@ def _add_new(worlds: State, pool: Pool, table: PairTable, movers: Rows, now: Arr
         reports = (mover < other) | ~take(moved, other)  # when both moved, each finds the other
         wanted = used(mover) & reports & ~_overlapped(bvh, ends, both) & may_pair(both) & (bodies[0] != bodies[1])
         table, admitted = table.admit(pool, colliders, ends, wanted & ~take(crowded, world), senses(both))
-        table, shelved = table.shelve(pool, ends, wanted & ~admitted)
+        table, shelved = table.add_to_backlog(pool, ends, wanted & ~admitted)
         lost = combine("add", table.ledger.pairs_lost, only(wanted & ~admitted & ~shelved, world), 1)
         return table._replace(ledger=table.ledger.replace(pairs_lost=lost))
 
-    def look(rows: Array, table: PairTable) -> PairTable:
+    def query(rows: Array, table: PairTable) -> PairTable:
         return search(pool, bvh, rows, leaf_boxes(pool, bvh, rows), admit, table)
 
-    return movers.fold(look, table)
+    return movers.fold(query, table)
 
 
 def update_pairs(worlds: State, pool: Pool, active: Active) -> tuple[State, Active]:
+    """Runs the broad phase for the listed bodies, and reports a fault in each world that runs out of rows."""
     fixed = lax.stop_gradient(worlds)
     nodes, movers = _move_leaves(fixed, pool, listed_parts(fixed, pool, active))
 
@@ -132,12 +135,12 @@ def update_pairs(worlds: State, pool: Pool, active: Active) -> tuple[State, Acti
         bvh, moves = refit(pool, bvh, table.ledger.bvh_moves, movers)
         now = movers.fold(lambda rows, now: put(now, rows, filters(fixed, pool, rows)), bvh.paired_filter)
         moved, table = fixed.replace(bvh=bvh), table._replace(ledger=table.ledger.replace(bvh_moves=moves))
-        table = _add_new(moved, pool, _drop_parted(moved, pool, table, movers, now), movers, now)
+        table = _add_new(moved, pool, _drop_separated(moved, pool, table, movers, now), movers, now)
 
-        def settle(rows: Array, boxes: Array) -> Array:
+        def record_boxes(rows: Array, boxes: Array) -> Array:
             return put(boxes, rows, leaf_boxes(pool, bvh, rows))
 
-        return bvh.replace(paired_box=movers.fold(settle, bvh.paired_box), paired_filter=now), table
+        return bvh.replace(paired_box=movers.fold(record_boxes, bvh.paired_box), paired_filter=now), table
 
     def review(carry: tuple[PairTable, Array]) -> tuple[PairTable, Array]:
         return review_backlog(fixed.replace(bvh=bvh), pool, carry[0], active.mask)

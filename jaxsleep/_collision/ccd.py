@@ -1,11 +1,11 @@
-"""Motion clamping: takes back the travel with which the solver has carried a body through another.
+"""Runs CCD by motion clamping: takes back the travel with which the solver has carried a body through another.
 
-Manifolds foresee the impacts of free flight. They cannot foresee where a body goes that bounces or is struck within the
-step, so its shape is swept along that way afterwards. If it sinks deep into something, both islands go back to that
-place. They keep their velocities, and the impact is foreseen in the next step.
+Speculative contacts predict the impacts of free flight. They cannot predict the path of a body that bounces or is
+struck within the step, so its shape is cast along that path afterwards. If it sinks deep into something, both islands
+go back to that time of impact. They keep their velocities, and the next step predicts the impact.
 
-A sweep does not turn the shapes, and a light body can be squeezed by a heavy one. So as a last resort, the centre of a
-body never crosses the surface of a static or kinematic one.
+A shape cast does not rotate the shapes, and a light body can be squeezed by a heavy one. So as a last resort, a ray
+cast keeps the centre of a body from crossing the surface of a static or kinematic one.
 """
 
 from typing import Any, NamedTuple
@@ -52,10 +52,10 @@ from jaxsleep._state.state import State, geometry_of, with_bodies
 
 
 class _SweptCollider(NamedTuple):
-    """Of a collider over the step."""
+    """Describes the motion of a collider over the step."""
 
     before: MountedShape
-    pose: Pose  # of its body afterwards
+    pose: Pose  # of its body after the step
     dt: Scalar
 
     @classmethod
@@ -69,7 +69,7 @@ class _SweptCollider(NamedTuple):
 
     @property
     def frames(self) -> tuple[Pose, Pose]:
-        """Of the shape, before and after."""
+        """Returns the pose of the shape before and after the step."""
         start, part = self.before.body, self.before.part.pose
         return Pose(start.position, start.orientation).then(part), self.pose.then(part)
 
@@ -82,28 +82,29 @@ class _SweptCollider(NamedTuple):
 
     @property
     def travel(self) -> Vec:
-        """Of the centre of mass."""
+        """Returns the displacement of the centre of mass."""
         return self.before.body.to(self.after.body)
 
     @property
-    def leeway(self) -> Scalar:
+    def allowance(self) -> Scalar:
         return SWIFT * self.before.body.width
 
     @property
     def is_deflected(self) -> Scalar:
+        """Tells whether the body ended far from where free flight would have taken it."""
         start = self.before.body
         change = self.travel - (start.velocity + start.acceleration * (0.5 * self.dt)) * self.dt
-        return dot(change, change) > self.leeway**2
+        return dot(change, change) > self.allowance**2
 
 
-def _went_far(way: _SweptCollider) -> Scalar:
-    start, end = (frame.position for frame in way.frames)
-    return way.is_deflected | (dot(end - start, end - start) > way.leeway**2)
+def _went_far(swept: _SweptCollider) -> Scalar:
+    start, end = (frame.position for frame in swept.frames)
+    return swept.is_deflected | (dot(end - start, end - start) > swept.allowance**2)
 
 
-def _swept_box(way: _SweptCollider) -> Vec:
-    start, end = (frame.position for frame in way.frames)
-    half = select(way.is_deflected, half_box(way.before.part.solid, rotation_matrix(way.after.orientation)), 0.0)
+def _swept_aabb(swept: _SweptCollider) -> Vec:
+    start, end = (frame.position for frame in swept.frames)
+    half = select(swept.is_deflected, half_box(swept.before.part.solid, rotation_matrix(swept.after.orientation)), 0.0)
     return Vec([*(Vec(map(minimum, start, end)) - half), *(-Vec(map(maximum, start, end)) - half)])
 
 
@@ -112,45 +113,55 @@ def _centre_ray(own: _SweptCollider, other: _SweptCollider) -> Ray:
     return Ray(start, end - start)
 
 
-def _approach(own: _SweptCollider, other: _SweptCollider) -> tuple[ShapePair, Vec, Scalar, Scalar]:
-    """The shapes at their first places with their last orientations, their motion, and how deep they may sink."""
+def _cast_setup(own: _SweptCollider, other: _SweptCollider) -> tuple[ShapePair, Vec, Scalar, Scalar]:
+    """Sets up a shape cast from the initial positions, with the final orientations.
+
+    Returns the shapes, their relative motion, how deep they may sink, and whether `own` was deflected.
+    """
     shapes, motion = shape_pair(other.after, own.after), unrotate(other.after.orientation, own.travel - other.travel)
-    return shapes._replace(center=shapes.center - motion), motion, minimum(own.leeway, other.leeway), own.is_deflected
+    return (
+        shapes._replace(center=shapes.center - motion),
+        motion,
+        minimum(own.allowance, other.allowance),
+        own.is_deflected,
+    )
 
 
-def _entry_share(worlds: State, own: _SweptCollider, other: _SweptCollider, live: Array) -> Array:
+def _ray_cast_toi(worlds: State, own: _SweptCollider, other: _SweptCollider, live: Array) -> Array:
+    """Returns the fraction of the step for which a collider's centre stays clear of the other shape, by a ray cast."""
     ray = fused(_centre_ray, own, other)
-    live &= ~is_height_field(other.before.part.solid.kind) | (ray.direction[2] < 0)  # what is below it rises
+    live &= ~is_height_field(other.before.part.solid.kind) | (ray.direction[2] < 0)  # what is below may rise
     time = first_entry(geometry_of(worlds), other.before.part.solid, ray, live, jnp.ones_like(own.dt), jnp.inf).score
-    return maximum(time - ratio(own.leeway, norm(ray.direction)), 0.0)
+    return maximum(time - ratio(own.allowance, norm(ray.direction)), 0.0)
 
 
-def _sweep_share(worlds: State, own: _SweptCollider, other: _SweptCollider, live: Array) -> Array:
-    geometry, (shapes, motion, depth, deflected) = geometry_of(worlds), fused(_approach, own, other)
+def _shape_cast_toi(worlds: State, own: _SweptCollider, other: _SweptCollider, live: Array) -> Array:
+    """Returns the time of impact of a deflected collider as a fraction of the step, by a shape cast."""
+    geometry, (shapes, motion, depth, deflected) = geometry_of(worlds), fused(_cast_setup, own, other)
 
-    def ask(piece: Solid, question: Any, live: Array, bound: Array) -> tuple[Array, None]:
-        shapes, motion, depth = question
-        path = sweep(geometry, shapes._replace(first=piece), live, motion, bound, -depth)
+    def evaluate(convex: Solid, query: Any, live: Array, bound: Array) -> tuple[Array, None]:
+        shapes, motion, depth = query
+        path = sweep(geometry, shapes._replace(first=convex), live, motion, bound, -depth)
         return jnp.where((path.time - 1) * dot(path.at.normal, motion) > depth / 2, path.time, jnp.inf), None
 
     def beam() -> Beam:
         return Beam.of(shapes.center, half_box(shapes.second, shapes.rotation), motion)
 
     return nearest_piece(
-        geometry, shapes.first, live & deflected, beam, jnp.ones_like(depth), (shapes, motion, depth), ask
+        geometry, shapes.first, live & deflected, beam, jnp.ones_like(depth), (shapes, motion, depth), evaluate
     ).score
 
 
-def _held_back(start: Snapshot, position: Vec, velocity: Vec, share: Scalar) -> tuple[Vec, Vec]:
-    """A body that is lifted by that pays for it with its speed."""
-    back = (start.position - position) * (1 - share)
+def _clamped(start: Snapshot, position: Vec, velocity: Vec, fraction: Scalar) -> tuple[Vec, Vec]:
+    """Moves a body back to a fraction of its travel. If that lifts it, its kinetic energy pays for the height."""
+    back = (start.position - position) * (1 - fraction)
     return position + back, velocity * root(
         1 + minimum(ratio(2 * dot(start.acceleration, back), dot(velocity, velocity)), 0.0)
     )
 
 
 def _marked(worlds: State, pool: Pool, pairs: Rows, test: Any) -> Array:
-    """The bodies of the pairs that pass a test."""
+    """Returns a mask of the bodies of the pairs that pass a test."""
 
     def mark(rows: Array, marked: Array) -> Array:
         return put(marked, pair_ends(pool, worlds.pairs.bodies, rows), True)
@@ -158,71 +169,82 @@ def _marked(worlds: State, pool: Pool, pairs: Rows, test: Any) -> Array:
     return pairs.filter(test, grain=pool.grain(256)).fold(mark, jnp.zeros(pool.size, bool))
 
 
-def _watched(worlds: State, pool: Pool, active: Active) -> Array:
-    """A link or a proxy cannot be moved by itself, and a hook may let a body pass through something."""
+def _clampable(worlds: State, pool: Pool, active: Active) -> Array:
+    """Returns a mask of the bodies that may be clamped.
+
+    A link or a proxy cannot be moved by itself, and a hook may let a body pass through something.
+    """
 
     def is_muted(rows: Array) -> Array:
         return Material.unpack(unstacked(take(worlds.pairs.material, rows))).muted > 0
 
-    watched = worlds.bodies.mobile
+    clampable = worlds.bodies.mobile
     if worlds.static.hooks.names:
-        watched &= ~_marked(worlds, pool, rigid_pairs(worlds, pool, active), is_muted)
+        clampable &= ~_marked(worlds, pool, rigid_pairs(worlds, pool, active), is_muted)
     for placed in (*active.features.links(worlds), *active.features.proxies(worlds)):
-        watched &= ~placed
-    return watched
+        clampable &= ~placed
+    return clampable
 
 
 def clamp_motion(worlds: State, pool: Pool, active: Active) -> State:
+    """Moves each body that has tunnelled back to its time of impact. A derivative skips this stage."""
     if pool.mode.derivative:
         return worlds
-    bodies, colliders, watched = worlds.bodies, worlds.colliders, _watched(worlds, pool, active)
+    bodies, colliders, clampable = worlds.bodies, worlds.colliders, _clampable(worlds, pool, active)
     squeezed = _marked(worlds, pool, active.pairs, lambda rows: has(take(worlds.pairs.flags, rows), PairFlag.RESTLESS))
 
-    def is_suspect(parts: Array) -> Array:
+    def may_tunnel(parts: Array) -> Array:
         rows, present = owners(pool, colliders, parts), True if colliders.used is None else take(colliders.used, parts)
         return (
             present
-            & take(watched, rows)
+            & take(clampable, rows)
             & (take(squeezed, rows) | fused(_went_far, _SweptCollider.of(worlds, pool, parts)))
         )
 
-    def cross(own: Array, other: Array, shares: tuple[Array, Array]) -> tuple[Array, Array]:
-        """The shares of their travel that bodies keep, and that islands keep."""
+    def test_pairs(own: Array, other: Array, fractions: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Lowers the fractions of their travel that bodies keep, and that islands keep, for a chunk of candidates."""
         ends = jnp.stack([own, other])
         both, rows = take(worlds.bvh.paired_filter, ends), owners(pool, colliders, ends)
         live = used(own) & may_pair(both) & ~senses(both) & (rows[0] != rows[1])
         for proxies in active.features.proxies(worlds):
             live &= ~take(proxies, rows[1])
-        ways = _SweptCollider.of(worlds, pool, own), _SweptCollider.of(worlds, pool, other)
-        entry = _entry_share(worlds, *ways, live & (~take(bodies.mobile, rows[1]) | take(bodies.ccd, rows).any(0)))
-        swept, labels = _sweep_share(worlds, *ways, live), island_rows(pool, bodies.island, rows)
-        of_bodies = combine("min", shares[0], rows[0], jnp.minimum(entry, swept))
-        return of_bodies, combine("min", shares[1], labels, jnp.stack([swept, swept]))
+        both_swept = _SweptCollider.of(worlds, pool, own), _SweptCollider.of(worlds, pool, other)
+        ray_toi = _ray_cast_toi(
+            worlds, *both_swept, live & (~take(bodies.mobile, rows[1]) | take(bodies.ccd, rows).any(0))
+        )
+        shape_toi, labels = _shape_cast_toi(worlds, *both_swept, live), island_rows(pool, bodies.island, rows)
+        of_bodies = combine("min", fractions[0], rows[0], jnp.minimum(ray_toi, shape_toi))
+        return of_bodies, combine("min", fractions[1], labels, jnp.stack([shape_toi, shape_toi]))
 
-    def look(parts: Array, shares: tuple[Array, Array]) -> tuple[Array, Array]:
+    def query(parts: Array, fractions: tuple[Array, Array]) -> tuple[Array, Array]:
         return search(
-            pool, worlds.bvh, parts, stacked(fused(_swept_box, _SweptCollider.of(worlds, pool, parts))), cross, shares
+            pool,
+            worlds.bvh,
+            parts,
+            stacked(fused(_swept_aabb, _SweptCollider.of(worlds, pool, parts))),
+            test_pairs,
+            fractions,
         )
 
     def clamp(motion: tuple[Array, Array]) -> tuple[Array, Array]:
-        of_bodies, of_islands = suspects.fold(look, (jnp.ones_like(bodies.mass), jnp.ones_like(bodies.mass)))
+        of_bodies, of_islands = candidates.fold(query, (jnp.ones_like(bodies.mass), jnp.ones_like(bodies.mass)))
         needed = ((of_bodies < 1) | (of_islands < 1)).any()
 
         def release(rows: Array, of_islands: Array) -> Array:
-            return put(of_islands, only(~take(watched, rows), island_rows(pool, bodies.island, rows)), 1)
+            return put(of_islands, only(~take(clampable, rows), island_rows(pool, bodies.island, rows)), 1)
 
-        def hold_back(rows: Array, motion: tuple[Array, Array]) -> tuple[Array, Array]:
-            share = jnp.minimum(take(of_bodies, rows), take(of_islands, island_rows(pool, bodies.island, rows)))
+        def move_back(rows: Array, motion: tuple[Array, Array]) -> tuple[Array, Array]:
+            fraction = jnp.minimum(take(of_bodies, rows), take(of_islands, island_rows(pool, bodies.island, rows)))
             start, *old = (unstacked(take(x, rows)) for x in (bodies.snapshot, *motion))
             held, new = (
-                only(holds(watched, rows) & (share < 1), rows),
-                fused(_held_back, Snapshot.unpack(start), *old, share),
+                only(holds(clampable, rows) & (fraction < 1), rows),
+                fused(_clamped, Snapshot.unpack(start), *old, fraction),
             )
             return put(motion[0], held, stacked(new[0])), put(motion[1], held, stacked(new[1]))
 
         of_islands = active.bodies.fold(release, of_islands, needed)
-        return active.bodies.fold(hold_back, motion, needed)
+        return active.bodies.fold(move_back, motion, needed)
 
-    suspects = listed_parts(worlds, pool, active).filter(is_suspect, grain=pool.grain(32))
-    position, velocity = when(suspects.count > 0, clamp, (bodies.position, bodies.velocity))
+    candidates = listed_parts(worlds, pool, active).filter(may_tunnel, grain=pool.grain(32))
+    position, velocity = when(candidates.count > 0, clamp, (bodies.position, bodies.velocity))
     return with_bodies(worlds, position=position, velocity=velocity)

@@ -1,4 +1,4 @@
-"""Where the shapes of colliders are, for the kernels and the searches of a pair."""
+"""Gathers the shapes and poses of colliders, for the kernels and the searches of a pair."""
 
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ from jaxsleep._state.state import Pairs
 
 
 class PosedShape(NamedTuple):
+    """Holds the shape of a collider, and its pose on its body."""
+
     solid: Solid
     pose: Pose | None  # in its body's frame; none in a scene without parts
 
@@ -42,11 +44,12 @@ SHAPE = "kind", "size", "asset", "position", "orientation"
 
 
 def parts_at(colliders: Colliders, rows: Array) -> PosedShape:
+    """Gathers the shapes and local poses of these colliders."""
     return PosedShape.of({name: unstacked(x) for name, x in colliders.rows(rows, *SHAPE).items()})
 
 
 class MountedShape(NamedTuple):
-    """A part on a body."""
+    """Holds a collider together with the snapshot of its body."""
 
     part: PosedShape
     body: Snapshot
@@ -54,7 +57,7 @@ class MountedShape(NamedTuple):
 
     @property
     def origin(self) -> Vec:
-        """Of the shape, from the centre of mass, in the body's frame."""
+        """Returns the origin of the shape, from the centre of mass, in the body's frame."""
         return self.part.pose.position - self.center_of_mass if self.part.pose else -self.center_of_mass
 
     @property
@@ -72,20 +75,21 @@ class MountedShape(NamedTuple):
 
 
 def shape_pair(a: MountedShape, b: MountedShape) -> ShapePair:
+    """Expresses the second shape in the frame of the first."""
     rotation = rotation_matrix(compose(conjugate(a.orientation), b.orientation))
     center = unrotate(a.orientation, a.body.to(b.body)) - a.to_shape(a.origin) + rotation @ b.to_shape(b.origin)
     return ShapePair(a.part.solid, b.part.solid, rotation, center, FEATURE_MARGIN * minimum(a.body.width, b.body.width))
 
 
-class Ends(NamedTuple):
-    """The (2, lane) rows of a chunk of pairs, with the shape of lower rank first."""
+class RankedPairs(NamedTuple):
+    """Holds the (2, lane) rows of the bodies and colliders of a chunk of pairs, with the shape of lower rank first."""
 
     bodies: Array
     parts: Array
     swapped: Array
 
     @classmethod
-    def of(cls, pool: Pool, pairs: Pairs, kinds: Array, rows: Array) -> "Ends":
+    def of(cls, pool: Pool, pairs: Pairs, kinds: Array, rows: Array) -> "RankedPairs":
         parts = part_ends(pool, pairs, rows)
         swap = jnp.greater(*rank(take(kinds, parts)))
         return cls(swapped(pair_ends(pool, pairs.bodies, rows), swap), swapped(parts, swap), swap)

@@ -1,7 +1,7 @@
-"""A bounding-volume tree with 16 children per node, over leaves in Morton order.
+"""Maintains a dynamic BVH of AABBs with 16 children per node, over leaves in Morton order.
 
-A leaf that moves only enlarges its ancestors. The tree of a world is rebuilt when each leaf has moved a few times, so
-that a move costs a constant on average, and a search the logarithm of the number of bodies.
+A leaf that moves only enlarges its ancestors. The BVH of a world is rebuilt when each leaf has moved a few times on
+average, so that a move has a constant amortised cost, and a search is logarithmic in the number of bodies.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ UNSORTED_MOST = 64  # colliders; so few are searched as fast in any order
 
 
 class Levels(NamedTuple):
-    """Levels are counted up from the leaves, and stored from the root down."""
+    """Describes the layout of the BVH. Levels are counted up from the leaves, and stored from the root down."""
 
     starts: Any  # the first node of each level; 0 from the root on
     depth: Any
@@ -37,7 +37,7 @@ class Levels(NamedTuple):
 
     @classmethod
     def of(cls, leaves: int) -> "Levels":
-        """For a symbolic number of leaves, the fields are traced."""
+        """Lays out a BVH with so many leaves. For a symbolic number of leaves, the fields are traced."""
         xp: Any = np if isinstance(leaves, int) else jnp
         last = (integer(leaves) - 1) >> (4 * xp.arange(_MOST_LEVELS, dtype="int32"))  # the last node of each level
         exists = (last > 0) | (xp.arange(_MOST_LEVELS) == 0)
@@ -50,16 +50,19 @@ class Levels(NamedTuple):
 
 
 def overlap(a: Array, b: Array) -> Array:
+    """Tells whether two AABBs overlap. Each is stored as (low, -high)."""
     return all_of((a[..., i] <= -b[..., i + 3]) & (b[..., i] <= -a[..., i + 3]) for i in range(3))
 
 
 def leaf_rows(pool: Pool, bvh: DynamicBVH, colliders: Array) -> Array:
+    """Returns the rows of `bvh.nodes` that hold the leaves of these colliders."""
     nodes = pool.per_world(bvh.nodes)
     first = world_of(colliders, pool.parts) * nodes + (nodes - ceil_divide(pool.parts, FAN) * FAN)
     return only(used(colliders), first + take(bvh.place, colliders))
 
 
 def leaf_boxes(pool: Pool, bvh: DynamicBVH, colliders: Array) -> Array:
+    """Returns the fat AABBs of these colliders."""
     return take(bvh.nodes, leaf_rows(pool, bvh, colliders))
 
 
@@ -72,7 +75,7 @@ def _enlarge_ancestors(levels: Levels, nodes: Array, first: Array, place: Array,
 
 
 def _morton_keys(boxes: Array) -> list[Array]:
-    """Two keys of 30 bits, so that one distant body does not crowd the others into one cell."""
+    """Returns a Morton code as two keys of 30 bits, so that one distant body does not crowd the rest into one cell."""
     bounded = (abs(boxes) < FAR / 2).all(1, keepdims=True)
     centers = jnp.where(bounded, boxes[:, :3] - boxes[:, 3:], 0)
     low = centers.min(0, keepdims=True)
@@ -101,7 +104,7 @@ def _rebuild(pool: Pool, world: Array, bvh: DynamicBVH) -> DynamicBVH:
 
 
 def refit(pool: Pool, bvh: DynamicBVH, moves: Array, movers: Rows) -> tuple[DynamicBVH, Array]:
-    """Makes the tree enclose the leaves that moved. `moves` counts them for each world."""
+    """Refits the BVH to the leaves that moved, and rebuilds it when due. `moves` counts the moves of each world."""
     levels = Levels.of(pool.parts)
 
     def grow(rows: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -111,20 +114,20 @@ def refit(pool: Pool, bvh: DynamicBVH, moves: Array, movers: Rows) -> tuple[Dyna
         return _enlarge_ancestors(levels, nodes, world * levels.nodes, place, boxes), combine("add", moves, world, 1)
 
     nodes, moves = movers.fold(grow, (bvh.nodes, moves))
-    bvh, worn = bvh.replace(nodes=nodes), moves >= REBUILD_MOVES * integer(pool.parts)
+    bvh, degraded = bvh.replace(nodes=nodes), moves >= REBUILD_MOVES * integer(pool.parts)
     if pool.mode.native or pool.parts > UNSORTED_MOST:
-        due = Rows.of(worn & (integer(pool.parts) > UNSORTED_MOST), 1)
+        due = Rows.of(degraded & (integer(pool.parts) > UNSORTED_MOST), 1)
         bvh = due.fold(lambda world, bvh: _rebuild(pool, world[0], bvh), bvh)
-    return bvh, jnp.where(worn, 0, moves)
+    return bvh, jnp.where(degraded, 0, moves)
 
 
 def search(
     pool: Pool, bvh: DynamicBVH, owners: Array, boxes: Array, found: Callable[[Array, Array, T], T], carry: T
 ) -> T:
-    """Calls `carry = found(owner, collider, carry)` on chunks of the leaves that overlap each box of one chunk.
+    """Calls `carry = found(owner, collider, carry)` on chunks of the leaves that overlap each AABB of one chunk.
 
-    `owners` are collider rows that give each box its world. The search is depth-first over chunks, which bounds its
-    memory, and reports in the order of the owners and then of the leaves, whatever else is in the chunk.
+    `owners` are collider rows that give each AABB its world. The search is depth-first over chunks, which bounds its
+    memory. It reports in the order of the owners and then of the leaves, whatever else is in the chunk.
     """
     levels, width = Levels.of(pool.parts), len(owners)
     room = FAN * width  # per level, from the root; an item is node * width + lane

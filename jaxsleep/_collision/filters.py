@@ -1,6 +1,6 @@
-"""Which colliders may form a pair. A filter is three words: a layer, a mask, and the bits of a role.
+"""Decides which colliders may form a pair. A filter is three words: a layer, a mask, and the bits of a role.
 
-In a scene with joints it goes on with the slot of the collider's body, and those which that body exclusions.
+In a scene with joints, these are followed by the slot of the collider's body and that body's collision exclusions.
 """
 
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ CONVEX = 8  # neither a plane nor a mesh
 
 
 def filters(worlds: State, pool: Pool, rows: Array) -> Array:
-    """Those of these colliders, along a new last axis."""
+    """Returns the filters of these colliders, with the words along a new last axis."""
     own = worlds.colliders.rows(rows, "kind", "sensor", "collision_layer", "collision_mask")
     bodies = owners(pool, worlds.colliders, rows)
     kind = take(worlds.bodies.kind, bodies)
@@ -39,6 +39,7 @@ def filters(worlds: State, pool: Pool, rows: Array) -> Array:
 
 
 def filter_words(multibody: Multibody | None) -> int:
+    """Returns the number of words in a filter."""
     return 3 if multibody is None else 4 + multibody.links.exclusions.shape[-1]
 
 
@@ -47,11 +48,12 @@ def _either(both: Array, bit: int) -> Array:
 
 
 def senses(both: Array) -> Array:
-    """`both` has the shape (2, lane, word)."""
+    """Tells whether either collider is a sensor. `both` holds their filters, with the shape (2, lane, word)."""
     return _either(both, SENSOR)
 
 
 def may_pair(both: Array) -> Array:
+    """Tells whether the layers, masks, exclusions and roles of two filters allow a pair."""
     a, b = both
     layers = ((a[..., 0] & b[..., 1]) != 0) & ((b[..., 0] & a[..., 1]) != 0)
     if both.shape[-1] > 3:

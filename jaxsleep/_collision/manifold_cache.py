@@ -1,4 +1,4 @@
-"""Keeps a pair's manifold for as long as the pair hardly moves."""
+"""Reuses a pair's manifold for as long as the relative pose of its bodies hardly changes."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ from jaxsleep._state.state import State, pair_capacity, with_pairs
 
 
 def anchor_of(reference: Snapshot, incident: Snapshot) -> Anchor:
+    """Returns the relative pose of two bodies, against which later motion is measured."""
     turn = compose(conjugate(reference.orientation), incident.orientation)
     frame = select(reference.radius >= incident.radius, reference.orientation, incident.orientation)
     return Anchor(unrotate(frame, reference.to(incident)), turn)

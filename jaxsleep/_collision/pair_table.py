@@ -1,4 +1,4 @@
-"""Takes and frees rows of the pair table, and keeps the pairs that find none in the backlog."""
+"""Allocates and frees rows of the pair table, and appends the pairs that find none to the backlog."""
 
 from typing import NamedTuple
 
@@ -19,14 +19,14 @@ _COLUMNS = "bodies", "flags", "colour", "free", "past", "past_bodies", "collider
 
 
 def rows_wanted(pool: Pool, colliders: Colliders, ends: Array, wanted: Array) -> Array:
-    """A (lane, row) mask for pairs of colliders. One with a mesh needs several rows."""
+    """Returns a (lane, row) mask of the rows that pairs of colliders need. A pair with a mesh needs several."""
     if pool.crowding == 1:
         return wanted[:, None]
     return wanted[:, None] & (is_mesh(take(colliders.kind, ends)).any(0)[:, None] | (arange(TRIANGLES)[None] == 0))
 
 
 class PairTable(NamedTuple):
-    """What the broad phase changes. The lanes that its methods get must be grouped by world."""
+    """Holds the tables that the broad phase changes. The lanes that its methods get must be grouped by world."""
 
     columns: dict[str, Array]
     ledger: Ledger
@@ -41,6 +41,7 @@ class PairTable(NamedTuple):
         return with_pairs(worlds.replace(ledger=self.ledger, backlog=self.backlog), **self.columns)
 
     def release(self, pool: Pool, rows: Array, gone: Array, removed: Array) -> "PairTable":
+        """Pushes the rows that are `gone` onto the free stack, and records them for the events."""
         old, capacity = self.columns, pool.per_world(self.columns["flags"])
         world, freed = world_of(rows, capacity), only(gone, rows)
         top = world * capacity + take(self.ledger.pairs, world) - 1 - ranks_in_runs(world, gone)
@@ -57,7 +58,7 @@ class PairTable(NamedTuple):
     def admit(
         self, pool: Pool, colliders: Colliders, ends: Array, wanted: Array, sensor: Array
     ) -> tuple["PairTable", Array]:
-        """Gives pairs of colliders all the rows that they want, or none. Also returns which got them."""
+        """Gives pairs of colliders all the rows that they need, or none. Also returns which pairs got them."""
         old, capacity, world = self.columns, pool.per_world(self.columns["flags"]), world_of(ends[0], pool.parts)
         wanted, bodies = rows_wanted(pool, colliders, ends, wanted), owners(pool, colliders, ends)
         worlds = jnp.broadcast_to(world[:, None], wanted.shape)
@@ -81,12 +82,11 @@ class PairTable(NamedTuple):
             new["triangle"] = jnp.where(wanted[:, 1:2], jnp.where(arange(TRIANGLES)[None] == 0, WATCHING, IDLE), 0)
             new["siblings"] = jnp.where(wanted[:, 1:2], slot, -1)[:, None]
         columns = old | {name: put(old[name], rows, x) for name, x in new.items()}
-        return PairTable(columns, ledger, self.backlog, self.listed.append(rows.ravel(), used(rows).ravel())), fits[
-            :, 0
-        ]
+        listed = self.listed.append(rows.ravel(), used(rows).ravel())
+        return PairTable(columns, ledger, self.backlog, listed), fits[:, 0]
 
-    def shelve(self, pool: Pool, ends: Array, wanted: Array) -> tuple["PairTable", Array]:
-        """Appends pairs of colliders to the backlog. Also returns which found room."""
+    def add_to_backlog(self, pool: Pool, ends: Array, wanted: Array) -> tuple["PairTable", Array]:
+        """Appends pairs of colliders to the backlog. Also returns which pairs found room."""
         room, world = pool.per_world(self.backlog), world_of(ends[0], pool.parts)
         place = take(self.ledger.backlog, world) + ranks_in_runs(world, wanted)
         fits = wanted & (place < room)

@@ -1,7 +1,7 @@
 """Removes ghost contacts at the seams between static shapes, as internal edge removal does within a mesh.
 
-A shape that lies on one obstacle cannot hit another that stays behind the plane of that contact. Such a pair would
-only catch on an edge, as deep as the first contact has sagged.
+A shape that lies on one obstacle cannot hit another that stays behind the plane of that contact. Such a pair would only
+catch on an edge, as deep as the first contact penetrates.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._base.constants import SEAM_ALIKE, SEAM_PLANES, SEAM_TILT
-from jaxsleep._collision.collider_poses import Ends, MountedShape
+from jaxsleep._collision.collider_poses import MountedShape, RankedPairs
 from jaxsleep._geometry.kinds import bounding_radius, is_mesh, is_plane, reach
 from jaxsleep._runtime.access import NOWHERE, combine, only, put, take, used
 from jaxsleep._runtime.lanes import fused
@@ -27,25 +27,25 @@ _UNLOADED = 2**30  # added to a row, so that contacts which bear a load come fir
 
 
 class _ObstacleContact(NamedTuple):
-    """A pair of an obstacle and a shape that contacts move."""
+    """Holds a pair of an obstacle, which contacts cannot move, and a shape that they can."""
 
     obstacle: MountedShape
     own: MountedShape
     manifold: Manifold
     reverse: Scalar  # the obstacle is the incident body
-    lead: Scalar
+    toi: Scalar
 
     def plane(self) -> tuple[Vec, Scalar]:
-        """Its normal out of the obstacle, and the obstacle's height along that, from the other's centre of mass."""
+        """Returns the normal out of the obstacle, and the plane's offset from the other body's centre of mass."""
         a, b = select(self.reverse, (self.own.body, self.obstacle.body), (self.obstacle.body, self.own.body))
-        measured = measure(self.manifold, a, b, self.lead)
-        depth, lever = best(zip(-measured.gaps_at(self.lead), measured.levers, strict=True))
-        height = dot(measured.normal, self.own.body.to(b.after(self.lead)) + lever)
+        measured = measure(self.manifold, a, b, self.toi)
+        depth, lever = best(zip(-measured.gaps_at(self.toi), measured.levers, strict=True))
+        height = dot(measured.normal, self.own.body.to(b.after(self.toi)) + lever)
         return select(self.reverse, (-measured.normal, -height), (measured.normal, height + depth))
 
 
 def _compare(tested: _ObstacleContact, support: _ObstacleContact) -> tuple[Scalar, Scalar]:
-    """Whether the two have one normal, and whether the first one's obstacle stays behind the plane of the second."""
+    """Tells whether two contacts share a normal, and whether the first's obstacle is behind the second's plane."""
     (normal, height), obstacle = support.plane(), tested.obstacle
     solid, direction = obstacle.part.solid, unrotate(obstacle.orientation, normal)
     top, size = reach(solid.kind, solid.size, direction), bounding_radius(solid.kind, solid.size)
@@ -56,27 +56,27 @@ def _compare(tested: _ObstacleContact, support: _ObstacleContact) -> tuple[Scala
     return dot(normal, tested.plane()[0]) > SEAM_ALIKE, behind & ~is_plane(solid.kind)
 
 
-def _obstacle_first(worlds: State, pool: Pool, rows: Array) -> tuple[Ends, Array]:
-    """Also whether each is a pair with an obstacle, which is solved."""
+def _obstacle_first(worlds: State, pool: Pool, rows: Array) -> tuple[RankedPairs, Array]:
+    """Orders each pair with its obstacle first, and tells whether it has exactly one and is solved."""
     bodies = pair_ends(pool, worlds.pairs.bodies, rows)
     first, second = take(worlds.bodies.mobile, bodies)
-    ends = Ends(swapped(bodies, first), swapped(part_ends(pool, worlds.pairs, rows), first), first)
+    ends = RankedPairs(swapped(bodies, first), swapped(part_ends(pool, worlds.pairs, rows), first), first)
     return ends, (first != second) & has(take(worlds.pairs.flags, rows), PairFlag.NEAR)
 
 
-def _meeting(worlds: State, pool: Pool, rows: Array) -> _ObstacleContact:
+def _obstacle_contact(worlds: State, pool: Pool, rows: Array) -> _ObstacleContact:
     pairs, ends = worlds.pairs, _obstacle_first(worlds, pool, rows)[0]
     obstacle, own = ends.mounted(worlds.colliders, worlds.bodies.snapshot, worlds.bodies.center_of_mass)
     if pairs.triangle is not None:
         solid = geometry_of(worlds).triangle(obstacle.part.solid, take(pairs.triangle, rows))
         obstacle = obstacle._replace(part=obstacle.part._replace(solid=solid))
-    lead = select(has(take(pairs.flags, rows), PairFlag.HIT), maximum(take(pairs.impact_time, rows), 0.0), 0.0)
+    toi = select(has(take(pairs.flags, rows), PairFlag.HIT), maximum(take(pairs.impact_time, rows), 0.0), 0.0)
     manifold = Manifold.unpack(unstacked(take(pairs.manifold, rows)))
-    return _ObstacleContact(obstacle, own, manifold, ends.swapped ^ take(pairs.flipped, rows), lead)
+    return _ObstacleContact(obstacle, own, manifold, ends.swapped ^ take(pairs.flipped, rows), toi)
 
 
 def _at_seams(worlds: State, pool: Pool, listed: Rows, fresh: Rows) -> Rows:
-    """The pairs with obstacles of each collider that has a fresh one, and is near two different obstacles."""
+    """Lists the pairs with obstacles of each collider that has a `fresh` pair and is near two different obstacles."""
 
     def note(rows: Array, tables: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
         ends, wanted = _obstacle_first(worlds, pool, rows)
@@ -94,8 +94,11 @@ def _at_seams(worlds: State, pool: Pool, listed: Rows, fresh: Rows) -> Rows:
     return near.filter(lambda rows: holds(several, _obstacle_first(worlds, pool, rows)[0].parts[1]))
 
 
-def remove_ghosts(original: State, pool: Pool, listed: Rows, stale: Rows) -> State:
-    """A ghost is not solved, and is stale again in the next step. In each round one plane per collider is tried."""
+def remove_ghost_contacts(original: State, pool: Pool, listed: Rows, stale: Rows) -> State:
+    """Keeps ghost contacts from the solver, and marks them stale for the next step.
+
+    Each round tests the contacts of a collider against the plane of one of them, preferably one that bears a load.
+    """
     worlds = lax.stop_gradient(original)
     pairs, count = worlds.pairs, worlds.colliders.kind.shape[0]
 
@@ -106,18 +109,20 @@ def remove_ghosts(original: State, pool: Pool, listed: Rows, stale: Rows) -> Sta
     def own_of(rows: Array) -> Array:
         return _obstacle_first(worlds, pool, rows)[0].parts[1]
 
-    def elect(rows: Array, chosen: Array) -> Array:
+    def choose_support(rows: Array, chosen: Array) -> Array:
         key = rows + jnp.where(take(pairs.warm, rows)[:, 0] > 0, 0, _UNLOADED)
         return combine("min", chosen, only(has(take(pairs.flags, rows), PairFlag.TOUCHING), own_of(rows)), key)
 
     def try_planes(state: tuple[Array, Rows, Array]) -> tuple[Array, Rows, Array]:
         rounds, untried, flags = state
-        chosen = untried.fold(elect, jnp.full(count, NOWHERE, "int32"))
+        chosen = untried.fold(choose_support, jnp.full(count, NOWHERE, "int32"))
 
         def test(rows: Array, flags: Array) -> tuple[Array, Array]:
             key = take(chosen, own_of(rows))
             support = only(used(key), key & (_UNLOADED - 1))
-            alike, behind = fused(_compare, _meeting(worlds, pool, rows), _meeting(worlds, pool, support))
+            alike, behind = fused(
+                _compare, _obstacle_contact(worlds, pool, rows), _obstacle_contact(worlds, pool, support)
+            )
             ghost = used(support) & behind & ~alike
             return put(flags, only(ghost, rows), PairFlag.LIVE | PairFlag.STALE), used(support) & ~ghost & ~alike
 

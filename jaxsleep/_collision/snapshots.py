@@ -74,6 +74,8 @@ def _snapshot(body: Any, world: Any, collider: Any) -> Groups:
 
 
 def take_snapshots(worlds: State, pool: Pool, bodies: Rows) -> State:
+    """Writes the snapshot of each listed body, and marks a body as broken if its values are not finite or valid."""
+
     def locate(bodies: Rows, k: Array, _: Array) -> Visit:
         rows = bodies.chunk(k)
         world = world_of(rows, pool.slots)

@@ -1,1 +1,4 @@
-"""Shapes, their mass and extent, and the manifold of each pairing. Nothing here knows of the state."""
+"""Holds the shapes, their mass properties, and the algorithms on them: GJK, SAT, clipping, ray casts and BVHs.
+
+Nothing here knows of the state.
+"""

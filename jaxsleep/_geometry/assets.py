@@ -1,4 +1,4 @@
-"""The vertices of hulls, meshes and height fields, which are static: a batch holds them once, as NumPy arrays."""
+"""Stores the vertices of hulls, meshes and height fields. They are static, so a batch holds them once, in NumPy."""
 
 import dataclasses
 import functools
@@ -14,12 +14,12 @@ from jaxsleep._geometry.convex_hull import BLOCK, CORNERS, Hull, make_hull
 from jaxsleep._geometry.shapes.shape_type import ShapeType
 from jaxsleep._geometry.trimesh import clean_triangles, with_neighbours
 
-# Under the meshes' trees lies one with a single leaf that is everywhere. It stands for any convex shape.
+# The root of a BVH with one infinite leaf, stored before those of the meshes. It stands for any convex shape.
 WHOLE = 0
 
 
 class Asset:
-    """One such shape. Its own frame is moved to its middle, `center`, and each collider makes up for that."""
+    """Holds one hull, mesh or height field. Its origin is moved to `center`, and each collider's pose compensates."""
 
     def __init__(self, shape: ShapeType, vertices: np.ndarray, faces: np.ndarray) -> None:
         self.name, self.kind = shape.name, shape.number
@@ -50,8 +50,8 @@ class Asset:
         return with_neighbours(self.vertices, self.faces)
 
 
-class Facts(NamedTuple):
-    """A row for each asset."""
+class AssetProperties(NamedTuple):
+    """Holds the mass properties and the bounds of the assets, with a row for each."""
 
     center: np.ndarray  # (3,), m
     volume: np.ndarray  # m³
@@ -61,6 +61,8 @@ class Facts(NamedTuple):
 
 
 class HullTables(NamedTuple):
+    """Holds the vertices, face planes and face polygons of all convex hulls, padded to whole blocks."""
+
     blocks: np.ndarray  # (asset, 4): the first block of its vertices and their number, and the same of its planes
     vertices: np.ndarray  # (block, BLOCK, 3)
     planes: np.ndarray  # (block, BLOCK, 4), a normal and an offset
@@ -68,10 +70,12 @@ class HullTables(NamedTuple):
 
 
 class MeshTables(NamedTuple):
+    """Holds the BVHs, vertices and triangles of all meshes and height fields."""
+
     roots: np.ndarray  # (asset,)
     bvh: BVH
     vertices: np.ndarray  # (vertex, 3)
-    triangles: np.ndarray  # (triangle, 6): the corners, and the vertex beyond the edge that starts at each
+    triangles: np.ndarray  # (triangle, 6): the corners, and the neighbour's far vertex across each edge
 
 
 def _in_blocks(rows: np.ndarray) -> np.ndarray:
@@ -85,7 +89,7 @@ def _starts(parts: Iterable[Any]) -> np.ndarray:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Assets:
-    """Those of a scene, and flat tables of them all, each made once for each precision."""
+    """Holds the assets of a scene, and flat tables of them all, each built once for each precision."""
 
     items: tuple[Asset, ...] = ()
 
@@ -95,10 +99,12 @@ class Assets:
             made[key] = make(dtype)
         return made[key]
 
-    def facts(self, dtype: Any) -> Facts:
+    def facts(self, dtype: Any) -> AssetProperties:
         # The last row serves every other shape, whose asset is -1.
         rows = [(a.center, *(a.hull.facts if a.hull else (1, np.ones(6), 1, 1))) for a in self.items]
-        return Facts(*(np.array(x, dtype) for x in zip(*rows, (np.zeros(3), 1, np.ones(6), 1, 1), strict=True)))
+        return AssetProperties(
+            *(np.array(x, dtype) for x in zip(*rows, (np.zeros(3), 1, np.ones(6), 1, 1), strict=True))
+        )
 
     def hulls(self, dtype: Any) -> HullTables:
         return self._table(self._hulls, dtype)
@@ -107,7 +113,7 @@ class Assets:
         return self._table(self._meshes, dtype)
 
     def shared(self, dtype: Any) -> list[tuple[np.ndarray, tuple[Any, ...]]]:
-        """Returns the tables that are in use, each with its shape, in which the rows have a name."""
+        """Returns the tables that are in use, each with a shape in which the number of rows is a symbol."""
         tables = jax.tree.leaves(self.hulls(dtype)) if any(asset.hull for asset in self.items) else []
         tables += jax.tree.leaves(self.meshes(dtype)) if not all(asset.hull for asset in self.items) else []
         return [(x, (f"asset_rows{i}", *x.shape[1:])) for i, x in enumerate(tables)]

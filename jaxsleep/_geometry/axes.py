@@ -4,7 +4,7 @@ from jaxsleep._runtime.math import Vec, select, vec
 
 
 def largest_axis(scores: Vec) -> Vec:
-    """Three flags, of which the one of the highest score is set."""
+    """Returns three flags, of which only that of the highest score is set."""
     x = (scores[0] >= scores[1]) & (scores[0] >= scores[2])
     y = ~x & (scores[1] >= scores[2])
     return vec(x, y, ~x & ~y)
@@ -17,6 +17,6 @@ def roll_to(axis: Vec, items: Vec) -> Vec:
 
 
 def roll_from(axis: Vec, items: Vec) -> Vec:
-    """The inverse of `roll_to`."""
+    """Inverts `roll_to`."""
     a, b, c = items
     return select(axis[0], vec(c, a, b), select(axis[1], vec(b, c, a), items))

@@ -1,6 +1,6 @@
-"""A tree of boxes with eight children per node, and a search in which each lane walks it by itself, nearest first.
+"""Builds an eight-way BVH of AABBs, which each lane traverses by itself, nearest child first.
 
-A box is stored as (low, -high), so that one `min` merges two.
+An AABB is stored as (low, -high), so that one `min` merges two.
 """
 
 from collections.abc import Callable
@@ -33,18 +33,20 @@ from jaxsleep._runtime.math import (
 T = TypeVar("T")
 
 FAN = 8
-EMPTY = 4 * FAR  # in all six entries of a box that overlaps nothing
+EMPTY = 4 * FAR  # in all six entries of an AABB that overlaps nothing
 _ALL = 2**FAN - 1
 _DEPTH = 9  # levels; a node's number has 23 bits, so no tree has more
 
 
 class BVH(NamedTuple):
-    boxes: Any  # (node, FAN, 6), of the children; the root is node 0
+    """Stores the nodes of a bounding volume hierarchy, level by level from the root."""
+
+    boxes: Any  # (node, FAN, 6), the AABBs of the children; the root is node 0
     first: Any  # (node,), the first child; for leaves, its complement
 
 
 def spatial_order(points: np.ndarray) -> np.ndarray:
-    """An order in which each aligned run of 2ᵏ points is compact: it is half of the next, along its longest side."""
+    """Orders points by median splits along the longest axis, as in a k-d tree, so each aligned run of 2ᵏ is compact."""
     size = 2 ** int(np.ceil(np.log2(len(points))))
     order, points = np.arange(size), np.pad(points.T, ((0, 0), (0, size - len(points))), constant_values=np.nan)
     count = np.count_nonzero(np.isfinite(points[0]))
@@ -58,7 +60,7 @@ def spatial_order(points: np.ndarray) -> np.ndarray:
 
 
 def group_boxes(xp: Any, leaves: Any) -> BVH:
-    """The tree over boxes in this order. `xp` is NumPy or `jax.numpy`."""
+    """Builds a BVH bottom-up over AABBs in the given order. `xp` is NumPy or `jax.numpy`."""
     levels: list[Any] = []
     while not levels or len(leaves) > 1:
         levels.insert(0, xp.pad(leaves, ((0, -len(leaves) % FAN), (0, 0)), constant_values=EMPTY).reshape(-1, FAN, 6))
@@ -70,16 +72,21 @@ def group_boxes(xp: Any, leaves: Any) -> BVH:
 
 
 class Probe(Protocol):
+    """Scores the AABBs of a BVH for a traversal."""
+
     def score(self, box: Vec) -> Scalar:
-        """Lower is nearer, and infinity is never visited."""
+        """Returns a score that is lower for a nearer AABB. One that scores infinity is never visited."""
 
 
 class Beam(NamedTuple):
-    """A box that moves along a line. Its score for another is how far it goes until they meet, or -FAR if they do."""
+    """Sweeps an AABB along a line, and scores another AABB by the slab method.
+
+    The score is the time of impact in multiples of the direction, -FAR if they overlap already, or infinity for a miss.
+    """
 
     low: Vec
     high: Vec
-    inverse: Vec  # of the direction
+    inverse: Vec  # the reciprocal of each component of the direction
 
     @classmethod
     def of(cls, center: Vec, half: Vec, direction: Vec) -> "Beam":
@@ -95,7 +102,7 @@ class Beam(NamedTuple):
 
 
 class Ball(NamedTuple):
-    """A box in a sphere with the same centre. Its score for another box is a lower bound of their signed distance."""
+    """Bounds a shape by an AABB and a concentric sphere. It scores an AABB by a lower bound on the signed distance."""
 
     center: Vec
     half: Vec
@@ -110,31 +117,38 @@ class Ball(NamedTuple):
         return select(box[0] < EMPTY, maximum(length(beyond) - self.radius, length(beyond - self.half)), np.inf)
 
 
-class _Walk(NamedTuple):
+class _Traversal(NamedTuple):
+    """Holds the traversal stack of a lane, and the groups of leaves that it has collected in this round."""
+
     stack: Vec  # each entry is a node, followed by a bit for each child that is still to be visited; 0 is the bottom
     firsts: Vec  # the first leaf of each group that was found
     masks: Vec  # which leaves of that group are near enough
 
     @property
-    def going(self) -> Scalar:
+    def unfinished(self) -> Scalar:
         return (self.stack[0] != 0) & (self.masks[-1] == 0)
 
 
-def _step(walk: _Walk, probe: Probe, bound: Scalar, boxes: Vec, first: Scalar) -> _Walk:
-    top, zero = walk.stack[0], 0 * first
+def _traversal_step(traversal: _Traversal, probe: Probe, bound: Scalar, boxes: Vec, first: Scalar) -> _Traversal:
+    """Tests the children of the top node, and descends into the nearest, collects the leaves, or pops the node."""
+    top, zero = traversal.stack[0], 0 * first
     scores = [probe.score(box) for box in boxes]
     near = [((top & 1 << k) != 0) & (score <= bound) & (score < FAR) for k, score in enumerate(scores)]
     mask = total(select(flag, zero + (1 << k), 0) for k, flag in enumerate(near))
     _, child = best((select(near[k], -score, -np.inf), zero + k) for k, score in enumerate(scores))
     rest, below = mask & ~(1 << child), (first + child) << FAN | _ALL
-    stack = select(rest != 0, Vec([below, top & ~_ALL | rest, *walk.stack[1:-1]]), Vec([below, *walk.stack[1:]]))
-    stack = select((mask != 0) & (first >= 0), stack, Vec([*walk.stack[1:], zero]))
-    groups = Vec([~first, *walk.firsts[:-1]]), Vec([mask, *walk.masks[:-1]])
-    return select(walk.going, _Walk(stack, *select((mask != 0) & (first < 0), groups, walk[1:])), walk)
+    stack = select(
+        rest != 0, Vec([below, top & ~_ALL | rest, *traversal.stack[1:-1]]), Vec([below, *traversal.stack[1:]])
+    )
+    stack = select((mask != 0) & (first >= 0), stack, Vec([*traversal.stack[1:], zero]))
+    groups = Vec([~first, *traversal.firsts[:-1]]), Vec([mask, *traversal.masks[:-1]])
+    return select(
+        traversal.unfinished, _Traversal(stack, *select((mask != 0) & (first < 0), groups, traversal[1:])), traversal
+    )
 
 
 class Items(NamedTuple):
-    """A chunk of the leaves that were found. An unused item has `NOWHERE` for its lane and its place."""
+    """Holds a chunk of the leaves that a traversal found. An unused item has `NOWHERE` for its lane and its place."""
 
     lane: Array
     leaf: Array
@@ -153,42 +167,52 @@ def traverse_bvh(
     finish: Callable[[T], T] = lambda carry: carry,
     shift: Any = 0,
 ) -> T:
-    """Calls `visit` for the leaves whose score is within each lane's `bound(carry)`. A lane with a root of -1 is idle.
+    """Calls `visit` for the leaves whose score is within each lane's `bound(carry)`. A lane with root -1 is idle.
 
-    In each round a lane collects up to `groups` nodes of leaves; those of all lanes are visited; then comes `finish`.
-    Lanes may have trees of their own with the same shape, whose nodes start `shift` rows on.
+    In each round, every lane collects up to `groups` nodes of leaves, the leaves of all lanes are visited, and then
+    `finish` runs. Lanes may have BVHs of their own with the same topology, whose nodes start `shift` rows on.
     """
     width, boxes, first = len(roots), jnp.asarray(tree.boxes), jnp.asarray(tree.first)
     zero = jnp.zeros_like(roots)
 
-    def play_round(state: tuple[Vec, T]) -> tuple[Vec, T]:
+    def one_round(state: tuple[Vec, T]) -> tuple[Vec, T]:
         stack, carry = state
         limit = bound(carry)
 
-        def step(walk: _Walk) -> _Walk:
-            node = walk.stack[0] >> FAN
-            return fused(_step, walk, probe, limit, unstacked(take(boxes, node + shift)), take(first, node + shift))
+        def step(traversal: _Traversal) -> _Traversal:
+            node = traversal.stack[0] >> FAN
+            return fused(
+                _traversal_step,
+                traversal,
+                probe,
+                limit,
+                unstacked(take(boxes, node + shift)),
+                take(first, node + shift),
+            )
 
-        walk = lax.while_loop(lambda walk: walk.going.any(), step, _Walk(stack, *[Vec([zero] * groups)] * 2))
-        firsts, masks = (jnp.stack(list(x))[:, None] for x in walk[1:])
+        traversal = lax.while_loop(
+            lambda traversal: traversal.unfinished.any(), step, _Traversal(stack, *[Vec([zero] * groups)] * 2)
+        )
+        firsts, masks = (jnp.stack(list(x))[:, None] for x in traversal[1:])
         children = arange(FAN)[None, :, None]
         leaves = (firsts + children).ravel()
 
         def each(place: Array, carry: T) -> T:
             return visit(Items(only(used(place), lax.rem(place, np.int32(width))), take(leaves, place), place), carry)
 
-        return walk.stack, finish(Rows.of((masks >> children & 1).ravel() != 0, width).fold(each, carry))
+        return traversal.stack, finish(Rows.of((masks >> children & 1).ravel() != 0, width).fold(each, carry))
 
     stack = Vec([jnp.where(roots < 0, 0, roots << FAN | _ALL), *[zero] * _DEPTH])
-    return lax.while_loop(lambda state: (state[0][0] != 0).any(), play_round, (stack, carry))[1]
+    return lax.while_loop(lambda state: (state[0][0] != 0).any(), one_round, (stack, carry))[1]
 
 
 def rows_of(tree: T, index: Array) -> T:
+    """Gathers these rows from every array of a pytree."""
     return jax.tree.map(lambda x: take(x, index), tree)
 
 
 def keep_lowest(items: Items, found: T, kept: T) -> T:
-    """For each lane, its item with the lowest score if that beats the one `kept`. The score is the first leaf."""
+    """Returns each lane's lowest-scoring item, if it beats the one `kept`. The score is the pytree's first leaf."""
     score, lowest = jax.tree.leaves(found)[0], jax.tree.leaves(kept)[0]
     lane = only(score < take(lowest, items.lane), items.lane)
     wins = only(score == take(combine("min", lowest, lane, score), lane), lane)

@@ -1,4 +1,4 @@
-"""Turns a cloud of points into a convex hull: its vertices, its faces as polygons, and its mass."""
+"""Builds the convex hull of a point cloud with Qhull: its vertices, its faces as polygons, and its mass properties."""
 
 from typing import NamedTuple
 
@@ -7,15 +7,15 @@ import numpy as np
 from jaxsleep._runtime.math import UPPER
 
 BLOCK = 8  # vertices or planes that are searched at once
-CORNERS = 8  # of the outline of a face; a face with more is cut down to the largest such polygon
+CORNERS = 8  # of the polygon of a face; a face with more loses the corners that add the least area
 _FLAT = 1e-6  # of its length; a thinner hull has no volume in float32
 _COPLANAR = 1e-4  # radians; triangles that differ by less are one face, even if their vertices were rounded
 
 
 class Hull(NamedTuple):
-    """All but `center` are measured from it."""
+    """Holds a convex hull, whose geometry is measured from its centre of mass, `center`."""
 
-    center: np.ndarray  # (3,), m, of mass
+    center: np.ndarray  # (3,), m, the centre of mass
     vertices: np.ndarray  # (vertex, 3)
     triangles: np.ndarray  # (triangle, 3), counter-clockwise from outside
     planes: np.ndarray  # (face, 4), the outward normal and the offset
@@ -24,6 +24,7 @@ class Hull(NamedTuple):
 
 
 def _outline(points: np.ndarray, normal: np.ndarray) -> np.ndarray:
+    """Sorts the vertices of a face into a polygon, and removes its smallest ears until at most `CORNERS` remain."""
     spokes = points - points.mean(0)
     points = points[np.argsort(np.arctan2(spokes @ np.cross(normal, spokes[0]), spokes @ spokes[0]), kind="stable")]
     while len(points) > CORNERS:
@@ -33,7 +34,8 @@ def _outline(points: np.ndarray, normal: np.ndarray) -> np.ndarray:
 
 
 def make_hull(points: np.ndarray) -> Hull:
-    # Imported here, because they take as long as all of jaxsleep.
+    """Computes the hull, merges its coplanar triangles into faces, and integrates its mass over tetrahedra."""
+    # These are imported here, because they take as long to import as all of jaxsleep.
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
     from scipy.spatial import ConvexHull

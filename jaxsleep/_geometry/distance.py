@@ -1,7 +1,7 @@
-"""The signed distance between two shapes, exact at any range, with exact first and second derivatives.
+"""Computes the signed distance of two shapes in closed form, exact at any range and in two orders of derivative.
 
 Every shape but a plane is a *core* with a radius around it. The core is a box, which may be as thin as a segment or a
-point. Each function here is for one pair; where a scalar has an axis, that runs over candidates.
+point. Each function here is for one pair. Where a scalar has an axis, that axis runs over candidates.
 """
 
 import itertools
@@ -20,8 +20,8 @@ from jaxsleep._geometry.shapes.plane import PLANE
 from jaxsleep._geometry.shapes.sphere import SPHERE
 from jaxsleep._runtime.math import Scalar, Vec, cross, dot, norm, ratio, select, total, unit, vec
 
-CLOSED_FORM = {PLANE.number, BOX.number, CAPSULE.number, SPHERE.number}  # the kinds that this serves
-# The middles of a cube's edges. Each runs along the axis on which it has a zero.
+CLOSED_FORM = {PLANE.number, BOX.number, CAPSULE.number, SPHERE.number}  # the kinds that this module serves
+# These are the midpoints of a cube's edges. Each edge runs along the axis on which its midpoint is zero.
 _EDGES = np.array([place for place in itertools.product((-1, 0, 1), repeat=3) if place.count(0) == 1]).T
 
 
@@ -30,13 +30,13 @@ def _core(kind: Scalar, size: Vec) -> tuple[Vec, Scalar]:
     return select(kind == BOX.number, (size, zero), (vec(zero, zero, size[1]), size[0]))
 
 
-def _reach(half_extents: Vec, direction: Vec) -> Scalar:
+def _support_distance(half_extents: Vec, direction: Vec) -> Scalar:
     # Where a face lies flat, tilting it either way is alike. A sign of zero then gives the mean of both derivatives.
     return dot(half_extents, (x * lax.stop_gradient(jnp.sign(x)) for x in direction))
 
 
 def _edges_to_box(p: Placement) -> Scalar:
-    """The distance from each edge of the second box to the first box."""
+    """Returns the distance from each edge of the second box to the first box."""
     places = Vec(jnp.asarray(row, p.tolerance.dtype) for row in _EDGES)
     along = Vec(1 - abs(place) for place in places)
     middle, axis, half = p.to_first(places * p.second), p.rotation @ along, dot(along, p.second)
@@ -50,29 +50,34 @@ def _edges_to_box(p: Placement) -> Scalar:
 
 
 def _largest_gap(p: Placement) -> Scalar:
-    """Along the fifteen separating axes. If the boxes overlap, this is their signed distance."""
+    """Returns the largest gap along the fifteen axes of SAT. If the boxes overlap, this is their signed distance."""
     one = 1 + 0 * p.tolerance
     own = [Vec(one * float(i == k) for k in range(3)) for i in range(3)]
     axes = [*own, *p.rotation.T, *(cross(a, b) for a in own for b in p.rotation.T)]
     axis = Vec(jnp.stack(parts) for parts in zip(*axes, strict=True))
     usable, axis = norm(axis) > 1e-4, unit(axis)
-    gaps = abs(dot(axis, p.center)) - _reach(p.first, axis) - _reach(p.second, p.rotation.T @ axis)
+    gaps = (
+        abs(dot(axis, p.center)) - _support_distance(p.first, axis) - _support_distance(p.second, p.rotation.T @ axis)
+    )
     return select(usable, gaps, -FAR).max()
 
 
 def between_planes(first: Vec, second: Vec, rotation: Vec, center: Vec) -> Scalar:
-    """Two half-spaces overlap without end, unless they face each other."""
+    """Returns the distance between two half-spaces, which is minus infinity unless they face each other."""
     return select(norm(rotation.T @ first + second) < 1e-5, dot(first, center), -jnp.inf)
 
 
 def _from_plane(normal: Vec, p: Placement, kind: Scalar, size: Vec, radius: Scalar) -> Scalar:
     height, down = dot(normal, p.center), -(p.rotation.T @ normal)
     facing = between_planes(normal, size, p.rotation, p.center)
-    return select(is_plane(kind), facing, height - _reach(p.second, down) - radius)
+    return select(is_plane(kind), facing, height - _support_distance(p.second, down) - radius)
 
 
 def signed_distance(kinds: Vec, sizes: Vec, rotation: Vec, center: Vec) -> Scalar:
-    """The second shape is given in the frame of the first, and is a plane only if the first is one too."""
+    """Returns the signed distance between two shapes of the `CLOSED_FORM` kinds.
+
+    The second shape is posed in the frame of the first, and is a plane only if the first is one too.
+    """
     (first, own_radius), (second, radius) = map(_core, kinds, sizes)
     p = Placement(first, second, rotation, center, 1e-5 * (total(first) + total(second)))
     gap, apart = _largest_gap(p), jnp.concatenate([_edges_to_box(p), _edges_to_box(p.reversed())]).min()

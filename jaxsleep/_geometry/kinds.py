@@ -1,4 +1,4 @@
-"""The registry of the kinds of shape, and what follows from a kind and its sizes alone."""
+"""Registers the kinds of shape, and computes what follows from a kind and its sizes alone."""
 
 import functools
 import operator
@@ -19,7 +19,7 @@ from jaxsleep._runtime.math import Scalar, Vec, dot, least, norm, select
 T = TypeVar("T")
 Kinds = tuple[int, ...]
 
-# In the order of their numbers. A new shape goes at the end.
+# The types are in the order of their numbers, so a new shape goes at the end.
 SHAPE_TYPES = PLANE, BOX, CAPSULE, SPHERE, CYLINDER, CONE, ELLIPSOID, HULL, MESH, HEIGHT_FIELD
 assert [shape.number for shape in SHAPE_TYPES] == list(range(len(SHAPE_TYPES))), "a shape has the wrong number"
 ALL_KINDS = tuple(range(len(SHAPE_TYPES)))
@@ -27,7 +27,7 @@ FACET = -1  # the kind of a vertex, a segment or a triangle of a soft body, whic
 
 
 def _having(flag: str) -> Callable[[Any], Any]:
-    """Makes the test for a flag of `ShapeType`. It takes a kind, or an array of them."""
+    """Makes the predicate for a flag of `ShapeType`. The predicate takes a kind, or an array of them."""
     kinds = [shape.number for shape in SHAPE_TYPES if getattr(shape, flag)]
     return lambda kind: functools.reduce(operator.or_, (kind == number for number in kinds))
 
@@ -49,6 +49,7 @@ def has_meshes(kinds: Kinds) -> bool:
 
 
 def can_roll(kinds: Kinds) -> bool:
+    """Tells whether any of these kinds has a curved surface."""
     return not all(is_scenery(kind) or is_polyhedron(kind) for kind in kinds)
 
 
@@ -79,20 +80,22 @@ def by_kind(kinds: Kinds, kind: Scalar, otherwise: T, cases: dict[Any, Callable[
 
 
 def rank(kind: Any) -> Any:
-    """Orders the two shapes of a pair: meshes come first, and then the others by number. A facet ranks as a box."""
+    """Returns the key that orders the shapes of a pair: meshes first, then the others by number, a facet as a box."""
     return select(kind == FACET, BOX.number, kind) - is_mesh(kind).astype(kind.dtype) * len(SHAPE_TYPES)
 
 
 def bounding_radius(kind: Scalar, size: Vec) -> Scalar:
+    """Returns the radius of a bounding sphere about the shape's origin, or `FAR` for a plane."""
     return select(is_plane(kind), FAR + 0 * size[0], select(is_round(kind), size[0] + size[1], norm(size)))
 
 
 def width(kind: Scalar, size: Vec) -> Scalar:
+    """Returns the smallest extent of the shape's local AABB, or `FAR` for scenery."""
     return select(is_scenery(kind), FAR + 0 * size[0], 2 * select(is_round(kind), size[0], least(size)))
 
 
 def reach(kind: Scalar, size: Vec, direction: Vec) -> Scalar:
-    """How far a shape extends at most along a unit vector of its own frame."""
+    """Returns an upper bound on the shape's support distance along a unit vector of its own frame."""
     along_normal = dot(abs(direction - size), (1, 1, 1)) == 0
     bounded = select(is_round(kind), size[0] + abs(direction[2]) * size[1], dot(abs(direction), size))
     return select(is_plane(kind), select(along_normal, 0 * size[0], FAR), bounded)

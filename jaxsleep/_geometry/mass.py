@@ -1,4 +1,4 @@
-"""The volume, centre of mass and inertia of shapes, and of bodies made of several. `xp` is NumPy or `jax.numpy`."""
+"""Computes the volume, centre of mass and inertia of shapes and of compound bodies. `xp` is NumPy or `jax.numpy`."""
 
 import functools
 import operator
@@ -15,13 +15,18 @@ from jaxsleep._runtime.math import UPPER, Vec, columns, dot, rotated_tensor, rot
 
 
 class Mass(NamedTuple):
+    """Holds the mass properties that do not depend on the density."""
+
     volume: Any  # m³
     center: Any  # (3,), m
     inertia: Any  # (6,), m², per unit mass, about the centre
 
 
 def shape_mass(xp: Any, kind: Any, size: Any) -> Mass:
-    """Scenery has no mass, and gets that of a unit box so that every number stays finite. A hull gets its box's."""
+    """Computes the mass properties of shapes from their kinds and sizes. A hull gets those of its local AABB.
+
+    Scenery has no mass, and gets the properties of a unit box, so that every number stays finite.
+    """
     sizes = [xp.where(is_scenery(kind), 0.5, size[..., i]) for i in range(3)]
     zero = xp.zeros_like(sizes[0])
 
@@ -40,9 +45,10 @@ def _length(xp: Any, vector: Vec) -> Any:
 
 
 def body_mass(xp: Any, assets: Assets, parts: dict[str, Any]) -> tuple[Mass, Any]:
-    """Of bodies whose parts are the (body, part) columns of a collider table. Also their `Bodies.bounds`.
+    """Computes the mass properties of compound bodies by the parallel axis theorem, and their `Bodies.bounds`.
 
-    Each part's volume counts by its weight. A sensor weighs nothing, unless the body has no other parts.
+    `parts` holds the (body, part) columns of a collider table. Each part's volume counts by its weight. A sensor weighs
+    nothing, unless the body has no other parts.
     """
     kind, size, used = parts["kind"], parts["size"], parts["used"]
     facts = type(facts := assets.facts(size.dtype))(*(xp.asarray(table)[parts["asset"]] for table in facts))

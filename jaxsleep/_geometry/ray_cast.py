@@ -1,4 +1,4 @@
-"""Where a ray enters a shape, in closed form. Each convex shape holds one stretch of the ray's line."""
+"""Casts a ray against one shape in closed form. A convex shape contains one interval of the ray's line."""
 
 import functools
 
@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxsleep._base.constants import FAR
 from jaxsleep._geometry.kinds import FACET, TRIANGLE, Kinds, by_kind, cases_of
-from jaxsleep._geometry.ray_intervals import Ray, Stretch, below
+from jaxsleep._geometry.ray_intervals import Ray, RayInterval, below
 from jaxsleep._geometry.shapes.polytopes import HULL
 from jaxsleep._geometry.support import GeometryContext, Solid
 from jaxsleep._runtime.lanes import fused
@@ -28,7 +28,7 @@ _SHALLOW = 0.2  # sine; the skin of a facet is no thicker for a ray that is shal
 _SEAM = 1e-5  # of a triangle; its edges reach this much further, so that no ray slips between two
 
 
-def _triangle(ray: Ray, corners: Vec) -> Stretch:
+def _triangle(ray: Ray, corners: Vec) -> RayInterval:
     a, b = corners[1] - corners[0], corners[2] - corners[0]
     normal = cross(a, b)
     facing = unit(normal) * -sign(dot(normal, ray.direction))
@@ -36,15 +36,15 @@ def _triangle(ray: Ray, corners: Vec) -> Stretch:
     point, square = (ray.origin - corners[0]) + ray.direction * time, dot(normal, normal)
     u, v = dot(cross(point, b), normal), dot(cross(a, point), normal)
     slack = _SEAM * square + 4e-7 * abs(time) * root(square * (dot(a, a) + dot(b, b)) * dot(*[ray.direction] * 2))
-    return Stretch(select(least((u, v, square - u - v)) >= -slack, time, FAR), time, facing)
+    return RayInterval(select(least((u, v, square - u - v)) >= -slack, time, FAR), time, facing)
 
 
-def stretch_in(kinds: Kinds, solid: Solid, ray: Ray, in_hull: Stretch | None) -> Stretch:
-    """The ray is in the shape's frame. A hull's stretch is given."""
+def stretch_in(kinds: Kinds, solid: Solid, ray: Ray, in_hull: RayInterval | None) -> RayInterval:
+    """Returns the interval of a ray, given in the shape's frame, that is inside it. A hull's interval is passed in."""
     size, zero = solid.size, 0 * ray.origin[0]
 
-    def facet() -> Stretch:
-        """The ray is tested against its middle, so that none slips between two, and enters by its skin."""
+    def facet() -> RayInterval:
+        """Tests the ray against the mid-surface, so that it cannot slip between facets, and enters it at the skin."""
         middle = _triangle(ray, solid.corners)  # type: ignore[arg-type]
         return middle._replace(enter=middle.enter - solid.skin / maximum(abs(ray.direction[2]), _SHALLOW))
 
@@ -54,26 +54,26 @@ def stretch_in(kinds: Kinds, solid: Solid, ray: Ray, in_hull: Stretch | None) ->
         HULL.number: lambda: in_hull,
         TRIANGLE: lambda: _triangle(ray, solid.corners),  # type: ignore[arg-type]
     }
-    return by_kind(kinds, solid.kind, Stretch(zero + FAR, zero - FAR, 0 * size), cases)
+    return by_kind(kinds, solid.kind, RayInterval(zero + FAR, zero - FAR, 0 * size), cases)
 
 
-def entry(kinds: Kinds, solid: Solid, ray: Ray, in_hull: Stretch | None) -> tuple[Scalar, Vec]:
-    """When the ray enters: negative if it starts inside, and infinite for a miss. Also the normal there."""
+def ray_entry(kinds: Kinds, solid: Solid, ray: Ray, in_hull: RayInterval | None) -> tuple[Scalar, Vec]:
+    """Returns the time of entry and the normal there. The time is negative from inside, and infinite for a miss."""
     enter, leave, normal = stretch_in(kinds, solid, ray, in_hull)
     return select((enter <= leave) & (leave > 0) & (enter < FAR / 2), enter, jnp.inf), normal
 
 
-def _behind_planes(ray: Ray, planes: Vec, stretch: Stretch) -> Stretch:
-    return functools.reduce(Stretch.within, (below(ray, plane[:3], plane[3]) for plane in planes), stretch)
+def _clip_to_planes(ray: Ray, planes: Vec, interval: RayInterval) -> RayInterval:
+    return functools.reduce(RayInterval.intersection, (below(ray, plane[:3], plane[3]) for plane in planes), interval)
 
 
-def shoot(geometry: GeometryContext, solid: Solid, ray: Ray, live: Array) -> tuple[Array, Vec]:
-    """`entry` for arrays of lanes."""
+def ray_entry_lanes(geometry: GeometryContext, solid: Solid, ray: Ray, live: Array) -> tuple[Array, Vec]:
+    """Runs `ray_entry` on arrays of lanes, after clipping the ray against the planes of any hull."""
     in_hull, far = None, jnp.full_like(ray.origin[0], FAR)
     if HULL.number in geometry.kinds:
 
-        def narrow(planes: Vec, _: Array, stretch: Stretch) -> Stretch:
-            return fused(_behind_planes, ray, planes, stretch)
+        def clip_block(planes: Vec, _: Array, interval: RayInterval) -> RayInterval:
+            return fused(_clip_to_planes, ray, planes, interval)
 
-        in_hull = geometry.over_hull(solid, live, True, narrow, Stretch(-far, far, ray.direction))
-    return geometry.run(entry, solid, ray, in_hull)
+        in_hull = geometry.fold_hull_blocks(solid, live, True, clip_block, RayInterval(-far, far, ray.direction))
+    return geometry.run(ray_entry, solid, ray, in_hull)

@@ -1,4 +1,4 @@
-"""Any convex shape, and a mesh's triangle, by its furthest point in a direction.
+"""Evaluates the support function of any convex shape, and of a mesh's triangle.
 
 Spheres and capsules are a *core* with a radius around it. For all other shapes the core is the shape itself.
 """
@@ -38,10 +38,12 @@ T = TypeVar("T")
 
 
 class Solid(NamedTuple):
+    """Describes one convex shape in its own frame. A mesh takes part as one of its triangles."""
+
     kind: Scalar
     size: Vec
     asset: Scalar
-    corners: Vec | None = None  # (6, 3), of one triangle of a mesh, and the vertex beyond each of its edges
+    corners: Vec | None = None  # (6, 3), of a mesh's triangle, and its neighbours' far vertices across each edge
     skin: Scalar = None  # m, around a facet in a query
 
     @property
@@ -50,7 +52,7 @@ class Solid(NamedTuple):
 
 
 class ShapePair(NamedTuple):
-    """Two shapes, with the second given in the frame of the first. Only the first may be a plane or a triangle."""
+    """Holds two shapes, with the second posed in the frame of the first. Only the first may be a plane or triangle."""
 
     first: Solid
     second: Solid
@@ -59,17 +61,17 @@ class ShapePair(NamedTuple):
     tolerance: Scalar  # m; lengths that differ by less are a tie
 
     def outwards(self, normal: Vec) -> tuple[Vec, Vec]:
-        """A normal from the first shape to the second, as it points out of each in its own frame."""
+        """Converts a normal from the first shape to the second into the outward direction of each, in its own frame."""
         return normal, -(self.rotation.T @ normal)
 
 
 def half_box(solid: Solid, rotation: Vec) -> Vec:
-    """The half extents of an upright box around a turned shape."""
+    """Returns the half extents of an AABB around a rotated shape."""
     return Vec(reach(solid.kind, solid.size, row) for row in rotation)
 
 
 def least_gap(shapes: ShapePair, motion: Vec) -> Scalar:
-    """A lower bound on the gap while the second shape moves, by the separating axes of the boxes around both."""
+    """Returns a lower bound on the gap while the second shape moves, by SAT on the oriented bounding boxes of both."""
     one, first, second = 1 + 0 * shapes.tolerance, shapes.first, shapes.second
     own, other = Vec(Vec(one * float(i == k) for k in range(3)) for i in range(3)), shapes.rotation.T
 
@@ -88,33 +90,35 @@ def least_gap(shapes: ShapePair, motion: Vec) -> Scalar:
     return most(map(gap, (*own, *other, *map(unit, (*corners, *(cross(a, b) for a in own for b in other))))))
 
 
-def furthest(kinds: Kinds, solid: Solid, direction: Vec, tip: Vec | None) -> Vec:
-    """The point of the core that is furthest along a direction. That of a hull is given, as its `tip`."""
+def furthest(kinds: Kinds, solid: Solid, direction: Vec, hull_point: Vec | None) -> Vec:
+    """Returns the support point of the core in a direction. That of a hull is passed in, as `hull_point`."""
     size, corners = solid.size, solid.corners or Vec(())
     zero = 0 * size[0]
     cases = {
         **cases_of("support", size, direction),
-        HULL.number: lambda: tip,
+        HULL.number: lambda: hull_point,
         (*TRIANGLE, FACET): lambda: best((dot(corner - corners[0], direction), corner) for corner in corners[:3])[1],
     }
     return by_kind(kinds, solid.kind, vec(zero, zero, zero), cases)
 
 
-def _highest(query: Vec, rows: Vec, start: Scalar, top: tuple[Scalar, Any]) -> tuple[Scalar, Any]:
+def _support_in_block(query: Vec, rows: Vec, start: Scalar, top: tuple[Scalar, Any]) -> tuple[Scalar, Any]:
     return best([top, *((dot(row, query), (start + i, row)) for i, row in enumerate(rows))])
 
 
 class GeometryContext(NamedTuple):
-    """What is static about the shapes of a scene. Its methods work on arrays of lanes."""
+    """Holds what is static about the shapes of a scene. Its methods work on arrays of lanes."""
 
     kinds: Kinds
     assets: Assets
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """`function(kinds, *arguments)`, which is written for one lane."""
+        """Runs `function(kinds, *arguments)`, which is written for one lane, in all lanes."""
         return fused(function, *arguments, options=(self.kinds,))
 
-    def over_hull(self, solid: Solid, live: Array, planes: bool, body: Callable[[Vec, Array, T], T], carry: T) -> T:
+    def fold_hull_blocks(
+        self, solid: Solid, live: Array, planes: bool, body: Callable[[Vec, Array, T], T], carry: T
+    ) -> T:
         """Runs `carry = body(rows, first row, carry)` on each block of the hulls' vertices or planes."""
         tables = self.assets.hulls(solid.size[0].dtype)
         table = jnp.asarray(tables.planes if planes else tables.vertices)
@@ -126,27 +130,30 @@ class GeometryContext(NamedTuple):
 
         return count_up(jnp.where(live & (solid.kind == HULL.number), count, 0).max(), visit, carry)
 
-    def highest(self, solid: Solid, live: Array, query: Vec) -> tuple[Array, Vec]:
-        """The row and the value of the hull's vertex, or for four numbers its plane, that has most of this vector."""
+    def hull_support(self, solid: Solid, live: Array, query: Vec) -> tuple[Array, Vec]:
+        """Returns the row and the value of the hull's vertex that has the largest dot product with `query`.
+
+        A query of four numbers searches the hull's planes instead.
+        """
         start = jnp.full_like(query[0], -jnp.inf), (jnp.zeros_like(solid.asset), query)
 
         def search(rows: Vec, first: Array, top: Any) -> Any:
-            return fused(_highest, query, rows, first, top)
+            return fused(_support_in_block, query, rows, first, top)
 
-        return self.over_hull(solid, live, len(query) == 4, search, start)[1]
+        return self.fold_hull_blocks(solid, live, len(query) == 4, search, start)[1]
 
-    def for_hulls(self, shapes: ShapePair, live: Array, queries: tuple[Vec, ...]) -> Any:
-        """`highest` for both shapes, as two pairs; of `None` in a scene without hulls."""
+    def hull_supports(self, shapes: ShapePair, live: Array, queries: tuple[Vec, ...]) -> Any:
+        """Runs `hull_support` on both shapes, and returns their two rows and two values: `None` without hulls."""
         if HULL.number not in self.kinds:
             return (None, None), (None, None)
         solids = Solid(*shapes.first[:3]), Solid(*shapes.second[:3])
-        questions = zip(solids, (live, live), queries, strict=True)
-        found = self.highest(*jax.tree.map(lambda a, b: jnp.concatenate([a, b]), *questions))
+        sides_and_queries = zip(solids, (live, live), queries, strict=True)
+        found = self.hull_support(*jax.tree.map(lambda a, b: jnp.concatenate([a, b]), *sides_and_queries))
         sides = (jax.tree.map(lambda x, i=i: x.reshape(2, -1)[i], found) for i in range(2))
         return tuple(zip(*sides, strict=True))
 
     def triangle(self, solid: Solid, triangle: Array) -> Solid:
-        """A mesh as one of its triangles. Other shapes stay what they are."""
+        """Replaces a mesh by one of its triangles. Other shapes stay what they are."""
         if not has_meshes(self.kinds):
             return solid
         tables = self.assets.meshes(solid.size[0].dtype)

@@ -1,4 +1,4 @@
-"""Prepares the triangles of a mesh: welds their vertices, drops those without area, and finds their neighbours."""
+"""Preprocesses a triangle mesh: welds its vertices, drops degenerate triangles, and finds their adjacency."""
 
 import numpy as np
 
@@ -6,8 +6,8 @@ _WELD = 2.0**-24  # of a mesh's length; float32 cannot tell closer vertices apar
 _ON_EDGE = 1e-5  # of an edge's length
 
 
-def _first_of_each(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each distinct row first occurs, and which of those each row is. Much faster than `np.unique(axis=0)`."""
+def _unique_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns where each distinct row first occurs, and the inverse map, much faster than `np.unique(axis=0)`."""
     order = np.lexsort(rows.T)
     new = np.r_[True, (np.diff(rows[order], axis=0) != 0).any(1)]
     which = np.empty(len(rows), int)
@@ -16,12 +16,13 @@ def _first_of_each(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def clean_triangles(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Welds coincident vertices, and drops unused vertices and duplicate or degenerate triangles."""
     used, faces = np.unique(faces, return_inverse=True)
     vertices, faces = vertices[used], faces.reshape(-1, 3)
     cell = _WELD * (np.ptp(vertices, axis=0).max() or 1)
-    kept, which = _first_of_each(np.round((vertices - vertices.min(0)) / cell))
+    kept, which = _unique_rows(np.round((vertices - vertices.min(0)) / cell))
     vertices, faces = vertices[kept], which[faces]
-    faces = faces[np.sort(_first_of_each(np.sort(faces, 1))[0])]
+    faces = faces[np.sort(_unique_rows(np.sort(faces, 1))[0])]
     edges = vertices[faces] - vertices[np.roll(faces, 1, 1)]
     areas = np.linalg.norm(np.cross(edges[:, 0], edges[:, 1]), axis=1)
     faces = faces[areas > cell * np.linalg.norm(edges, axis=2).max(1)]
@@ -30,8 +31,8 @@ def clean_triangles(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray
     return vertices, faces
 
 
-def _overlapping(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of edges of which the second has its middle on the first."""
+def _t_junctions(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Finds T-junctions: pairs of collinear edges of which the second has its midpoint on the first."""
     from scipy.spatial import KDTree
 
     middles, along = (starts + ends) / 2, ends - starts
@@ -44,9 +45,9 @@ def _overlapping(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def with_neighbours(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
-    """Each face, and for the edge that starts at each corner the far vertex of the face beyond it.
+    """Extends each face by the far vertices of its neighbours, across the edge that starts at each corner.
 
-    An open edge has the far vertex of its own face, as if that were folded back.
+    A boundary edge gets the far vertex of its own face, as if that face were folded back.
     """
     starts, ends, far = (np.roll(faces, -k, 1).ravel() for k in range(3))
     keys = np.minimum(starts, ends) * len(vertices) + np.maximum(starts, ends)
@@ -54,15 +55,15 @@ def with_neighbours(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
     shared = np.flatnonzero(np.diff(keys[order]) == 0)
     across = np.arange(len(keys))
     across[order[shared + 1]], across[order[shared]] = order[shared], order[shared + 1]
-    # Where a vertex lies in the middle of another face's edge, the edges match in place but not in their ends.
+    # At a T-junction the edges overlap, but do not share their ends.
     if len(unmatched := np.flatnonzero(across == np.arange(len(keys)))):
-        long, short = (unmatched[x] for x in _overlapping(vertices[starts[unmatched]], vertices[ends[unmatched]]))
+        long, short = (unmatched[x] for x in _t_junctions(vertices[starts[unmatched]], vertices[ends[unmatched]]))
         across[long], across[short] = short, long
     return np.hstack([faces, far[across].reshape(-1, 3)])
 
 
 def grid_triangles(heights: np.ndarray, cell_size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The vertices and upward faces of a height field."""
+    """Triangulates a height field, and returns its vertices and its upward faces."""
     x, y = ((np.arange(count) - (count - 1) / 2) * step for count, step in zip(heights.shape, cell_size, strict=True))
     vertices = np.stack(np.broadcast_arrays(x[:, None], y[None], heights), -1).reshape(-1, 3)
     at = np.arange(heights.size).reshape(heights.shape)

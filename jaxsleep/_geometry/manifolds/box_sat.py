@@ -1,4 +1,4 @@
-"""Manifolds of a box with a plane and with another box, by separating axes and clipping."""
+"""Computes the manifolds of a box with a plane and with another box, by SAT and polygon clipping."""
 
 from jaxsleep._base.constants import FAR
 from jaxsleep._geometry.axes import largest_axis, roll_from, roll_to
@@ -22,12 +22,13 @@ from jaxsleep._runtime.math import (
     vec,
 )
 
-# Diagonals first: a sweep over the points in this order tilts the box least.
+# Diagonals come first, because a solver sweep over the points in this order tilts the box least.
 CORNERS = ((1, 1), (-1, -1), (1, -1), (-1, 1))
-NEARLY_A_FACE = 0.99  # cosine; an axis of two edges this close to a face's normal gives way to that face
+NEARLY_A_FACE = 0.99  # cosine; an edge-edge axis this close to a face's normal gives way to that face
 
 
 def plane_box(p: Placement) -> LocalManifold:
+    """Computes the manifold of a plane and a box, whose points are the corners of the incident face."""
     down = -(p.rotation.T @ p.first)
     axis = largest_axis(abs(down))
     x, y, z = roll_to(axis, p.second)
@@ -35,8 +36,8 @@ def plane_box(p: Placement) -> LocalManifold:
     return LocalManifold(p.first, 0.0, [roll_from(axis, vec(x * i, y * j, z)) for i, j in CORNERS], [True] * 4)
 
 
-def _overlap(half: Vec, center: Vec, u: Vec, v: Vec, tolerance: Scalar) -> list[tuple[Scalar, Vec]]:
-    """The corners of the overlap of a rectangle with the parallelogram `center ± u ± v`, seen along z.
+def _clip_face(half: Vec, center: Vec, u: Vec, v: Vec, tolerance: Scalar) -> list[tuple[Scalar, Vec]]:
+    """Clips the parallelogram `center ± u ± v` against a rectangle, seen along z, and returns the candidate corners.
 
     Each is a penalty, which is FAR if the corner does not exist, and a point on the parallelogram.
     """
@@ -60,9 +61,9 @@ def _overlap(half: Vec, center: Vec, u: Vec, v: Vec, tolerance: Scalar) -> list[
     return corners
 
 
-def _widest_four(corners: list[tuple[Scalar, Vec]], tolerance: Scalar) -> tuple[list[Vec], list[Scalar]]:
-    """The deepest corner, the one furthest from it, and the furthest on each side of the line through them."""
-    # A slight lean to one side settles which of several equally deep corners comes first, and favours true corners.
+def _reduce_to_four(corners: list[tuple[Scalar, Vec]], tolerance: Scalar) -> tuple[list[Vec], list[Scalar]]:
+    """Reduces a manifold to the deepest corner, the one furthest from it, and the furthest on each side of those."""
+    # A slight bias to one side breaks ties between equally deep corners, and favours true corners.
     score, first = best((1e-3 * (p[0] + 0.7 * p[1]) - p[2] - penalty, p) for penalty, p in corners)
     exists = score > -FAR / 2
     offsets = [(penalty, p, (p - first)[:2]) for penalty, p in corners]
@@ -75,15 +76,15 @@ def _widest_four(corners: list[tuple[Scalar, Vec]], tolerance: Scalar) -> tuple[
     return [first, second, third, fourth], [exists, square > 4 * tolerance**2, left > least_area, right > least_area]
 
 
-def _face_patch(p: Placement, gaps: Vec) -> LocalManifold:
-    """The first box's face with the largest gap, against the face of the second that opposes it most."""
+def _face_contact(p: Placement, gaps: Vec) -> LocalManifold:
+    """Clips the incident face of the second box against the reference face of the first, which has the largest gap."""
     face = largest_axis(gaps)
     half, center, rotation = (roll_to(face, x) for x in (p.first, p.center, p.rotation))
     side = sign(center[2])
     center, rotation = vec(*center[:2], center[2] * side), vec(*rotation[:2], rotation[2] * side)
     opposing = largest_axis(abs(rotation[2]))
     u, v, w = roll_to(opposing, rotation.T * p.second)
-    points, valid = _widest_four(_overlap(half, center - w * sign(w[2]), u, v, p.tolerance), p.tolerance)
+    points, valid = _reduce_to_four(_clip_face(half, center - w * sign(w[2]), u, v, p.tolerance), p.tolerance)
     # Boxes that only graze along an edge do not block each other, or a box would trip over the seams of a floor.
     solid = all_of(gap < -p.tolerance for gap in roll_to(face, gaps)[:2])
     normal = roll_from(face, vec(0 * side, 0 * side, side))
@@ -93,7 +94,7 @@ def _face_patch(p: Placement, gaps: Vec) -> LocalManifold:
 
 
 def _edge_axis(p: Placement) -> tuple[Scalar, tuple[Vec, Vec]]:
-    """The largest gap along a cross product of two edges, and which edges those are, as unit vectors of each frame."""
+    """Returns the largest gap over the nine edge-edge axes of SAT, and its two edges as unit vectors of each frame."""
     rotation, size = p.rotation, abs(p.rotation)
     one, candidates = 1 + 0 * p.tolerance, []
     for i in range(3):
@@ -112,8 +113,8 @@ def _edge_axis(p: Placement) -> tuple[Scalar, tuple[Vec, Vec]]:
     return gap, (Vec(select(i == k, one, 0.0) for k in range(3)), Vec(select(j == k, one, 0.0) for k in range(3)))
 
 
-def _edge_patch(p: Placement, own_edge: Vec, other_edge: Vec) -> tuple[Vec, Vec]:
-    """The normal of two crossing edges, and the closest point on the second box, in its frame."""
+def _edge_contact(p: Placement, own_edge: Vec, other_edge: Vec) -> tuple[Vec, Vec]:
+    """Returns the normal of two crossing edges, and the closest point on the second box, in that box's frame."""
     direction = p.rotation @ other_edge
     normal = unit(cross(own_edge, direction))
     normal = normal * sign(dot(normal, p.center))
@@ -125,23 +126,24 @@ def _edge_patch(p: Placement, own_edge: Vec, other_edge: Vec) -> tuple[Vec, Vec]
 
 
 def box_box(p: Placement) -> LocalManifold:
+    """Computes the manifold of two boxes by SAT: a clipped face, one edge-edge point, or else a probe."""
     reverse = p.reversed()
     gaps, reverse_gaps = (abs(q.center) - q.first - abs(q.rotation) @ q.second for q in (p, reverse))
-    # On a tie the larger box gives the face, so that the points lie on the smaller one.
+    # On a tie the larger box gives the reference face, so that the points lie on the smaller one.
     flipped = most(reverse_gaps) > most(gaps) + 0.1 * p.tolerance * sign(
         dot(p.first, p.first) - dot(p.second, p.second)
     )
     p, gaps = select(flipped, (reverse, reverse_gaps), (p, gaps))
-    face = _face_patch(p, gaps)
+    face = _face_contact(p, gaps)
 
     edge_gap, edges = _edge_axis(p)
-    normal, point = _edge_patch(p, *edges)
+    normal, point = _edge_contact(p, *edges)
     clearly = (edge_gap > most(gaps) + p.tolerance) & (dot(normal, face.normal) < NEARLY_A_FACE)
     on_edge = clearly | ((edge_gap > most(gaps) + 1e-2 * p.tolerance) & ~face.valid[0])
     normal = select(on_edge, normal, face.normal)
     points = [select(on_edge, point, face.points[0]), *face.points[1:]]
     valid = [on_edge | face.valid[0], *(v & ~on_edge for v in face.valid[1:])]
-    # Without a point, boxes that approach corner to corner would not see each other coming.
+    # Without a speculative point, boxes that approach corner to corner would not detect their impact in time.
     probe, gap = ~valid[0], most(gaps) + PROBE_DEPTH * p.tolerance
     offset = dot(abs(normal), p.first)
     points[0] = select(probe, p.rotation.T @ (normal * (offset + gap - dot(normal, p.center))), points[0])

@@ -1,6 +1,7 @@
-"""The manifold of any two convex shapes: the overlap of their faces, seen along the direction between them.
+"""Computes the manifold of any two convex shapes, by GJK and polygon clipping of their support faces.
 
-`find_contact` searches, and so has loops and no derivatives. `manifold_of` is a kernel that adds those.
+`find_clipped_contact` searches, and so has loops and no derivatives. `manifold_of` is a kernel that adds the
+derivatives.
 """
 
 from typing import Any, NamedTuple
@@ -11,12 +12,12 @@ from jax import Array, lax
 
 from jaxsleep._base.constants import FAR, POINTS, UPRIGHT
 from jaxsleep._geometry.convex_hull import CORNERS
-from jaxsleep._geometry.curvature import CurvedSide, roll, turning_normal
+from jaxsleep._geometry.curvature import CurvedSide, support_shift, turning_normal
 from jaxsleep._geometry.gjk import Separation, gjk
 from jaxsleep._geometry.kinds import Kinds, has_rim, is_height_field
 from jaxsleep._geometry.manifolds.types import PROBE_DEPTH, LocalManifold
 from jaxsleep._geometry.support import GeometryContext, ShapePair, Solid
-from jaxsleep._geometry.support_faces import FacePair, following, is_curved, kinks, meet
+from jaxsleep._geometry.support_faces import FacePair, is_curved, kinks, meet, next_corners
 from jaxsleep._runtime.math import (
     Record,
     Scalar,
@@ -39,12 +40,15 @@ from jaxsleep._runtime.math import (
 )
 
 _FACING = 0.3  # cosine; a face that is turned further from the normal bounds no contact
-_FLATTEST = 1 / UPRIGHT  # sizes; the largest radius with which a shape rolls, as a coin does that has nearly settled
-_HEIGHT_COST = 10.0  # in choosing points, a gap counts against so much distance from the others
+_MOST_RADIUS = 1 / UPRIGHT  # sizes; the largest radius with which a shape rolls, as a nearly settled coin does
+_GAP_COST = 10.0  # in manifold reduction, a unit of gap counts against so much distance from the other points
 
 
 class ClippedContact(Record):
-    """Along the axes of the first shape, from the centre of the second. Flags are 0 or 1."""
+    """Holds up to four contact points, along the axes of the first shape and from the centre of the second.
+
+    Its flags are 0 or 1.
+    """
 
     normal: Vec = field(3)  # from the first to the second
     points: Vec = field(POINTS, 3)  # m, on the second
@@ -56,25 +60,25 @@ class ClippedContact(Record):
 
 
 class ContactSensitivity(Record):
-    """What the derivative of a `ClippedContact` needs."""
+    """Holds what the implicit derivative of a `ClippedContact` needs."""
 
     kinks: Vec = field(2, 6)
-    grips: Vec = field(POINTS, 2, 2)  # how much of the first shape's motion in the plane each point follows
-    closest: Vec = field(POINTS)  # 1 for the point where the shapes are closest, as opposed to a corner of the overlap
+    couplings: Vec = field(POINTS, 2, 2)  # how much of the first shape's tangential motion each point follows
+    closest: Vec = field(POINTS)  # 1 for the point where the shapes are closest, 0 for a corner of the clipped polygon
 
 
 class _Corner(NamedTuple):
-    """In the frame (normal, tangent, tangent)."""
+    """Holds a candidate contact point, in the frame (normal, tangent, tangent)."""
 
     exists: Scalar
     point: Vec  # on the second shape
     gap: Scalar
-    grip: Any = None
+    coupling: Any = None
     closest: Any = None
 
 
-class _Flat(NamedTuple):
-    """A face, seen along the normal."""
+class _ProjectedFace(NamedTuple):
+    """Holds a support face in the frame (normal, tangent, tangent)."""
 
     corners: Vec
     normal: Vec
@@ -84,114 +88,136 @@ class _Flat(NamedTuple):
         return self.corners[0] - ratio(dot(self.normal[1:], point[1:] - self.corners[1:]), self.normal[0], _FACING / 2)
 
 
-def _project(_: Kinds, shapes: ShapePair, meeting: FacePair, outlines: tuple[Vec, Vec]) -> tuple[_Flat, _Flat]:
-    axes, (own, other) = basis(meeting.normal), meeting.faces
+def _project(
+    _: Kinds, shapes: ShapePair, face_pair: FacePair, outlines: tuple[Vec, Vec]
+) -> tuple[_ProjectedFace, _ProjectedFace]:
+    axes, (own, other) = basis(face_pair.normal), face_pair.faces
     normals = axes @ own.normal, -(axes @ (shapes.rotation @ other.normal))
     corners = axes @ (outlines[0] - shapes.center), axes @ (shapes.rotation @ outlines[1])
-    first, second = (_Flat(x, n, n[0] > _FACING) for x, n in zip(corners, normals, strict=True))
+    first, second = (_ProjectedFace(x, n, n[0] > _FACING) for x, n in zip(corners, normals, strict=True))
     return first, second
 
 
-def _fence(_: Kinds, start: Vec, end: Vec, middle: Vec, slack: Scalar) -> Vec:
-    """The line of an edge, as an outward normal and an offset."""
+def _side_plane(_: Kinds, start: Vec, end: Vec, middle: Vec, slack: Scalar) -> Vec:
+    """Returns the clipping plane through an edge, as an outward normal in the tangent plane and an offset."""
     normal = unit(vec(end[2] - start[2], start[1] - end[1]))
     normal = normal * sign(dot(normal, start[1:] - middle[1:]))
     return vec(*normal, dot(normal, start[1:]) + slack)
 
 
-def _cut(_: Kinds, slides: bool, flats: tuple[_Flat, _Flat], ends: Vec, fences: tuple[Vec, Vec]) -> list[_Corner]:
-    """The two ends of what lies over the first face of an edge of the second; and a corner of the first."""
-    first, second = flats
+def _clip_edge(
+    _: Kinds,
+    differentiable: bool,
+    faces: tuple[_ProjectedFace, _ProjectedFace],
+    ends: Vec,
+    side_planes: tuple[Vec, Vec],
+) -> list[_Corner]:
+    """Clips an edge of the second face against the first face by the Cyrus–Beck method.
+
+    Returns three candidates: the two ends of the clipped edge, and a corner of the first face.
+    """
+    first, second = faces
     start, edge, zero = second.corners, ends - second.corners, 0 * ends[0]
     enters, leaves, outside = [(zero, vec(zero, zero))], [(zero - 1, vec(zero, zero))], ~first.usable
-    for fence in fences[0]:
-        before, after = (dot(fence[:2], point[1:]) - fence[2] for point in (start, ends))
+    for plane in side_planes[0]:
+        before, after = (dot(plane[:2], point[1:]) - plane[2] for point in (start, ends))
         crossing = ratio(before, before - after)
-        enters.append((select(before > 0, crossing, -1.0), fence[:2]))
-        leaves.append((select(after > 0, -crossing, -2.0), fence[:2]))
+        enters.append((select(before > 0, crossing, -1.0), plane[:2]))
+        leaves.append((select(after > 0, -crossing, -2.0), plane[:2]))
         outside |= (before > 0) & (after > 0)
     (enter, entry), (leave, departure) = best(enters), best(leaves)
     corners = []
     for share, across in (enter, entry), (-leave, departure):
         point = start + edge * share
-        grip = Vec(across * ratio(x, dot(across, edge[1:]), 0.02 * norm(edge[1:])) for x in edge[1:])
-        corners.append(_Corner(~outside & (enter <= -leave), point, point[0] - first.height(point), grip))
+        coupling = Vec(across * ratio(x, dot(across, edge[1:]), 0.02 * norm(edge[1:])) for x in edge[1:])
+        corners.append(_Corner(~outside & (enter <= -leave), point, point[0] - first.height(point), coupling))
     own, one = first.corners, zero + 1
-    inside = second.usable & (most(dot(fence[:2], own[1:]) - fence[2] for fence in fences[1]) <= 0)
+    inside = second.usable & (most(dot(plane[:2], own[1:]) - plane[2] for plane in side_planes[1]) <= 0)
     height = second.height(own)
     corners.append(_Corner(inside, vec(height, *own[1:]), height - own[0], vec(vec(one, zero), vec(zero, one))))
-    return [c._replace(closest=zero) if slides else c._replace(grip=None) for c in corners]
+    return [c._replace(closest=zero) if differentiable else c._replace(coupling=None) for c in corners]
 
 
-def _cut_with_slides(kinds: Kinds, *arguments: Any) -> list[_Corner]:
-    return _cut(kinds, True, *arguments)
+def _clip_edge_differentiable(kinds: Kinds, *arguments: Any) -> list[_Corner]:
+    return _clip_edge(kinds, True, *arguments)
 
 
-def _cut_plainly(kinds: Kinds, *arguments: Any) -> list[_Corner]:
-    return _cut(kinds, False, *arguments)
+def _clip_edge_plain(kinds: Kinds, *arguments: Any) -> list[_Corner]:
+    return _clip_edge(kinds, False, *arguments)
 
 
-def _closest(kinds: Kinds, shapes: ShapePair, meeting: FacePair, found: Separation) -> tuple[_Corner, Scalar, Scalar]:
-    """The closest point; the least gap that any other can have; and how far lines may miss each other."""
+def _closest(kinds: Kinds, shapes: ShapePair, face_pair: FacePair, found: Separation) -> tuple[_Corner, Scalar, Scalar]:
+    """Returns the closest point, the least gap that any other can have, and the slack of the clipping planes."""
     # Where the normal has snapped to a face, a round shape's point must follow, or its spin would lift it.
-    before, after = (shapes.outwards(normal)[1] for normal in (found.normal, meeting.normal))
-    rolled = shapes.rotation @ roll(kinds, shapes.second, shapes.rotation.T @ found.point, before, after - before)
-    point = found.point + select(meeting.flipped, 0 * rolled, rolled) - meeting.normal * shapes.second.radius
+    before, after = (shapes.outwards(normal)[1] for normal in (found.normal, face_pair.normal))
+    rolled = shapes.rotation @ support_shift(
+        kinds, shapes.second, shapes.rotation.T @ found.point, before, after - before
+    )
+    point = found.point + select(face_pair.flipped, 0 * rolled, rolled) - face_pair.normal * shapes.second.radius
     tolerance = shapes.tolerance
-    grip = select(meeting.locked & meeting.flipped, 1 + 0 * tolerance, 0.0)
-    grip = vec(vec(grip, 0 * grip), vec(0 * grip, grip))
-    sunk = is_height_field(shapes.first.kind) & (dot(found.normal, meeting.normal) < -0.5)
-    lines = ~meeting.faces[0].flat & ~meeting.faces[1].flat
-    corner = _Corner(~meeting.inner, basis(meeting.normal) @ point, found.gap, grip, 1 + 0 * tolerance)
+    coupling = select(face_pair.locked & face_pair.flipped, 1 + 0 * tolerance, 0.0)
+    coupling = vec(vec(coupling, 0 * coupling), vec(0 * coupling, coupling))
+    sunk = is_height_field(shapes.first.kind) & (dot(found.normal, face_pair.normal) < -0.5)
+    lines = ~face_pair.faces[0].flat & ~face_pair.faces[1].flat
+    corner = _Corner(~face_pair.internal_edge, basis(face_pair.normal) @ point, found.gap, coupling, 1 + 0 * tolerance)
     return corner, select(sunk, -FAR, found.gap), select(lines, 2 * tolerance, 0.05 * tolerance)
 
 
-def _overlap(
-    geometry: GeometryContext, shapes: ShapePair, meeting: FacePair, outlines: Any, found: Separation, slides: bool
+def _clip_faces(
+    geometry: GeometryContext,
+    shapes: ShapePair,
+    face_pair: FacePair,
+    outlines: Any,
+    found: Separation,
+    differentiable: bool,
 ) -> _Corner:
-    """All corners of the overlap, and the closest point, as (corner, lane) arrays."""
-    closest, floor, slack = geometry.run(_closest, shapes, meeting, found)
-    flats = geometry.run(_project, shapes, meeting, outlines)
+    """Returns all corners of the clipped polygon, and then the closest point, as (corner, lane) arrays."""
+    closest, floor, slack = geometry.run(_closest, shapes, face_pair, found)
+    faces = geometry.run(_project, shapes, face_pair, outlines)
 
-    def fences(corners: Vec) -> Vec:
-        lines = geometry.run(_fence, corners, following(corners), Vec(x.mean(0) for x in corners), slack)
+    def side_planes(corners: Vec) -> Vec:
+        lines = geometry.run(_side_plane, corners, next_corners(corners), Vec(x.mean(0) for x in corners), slack)
         return Vec(Vec(x[i] for x in lines) for i in range(CORNERS))
 
-    cut = _cut_with_slides if slides else _cut_plainly
-    parts = geometry.run(cut, flats, following(flats[1].corners), tuple(fences(flat.corners) for flat in flats))
-    closest = jax.tree.map(lambda x: x[None], closest if slides else closest._replace(grip=None, closest=None))
+    clip_edge = _clip_edge_differentiable if differentiable else _clip_edge_plain
+    parts = geometry.run(
+        clip_edge, faces, next_corners(faces[1].corners), tuple(side_planes(face.corners) for face in faces)
+    )
+    closest = jax.tree.map(
+        lambda x: x[None], closest if differentiable else closest._replace(coupling=None, closest=None)
+    )
     corners = jax.tree.map(lambda *x: jnp.concatenate(x), *parts, closest)
-    # Beside an inner edge, a face may pass the triangle at any depth without overlapping it.
-    real = ~meeting.inner[None] | (corners.gap > (floor - 2 * shapes.tolerance)[None])
-    gap = jnp.where(meeting.locked[None], corners.gap, jnp.maximum(corners.gap, floor[None]))
+    # Beside an internal edge, a face may pass the triangle at any depth without overlapping it.
+    real = ~face_pair.internal_edge[None] | (corners.gap > (floor - 2 * shapes.tolerance)[None])
+    gap = jnp.where(face_pair.locked[None], corners.gap, jnp.maximum(corners.gap, floor[None]))
     return corners._replace(exists=corners.exists & real, gap=gap)
 
 
-def _deepest(_: Kinds, corner: _Corner, handicap: Scalar) -> Scalar:
-    # A slight lean to one side settles which of several equally deep corners comes first.
-    return select(corner.exists, 1e-4 * (corner.point[1] + 0.7 * corner.point[2]) - corner.gap - handicap, -FAR)
+def _depth_score(_: Kinds, corner: _Corner, penalty: Scalar) -> Scalar:
+    # A slight bias to one side breaks ties between equally deep corners.
+    return select(corner.exists, 1e-4 * (corner.point[1] + 0.7 * corner.point[2]) - corner.gap - penalty, -FAR)
 
 
-def _furthest(_: Kinds, corner: _Corner, first: _Corner, least: Scalar) -> Scalar:
+def _distance_score(_: Kinds, corner: _Corner, first: _Corner, least: Scalar) -> Scalar:
     distance = norm(corner.point[1:] - first.point[1:])
-    return select(corner.exists & (distance > least), distance - _HEIGHT_COST * (corner.gap - first.gap), -FAR)
+    return select(corner.exists & (distance > least), distance - _GAP_COST * (corner.gap - first.gap), -FAR)
 
 
-def _widest(_: Kinds, corner: _Corner, first: _Corner, second: _Corner, least: Scalar) -> list[Scalar]:
+def _area_scores(_: Kinds, corner: _Corner, first: _Corner, second: _Corner, least: Scalar) -> list[Scalar]:
     (x, y), (u, v) = corner.point[1:] - first.point[1:], unit(second.point[1:] - first.point[1:])
-    usable, cost = corner.exists & second.exists, _HEIGHT_COST * (corner.gap - first.gap)
+    usable, cost = corner.exists & second.exists, _GAP_COST * (corner.gap - first.gap)
     return [select(usable & (side > least), side - cost, -FAR) for side in (u * y - v * x, v * x - u * y)]
 
 
 def highest_row(scores: Array) -> Array:
-    """The flat index of the first highest score of each lane. A lane of NaN gets its last."""
+    """Returns the flat index of the first highest score of each lane. A lane of NaN gets its last row."""
     rows = lax.broadcasted_iota(jnp.int32, scores.shape, 0)
     row = jnp.where(scores == scores.max(0)[None], rows, len(scores) - 1).min(0)
     return row * scores.shape[1] + lax.iota(jnp.int32, scores.shape[1])
 
 
-def _widest_four(geometry: GeometryContext, corners: _Corner, tolerance: Array) -> list[_Corner]:
-    """The deepest corner, the one furthest from it, and the furthest on each side of the line through them."""
+def _reduce_to_four(geometry: GeometryContext, corners: _Corner, tolerance: Array) -> list[_Corner]:
+    """Reduces a manifold to the deepest corner, the one furthest from it, and the furthest on each side of those."""
 
     def pick(scores: Array) -> _Corner:
         at = highest_row(scores)
@@ -199,15 +225,17 @@ def _widest_four(geometry: GeometryContext, corners: _Corner, tolerance: Array) 
         return chosen._replace(exists=scores.max(0) > -FAR / 2)
 
     is_closest = lax.broadcasted_iota(jnp.int32, corners.gap.shape, 0) == len(corners.gap) - 1
-    first = pick(geometry.run(_deepest, corners, jnp.where(is_closest, 0.05 * tolerance[None], 0)))
-    second = pick(geometry.run(_furthest, corners, first, 5 * tolerance))
-    return [first, second, *map(pick, geometry.run(_widest, corners, first, second, 5 * tolerance))]
+    first = pick(geometry.run(_depth_score, corners, jnp.where(is_closest, 0.05 * tolerance[None], 0)))
+    second = pick(geometry.run(_distance_score, corners, first, 5 * tolerance))
+    return [first, second, *map(pick, geometry.run(_area_scores, corners, first, second, 5 * tolerance))]
 
 
-def _centred(shapes: ShapePair, meeting: FacePair, point: Vec) -> Vec:
-    """The outline of a round side has a width. A point off its middle would make the shape roll on level ground."""
+def _centred(shapes: ShapePair, face_pair: FacePair, point: Vec) -> Vec:
+    """Moves a point to the middle of a round side's thin polygon, or the shape would roll on level ground."""
     frames = (None, shapes.center), (shapes.rotation, 0 * shapes.center)
-    for face, direction, (rotation, origin) in zip(meeting.faces, shapes.outwards(meeting.normal), frames, strict=True):
+    for face, direction, (rotation, origin) in zip(
+        face_pair.faces, shapes.outwards(face_pair.normal), frames, strict=True
+    ):
         aside = unit(vec(-direction[1], direction[0], 0 * shapes.tolerance))
         aside = select(
             ~face.flat & nonzero(face.normal) & (norm(direction[:2]) > _FACING),
@@ -218,12 +246,13 @@ def _centred(shapes: ShapePair, meeting: FacePair, point: Vec) -> Vec:
     return point
 
 
-def _touch(
-    kinds: Kinds, shapes: ShapePair, meeting: FacePair, found: Separation, corners: list[_Corner], spin: Vec
+def _assemble_contact(
+    kinds: Kinds, shapes: ShapePair, face_pair: FacePair, found: Separation, corners: list[_Corner], spin: Vec
 ) -> ClippedContact:
-    one, axes, probe = 1 + 0 * shapes.tolerance, basis(meeting.normal), ~corners[0].exists
-    normal, flipped = select(probe, found.normal, meeting.normal), meeting.flipped & ~probe
-    points = [_centred(shapes, meeting, axes.T @ corner.point) for corner in corners]
+    """Assembles the contact from the chosen corners, with a rolling radius for each. Without any, it is a probe."""
+    one, axes, probe = 1 + 0 * shapes.tolerance, basis(face_pair.normal), ~corners[0].exists
+    normal, flipped = select(probe, found.normal, face_pair.normal), face_pair.flipped & ~probe
+    points = [_centred(shapes, face_pair, axes.T @ corner.point) for corner in corners]
     point = select(probe, found.point - normal * shapes.second.radius, points[0])
     gap = select(probe, found.gap + PROBE_DEPTH * shapes.tolerance, corners[0].gap)
 
@@ -233,9 +262,9 @@ def _touch(
     own = Solid(*shapes.first[:3]), [x - normal * gap + shapes.center for x in points], directions[0], ahead
     other = Solid(*shapes.second[:3]), [shapes.rotation.T @ x for x in points], directions[1], shapes.rotation.T @ ahead
     solid, places, direction, turn = select(flipped, own, other)
-    bends = (dot(roll(kinds, solid, place, direction, turn), turn) for place in places)
-    radii = Vec(maximum(solid.radius + clip(x, 0.0, _FLATTEST * most(solid.size)), shapes.tolerance) for x in bends)
-    curved = [is_curved(side.kind, face) for side, face in zip(shapes[:2], meeting.faces, strict=True)]
+    bends = (dot(support_shift(kinds, solid, place, direction, turn), turn) for place in places)
+    radii = Vec(maximum(solid.radius + clip(x, 0.0, _MOST_RADIUS * most(solid.size)), shapes.tolerance) for x in bends)
+    curved = [is_curved(side.kind, face) for side, face in zip(shapes[:2], face_pair.faces, strict=True)]
     on_rim = has_rim(solid.kind) & (norm(direction[:2]) > UPRIGHT)
     return ClippedContact(
         normal,
@@ -244,56 +273,68 @@ def _touch(
         Vec([select(probe, -one, one), *(select(c.exists, one, 0.0) for c in corners[1:])]),
         select(curved[0] | curved[1] | on_rim, radii, 0.0),
         select(flipped, one, 0.0),
-        select(meeting.locked & ~probe, one, 0.0),
+        select(face_pair.locked & ~probe, one, 0.0),
     )
 
 
-def find_contact(
-    geometry: GeometryContext, shapes: ShapePair, live: Array, spin: Vec, slides: bool
+def find_clipped_contact(
+    geometry: GeometryContext, shapes: ShapePair, live: Array, spin: Vec, differentiable: bool
 ) -> tuple[ClippedContact, ContactSensitivity | None]:
-    """For arrays of lanes. `spin` is the second shape's, relative to the first. A `ContactSensitivity` comes only with `slides`."""
+    """Runs GJK, clips the support faces and keeps four points, for arrays of lanes.
+
+    `spin` is the angular velocity of the second shape relative to the first. The `ContactSensitivity` is `None` unless
+    `differentiable`.
+    """
     found = gjk(geometry, shapes, live)
-    meeting, outlines = meet(geometry, shapes, live, found)
-    corners = _widest_four(geometry, _overlap(geometry, shapes, meeting, outlines, found, slides), shapes.tolerance)
-    touch = geometry.run(_touch, shapes, meeting, found, corners, spin)
-    if not slides:
-        return touch, None
-    return touch, ContactSensitivity(
-        kinks(geometry, shapes, meeting, outlines), Vec(c.grip for c in corners), Vec(c.closest for c in corners)
+    face_pair, outlines = meet(geometry, shapes, live, found)
+    corners = _reduce_to_four(
+        geometry, _clip_faces(geometry, shapes, face_pair, outlines, found, differentiable), shapes.tolerance
+    )
+    contact = geometry.run(_assemble_contact, shapes, face_pair, found, corners, spin)
+    if not differentiable:
+        return contact, None
+    return contact, ContactSensitivity(
+        kinks(geometry, shapes, face_pair, outlines), Vec(c.coupling for c in corners), Vec(c.closest for c in corners)
     )
 
 
-def _moving(kinds: Kinds, shapes: ShapePair, touch: ClippedContact, give: ContactSensitivity) -> ClippedContact:
-    first, second = (CurvedSide(kinds, shapes, i, touch.normal, give.kinks[i]) for i in range(2))
-    locked, tangents = touch.locked > 0, basis(touch.normal)[1:]
-    normal = turning_normal(first, second, touch.points[0], touch.gaps[0], locked, touch.flipped > 0)
+def _with_derivatives(
+    kinds: Kinds, shapes: ShapePair, contact: ClippedContact, sensitivity: ContactSensitivity
+) -> ClippedContact:
+    """Attaches the implicit derivatives to the normal, the points and the gaps, and changes no value."""
+    first, second = (CurvedSide(kinds, shapes, i, contact.normal, sensitivity.kinks[i]) for i in range(2))
+    locked, tangents = contact.locked > 0, basis(contact.normal)[1:]
+    normal = turning_normal(first, second, contact.points[0], contact.gaps[0], locked, contact.flipped > 0)
     points, gaps = [], []
-    for point, gap, grip, closest in zip(touch.points, touch.gaps, give.grips, give.closest, strict=True):
+    for point, gap, coupling, closest in zip(
+        contact.points, contact.gaps, sensitivity.couplings, sensitivity.closest, strict=True
+    ):
         own = second.shift(point, normal, (closest > 0) & ~locked)
-        apart = own - first.shift(point - touch.normal * gap, normal, False)
-        points.append(point + own - tangents.T @ (grip @ (tangents @ apart)))
+        apart = own - first.shift(point - contact.normal * gap, normal, False)
+        points.append(point + own - tangents.T @ (coupling @ (tangents @ apart)))
         gaps.append(gap + dot(normal, apart))
-    return touch.replace(normal=normal, points=Vec(points), gaps=Vec(gaps))
+    return contact.replace(normal=normal, points=Vec(points), gaps=Vec(gaps))
 
 
 def manifold_of(
-    kinds: Kinds, shapes: ShapePair, touch: ClippedContact, give: ContactSensitivity | None
+    kinds: Kinds, shapes: ShapePair, contact: ClippedContact, sensitivity: ContactSensitivity | None
 ) -> LocalManifold:
-    touch = touch if give is None else _moving(kinds, shapes, touch, give)
-    normal, flipped = touch.normal, touch.flipped > 0
+    """Converts a clipped contact into a manifold, which has derivatives if a sensitivity is given."""
+    contact = contact if sensitivity is None else _with_derivatives(kinds, shapes, contact, sensitivity)
+    normal, flipped = contact.normal, contact.flipped > 0
     # The plane goes through the reference shape's first point. Each other point is moved to have its gap from that.
-    side = select(flipped, -1 + 0 * touch.flipped, 1.0)
-    level = dot(normal, touch.points[0]) - select(flipped, 0.0 * side, touch.gaps[0])
+    side = select(flipped, -1 + 0 * contact.flipped, 1.0)
+    level = dot(normal, contact.points[0]) - select(flipped, 0.0 * side, contact.gaps[0])
     points = [
         point + normal * (level + side * (gap + radius) - dot(normal, point))
-        for point, gap, radius in zip(touch.points, touch.gaps, touch.radii, strict=True)
+        for point, gap, radius in zip(contact.points, contact.gaps, contact.radii, strict=True)
     ]
     return LocalManifold(
         select(flipped, shapes.outwards(normal)[1], normal),
         select(flipped, -level, level + dot(normal, shapes.center)),
         [select(flipped, point + shapes.center, shapes.rotation.T @ point) for point in points],
-        [valid != 0 for valid in touch.valid],
-        touch.radii,
+        [valid != 0 for valid in contact.valid],
+        contact.radii,
         flipped,
-        touch.valid[0] < 0,
+        contact.valid[0] < 0,
     )

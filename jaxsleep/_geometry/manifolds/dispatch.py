@@ -1,4 +1,4 @@
-"""Which manifold function serves which two kinds of shape."""
+"""Chooses the manifold function for each two kinds of shape."""
 
 from collections.abc import Callable
 
@@ -30,12 +30,12 @@ _PAIRINGS: dict[tuple[int, int], Pairing] = {
 
 
 def pairings(geometries: tuple[int, ...]) -> tuple[list[Pairing | None], np.ndarray]:
-    """The functions that a scene needs, and a table from two kinds, in either order, to a place in that list.
+    """Returns the manifold functions that a scene needs, and a symmetric table from two kinds to an index in them.
 
-    `None` stands for the search that serves any two shapes, and comes last.
+    `None` stands for GJK with polygon clipping, which serves any two shapes, and comes last.
     """
-    twos = [(a, b) for a in geometries for b in geometries if a <= b and not (is_scenery(a) and is_scenery(b))]
-    needed = {kinds: _PAIRINGS.get(kinds) for kinds in sorted(twos, key=lambda kinds: kinds not in _PAIRINGS)}
+    kind_pairs = [(a, b) for a in geometries for b in geometries if a <= b and not (is_scenery(a) and is_scenery(b))]
+    needed = {kinds: _PAIRINGS.get(kinds) for kinds in sorted(kind_pairs, key=lambda kinds: kinds not in _PAIRINGS)}
     functions = list(dict.fromkeys(needed.values()))
     table = np.zeros((len(SHAPE_TYPES),) * 2, np.int32)
     for (a, b), function in needed.items():

@@ -1,4 +1,7 @@
-"""Manifolds of spheres and capsules. Both are a segment along z with a radius, and are always the incident shape."""
+"""Computes the manifolds of spheres and capsules in closed form.
+
+Both are a segment along z with a radius. The second shape of a pair is always the incident one.
+"""
 
 from jaxsleep._geometry.axes import largest_axis
 from jaxsleep._geometry.manifolds.types import LocalManifold, Placement, clip_line, closest_on_segments
@@ -13,36 +16,38 @@ def _on_axis(height: Scalar) -> Vec:
 
 
 def beyond_box(point: Vec, half: Vec) -> Vec:
-    """From the closest point of a box to a point."""
+    """Returns the vector to a point from the closest point of a box, which is zero inside the box."""
     return Vec(select(x >= h, x - h, select(x <= -h, x + h, 0.0)) for x, h in zip(point, half, strict=True))
 
 
-def _lying(
+def _segment_points(
     at: Scalar, first: Scalar, last: Scalar, usable: Scalar, tolerance: Scalar
 ) -> tuple[list[Vec], list[Scalar]]:
-    """The ends of the stretch that lies on the other shape, and the closest point unless they cover it."""
+    """Returns the ends of the clipped segment that lies on the other shape, and the closest point if it is outside."""
     ends = usable & (last - first > tolerance)
     covered = ends & (at > first - tolerance) & (at < last + tolerance)
     return [_on_axis(t) for t in (select(covered, first, at), last, first)], [True, ends, ends & ~covered]
 
 
 def plane_round(p: Placement) -> LocalManifold:
+    """Computes the manifold of a plane and a sphere or a capsule, with a point at each end of the segment."""
     radius, half, _ = p.second
     return LocalManifold(p.first, 0.0, [_on_axis(-half), _on_axis(half)], [True, half > 0], radius)
 
 
 def round_round(p: Placement) -> LocalManifold:
+    """Computes the manifold of two spheres or capsules from the closest points of their segments."""
     (own_radius, own_half, _), (radius, half, _) = p.first, p.second
     up, axis = _on_axis(1 + 0 * half), p.rotation.T[2]
     s, t = closest_on_segments(p.center, up, own_half, axis, half)
     between = p.center + axis * t - _on_axis(s)
-    # Where the two axes meet there is no direction between them, so part them across both.
+    # Where the two axes intersect there is no direction between them, so separate them perpendicular to both.
     across = cross(up, axis)
     fallback = select(norm(across) > EDGE, across, vec(up[2], up[0], up[0]))
     normal = unit(select(norm(between) > 1e-4 * p.tolerance, between, fallback))
     first, last = clip_line(p.center[2:], axis[2:], vec(-own_half), vec(own_half), -half, half)
     side_by_side = (abs(axis[2]) > FLAT) & (abs(normal[2]) < EDGE)
-    points, valid = _lying(t, first, last, side_by_side, p.tolerance)
+    points, valid = _segment_points(t, first, last, side_by_side, p.tolerance)
     return LocalManifold(normal, normal[2] * s + own_radius, points, valid, radius)
 
 
@@ -51,13 +56,17 @@ def _face_normal(scores: Vec, side: Vec) -> Vec:
 
 
 def box_sphere(p: Placement) -> LocalManifold:
+    """Computes the manifold of a box and a sphere from the point of the box that is closest to its centre."""
     outside = beyond_box(p.center, p.first)
     normal = select(norm(outside) > 0, unit(outside), _face_normal(abs(p.center) - p.first, p.center))
     return LocalManifold(normal, dot(abs(normal), p.first), [p.center * 0], [True], p.second[0])
 
 
 def closest_to_box(half_extents: Vec, center: Vec, axis: Vec, half: Scalar) -> Scalar:
-    """Where a segment comes closest to a box. The distance's slope is piecewise linear, so bracket its zero."""
+    """Returns the parameter at which a segment comes closest to a box.
+
+    The derivative of the squared distance is piecewise linear, so this brackets its zero and interpolates.
+    """
 
     def slope(t: Scalar) -> Scalar:
         return dot(beyond_box(center + axis * t, half_extents), axis)
@@ -75,6 +84,7 @@ def closest_to_box(half_extents: Vec, center: Vec, axis: Vec, half: Scalar) -> S
 
 
 def box_capsule(p: Placement) -> LocalManifold:
+    """Computes the manifold of a box and a capsule, by clipping the segment to the closest face or edge."""
     box, (radius, half, _), axis = p.first, p.second, p.rotation.T[2]
     t = closest_to_box(box, p.center, axis, half)
     point = p.center + axis * t
@@ -85,7 +95,7 @@ def box_capsule(p: Placement) -> LocalManifold:
     on_face = ~apart | (dot(face, direction) > FLAT)
     normal = select(on_face, face, direction)
 
-    # The stretch that lies over the face, or along the edge, which is closest.
+    # Clip the segment to the part that lies over the closest face, or along the closest edge.
     def limits(n: Scalar, x: Scalar, extent: Scalar) -> Vec:
         over = vec(minimum(-extent, x), maximum(extent, x))
         beside = select(
@@ -95,5 +105,5 @@ def box_capsule(p: Placement) -> LocalManifold:
 
     low, high = Vec(map(limits, normal, point, box)).T
     first, last = clip_line(p.center, axis, low, high, -half, half)
-    points, valid = _lying(t, first, last, last - first > 4 * EDGE * radius, p.tolerance)
+    points, valid = _segment_points(t, first, last, last - first > 4 * EDGE * radius, p.tolerance)
     return LocalManifold(normal, dot(abs(normal), box), points, valid, radius)

@@ -1,4 +1,4 @@
-"""What the manifold functions take and return, and the helpers that they share."""
+"""Defines the arguments and results of the manifold functions, and the helpers that they share."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ PROBE_DEPTH = 3.0  # tolerances added to the gap of a probe, so that the shapes 
 
 
 class Placement(NamedTuple):
-    """Two shapes, with the second given in the frame of the first."""
+    """Holds the sizes of two shapes, and the pose of the second in the frame of the first."""
 
     first: Vec  # sizes
     second: Vec
@@ -24,7 +24,7 @@ class Placement(NamedTuple):
 
 
 class LocalManifold(NamedTuple):
-    """A manifold in the frames of its shapes: a plane in the reference one, and up to four points in the other."""
+    """Holds a manifold in its shapes' frames: a plane in the reference one, and up to four points in the incident."""
 
     normal: Vec
     offset: Scalar
@@ -32,12 +32,15 @@ class LocalManifold(NamedTuple):
     valid: list[Any]
     radius: Scalar = 0.0  # or a `Vec` with one for each point
     flipped: Any = False  # the second shape is the reference
-    # The shapes have no point of contact along this normal. Its one point only tells when it is worth looking again.
+    # A probe has no point of contact along this normal. Its one point only tells when to compute the manifold again.
     probe: Any = False
 
 
 def clip_line(start: Vec, direction: Vec, low: Vec, high: Vec, first: Scalar, last: Scalar) -> tuple[Scalar, Scalar]:
-    """The part of `start + t * direction`, for t in [first, last], that is inside a box. Empty if first > last."""
+    """Clips `start + t * direction`, for t in [first, last], to an AABB by the Liang–Barsky method.
+
+    Returns the new range of t, which is empty if first > last.
+    """
     for origin, slope, below, above in zip(start, direction, low, high, strict=True):
         inverse = reciprocal(slope, 1e-6 * (above - below))
         a, b = (below - origin) * inverse, (above - origin) * inverse
@@ -50,12 +53,12 @@ def clip_line(start: Vec, direction: Vec, low: Vec, high: Vec, first: Scalar, la
 
 
 def closest_on_segments(offset: Vec, a: Vec, a_reach: Scalar, b: Vec, b_reach: Scalar) -> tuple[Scalar, Scalar]:
-    """The closest points `s * a` and `offset + t * b` of two segments with unit directions, as (s, t)."""
+    """Returns (s, t) for the closest points `s * a` and `offset + t * b` of two segments with unit directions."""
 
-    def within(x: Scalar, reach: Scalar) -> Scalar:
+    def clamp(x: Scalar, reach: Scalar) -> Scalar:
         return minimum(maximum(x, -reach), reach)
 
     cosine, along_a, along_b = dot(a, b), dot(a, offset), dot(b, offset)
-    s = within(ratio(along_a - cosine * along_b, 1 - cosine * cosine, 1e-6), a_reach)
-    t = within(s * cosine - along_b, b_reach)
-    return within(along_a + t * cosine, a_reach), t
+    s = clamp(ratio(along_a - cosine * along_b, 1 - cosine * cosine, 1e-6), a_reach)
+    t = clamp(s * cosine - along_b, b_reach)
+    return clamp(along_a + t * cosine, a_reach), t

@@ -1,1 +1,1 @@
-"""Describes each kind of shape in one module: the class that users see, and all that the algorithms need of it."""
+"""Defines each kind of shape in one module: its public class, and the `ShapeType` that the algorithms use."""

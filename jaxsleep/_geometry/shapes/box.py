@@ -1,4 +1,4 @@
-"""The box. Its sizes are its half extents."""
+"""Defines the box, whose sizes are its half extents."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ import jax
 
 from jaxsleep._base.rules import POSITIVE_VECTOR
 from jaxsleep._geometry.axes import largest_axis, roll_from, roll_to
-from jaxsleep._geometry.ray_intervals import Ray, Stretch, in_slab
+from jaxsleep._geometry.ray_intervals import Ray, RayInterval, in_slab
 from jaxsleep._geometry.shapes.shape_type import Face, FaceCorner, Shape, ShapeType
 from jaxsleep._runtime.math import (
     Vec,
@@ -21,18 +21,19 @@ from jaxsleep._runtime.math import (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Box(Shape):
-    """A box that reaches `half_extents` metres from its origin along x, y and z."""
+    """Describes a box that reaches `half_extents` metres from its origin along x, y and z."""
 
     half_extents: Any
 
 
 def box_mass(x: Any, y: Any, z: Any) -> tuple[Any, ...]:
+    """Returns the volume of a box with these half extents, and its principal moments of inertia per unit mass."""
     return 8 * x * y * z, *vec(y * y + z * z, x * x + z * z, x * x + y * y) * (1 / 3)
 
 
-def _ray(size: Vec, ray: Ray) -> Stretch:
-    """Intersects the ray's intervals in three slabs."""
-    return functools.reduce(Stretch.within, (in_slab(ray, i, size[i]) for i in range(3)))
+def _ray(size: Vec, ray: Ray) -> RayInterval:
+    """Intersects a ray with the box by the slab method."""
+    return functools.reduce(RayInterval.intersection, (in_slab(ray, i, size[i]) for i in range(3)))
 
 
 def _face(_: Vec, direction: Vec) -> Face:

@@ -1,4 +1,4 @@
-"""The capsule. Its sizes are (radius, half height, 0), and its core is its segment."""
+"""Defines the capsule, whose sizes are (radius, half height, 0) and whose core is its segment."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxsleep._base.rules import NOT_NEGATIVE, POSITIVE
-from jaxsleep._geometry.ray_intervals import Ray, Stretch, in_sphere, in_tube
+from jaxsleep._geometry.ray_intervals import Ray, RayInterval, in_sphere, in_tube
 from jaxsleep._geometry.shapes.revolution import side
 from jaxsleep._geometry.shapes.shape_type import Face, FaceCorner, Shape, ShapeType
 from jaxsleep._runtime.math import (
@@ -20,24 +20,24 @@ from jaxsleep._runtime.math import (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Capsule(Shape):
-    """All points within `radius` metres of a segment that reaches `half_height` metres each way along z."""
+    """Describes all points within `radius` metres of a segment that reaches `half_height` metres each way along z."""
 
     radius: Any
     half_height: Any
 
 
 def capsule_mass(radius: Any, half: Any, _: Any) -> tuple[Any, ...]:
-    """Sums a cylinder and two hemispheres."""
-    tube = half / (half + 2 / 3 * radius)  # the cylinder's share of the mass
-    along = radius * radius * (tube / 2 + (1 - tube) * 2 / 5)
+    """Returns the volume and the principal moments per unit mass, as those of a cylinder plus two hemispheres."""
+    cylinder_share = half / (half + 2 / 3 * radius)  # of the mass
+    axial = radius * radius * (cylinder_share / 2 + (1 - cylinder_share) * 2 / 5)
     caps = 2 / 5 * radius * radius + half * half + 3 / 4 * radius * half
-    across = tube * (radius * radius / 4 + half * half / 3) + (1 - tube) * caps
-    return math.pi * radius * radius * (2 * half + 4 / 3 * radius), across, across, along
+    transverse = cylinder_share * (radius * radius / 4 + half * half / 3) + (1 - cylinder_share) * caps
+    return math.pi * radius * radius * (2 * half + 4 / 3 * radius), transverse, transverse, axial
 
 
-def _ray(size: Vec, ray: Ray) -> Stretch:
+def _ray(size: Vec, ray: Ray) -> RayInterval:
     radius, half, _ = size
-    return in_sphere(ray, radius, half).joined(in_sphere(ray, radius, -half)).joined(in_tube(ray, radius, half))
+    return in_sphere(ray, radius, half).union(in_sphere(ray, radius, -half)).union(in_tube(ray, radius, half))
 
 
 def _face_corner(size: Vec, _: Face, corner: FaceCorner) -> Vec:

@@ -1,4 +1,4 @@
-"""The parts of compound shapes."""
+"""Defines the parts of compound shapes."""
 
 import dataclasses
 from typing import Any
@@ -11,7 +11,7 @@ from jaxsleep._geometry.shapes.shape_type import Shape
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Collider:
-    """One part of a compound shape, which is a list of these. Its pose is in the body's frame.
+    """Describes one part of a compound shape, which is a list of these. Its pose is in the body's frame.
 
     A keyword that is left out takes the body's value.
     """

@@ -1,4 +1,4 @@
-"""The cone. Its sizes are (radius, radius, half height)."""
+"""Defines the cone, whose sizes are (radius, radius, half height)."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ import jax
 
 from jaxsleep._base.constants import FAR
 from jaxsleep._base.rules import POSITIVE
-from jaxsleep._geometry.ray_intervals import Ray, Stretch, in_slab
+from jaxsleep._geometry.ray_intervals import Ray, RayInterval, in_slab
 from jaxsleep._geometry.shapes.revolution import azimuth, cap, cap_corner, rim_curvature
 from jaxsleep._geometry.shapes.shape_type import Face, FaceCorner, Shape, ShapeType
 from jaxsleep._runtime.math import (
@@ -30,15 +30,15 @@ from jaxsleep._runtime.math import (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cone(Shape):
-    """A cone with its tip `half_height` metres up z, and its base of this `radius` as far down."""
+    """Describes a cone with its tip `half_height` metres up z, and its base of this `radius` as far down."""
 
     radius: Any
     half_height: Any
 
 
 def _mass(radius: Any, _: Any, half: Any) -> tuple[Any, ...]:
-    across = 3 / 20 * (radius * radius + half * half)
-    return 2 / 3 * math.pi * radius * radius * half, across, across, 3 / 10 * radius * radius
+    transverse = 3 / 20 * (radius * radius + half * half)
+    return 2 / 3 * math.pi * radius * radius * half, transverse, transverse, 3 / 10 * radius * radius
 
 
 def _support(size: Vec, direction: Vec) -> Vec:
@@ -46,23 +46,23 @@ def _support(size: Vec, direction: Vec) -> Vec:
     return select(at_apex, vec(zero, zero, size[2]), vec(*unit(direction[:2]) * size[0], -size[2]))
 
 
-def _ray(size: Vec, ray: Ray) -> Stretch:
+def _ray(size: Vec, ray: Ray) -> RayInterval:
     """Solves the quadratic of the infinite double cone, and clips the result to the slab between base and tip."""
     radius, _, half = size
-    # From the point nearest to the tip, where the two roots meet and would otherwise lose half their digits.
+    # Start at the point nearest to the tip, where the two roots meet and would otherwise lose half their digits.
     start = -ratio(dot(ray.origin - vec(0.0, 0.0, half), ray.direction), dot(ray.direction, ray.direction))
     slope, (x, y, z), (u, v, w) = ratio(radius, 2 * half), ray.at(start), ray.direction
     z, w = (half - z) * slope, -w * slope  # the radius at the ray's height, and its rate
     a, b, c = u * u + v * v - w * w, x * u + y * v - z * w, x * x + y * y - z * z
-    square = b * b - a * c
-    q = -b - sign(b) * root(square)
+    discriminant = b * b - a * c
+    q = -b - sign(b) * root(discriminant)
     one, other = select(abs(a) > 1e-12, ratio(q, a, 1e-12), sign(q) * FAR), ratio(c, q)
     low, high = minimum(one, other), maximum(one, other)
     # A steep ray crosses both halves of the double cone, and stays in the lower one at one end.
     enter, leave = select(a >= -1e-12, (low, high), select(w > 0, (high, FAR + 0 * a), (-FAR + 0 * a, low)))
-    enter = select((square < 0) & (a > 0), FAR, enter)
+    enter = select((discriminant < 0) & (a > 0), FAR, enter)
     normal = vec(x + u * enter, y + v * enter, maximum(z + w * enter, 1e-6 * radius) * slope)
-    return Stretch(start + enter, start + leave, normal).within(in_slab(ray, 2, half))
+    return RayInterval(start + enter, start + leave, normal).intersection(in_slab(ray, 2, half))
 
 
 def _face(size: Vec, direction: Vec) -> Face:

@@ -1,4 +1,4 @@
-"""The cylinder. Its sizes are (radius, radius, half height)."""
+"""Defines the cylinder, whose sizes are (radius, radius, half height)."""
 
 import dataclasses
 import math
@@ -23,15 +23,15 @@ from jaxsleep._runtime.math import (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cylinder(Shape):
-    """A cylinder of this `radius` that reaches `half_height` metres each way along z."""
+    """Describes a cylinder of this `radius` that reaches `half_height` metres each way along z."""
 
     radius: Any
     half_height: Any
 
 
 def _mass(radius: Any, _: Any, half: Any) -> tuple[Any, ...]:
-    across = radius * radius / 4 + half * half / 3
-    return 2 * math.pi * radius * radius * half, across, across, radius * radius / 2
+    transverse = radius * radius / 4 + half * half / 3
+    return 2 * math.pi * radius * radius * half, transverse, transverse, radius * radius / 2
 
 
 def _face(_: Vec, direction: Vec) -> Face:

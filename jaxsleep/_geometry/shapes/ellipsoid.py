@@ -1,4 +1,4 @@
-"""The ellipsoid. Its sizes are its radii."""
+"""Defines the ellipsoid, whose sizes are its radii."""
 
 import dataclasses
 import math
@@ -23,7 +23,7 @@ from jaxsleep._runtime.math import (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Ellipsoid(Shape):
-    """A ball stretched to these `radii` along x, y and z."""
+    """Describes a ball stretched to these `radii` along x, y and z."""
 
     radii: Any
 

@@ -1,4 +1,4 @@
-"""The plane, which bounds a half-space. Its sizes are its unit normal."""
+"""Defines the plane, which bounds a half-space and whose sizes are its unit normal."""
 
 import dataclasses
 from typing import Any
@@ -13,7 +13,7 @@ from jaxsleep._geometry.shapes.shape_type import Face, Shape, ShapeType
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Plane(Shape):
-    """The boundary of a solid half-space through the body's origin, with its outward `normal`. It cannot be dynamic."""
+    """Bounds a solid half-space at the body's origin, with an outward `normal`. It cannot be dynamic."""
 
     normal: Any = (0, 0, 1)
 

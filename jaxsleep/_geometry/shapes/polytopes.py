@@ -1,6 +1,6 @@
-"""The shapes that are given by static vertices: the convex hull, the triangle mesh and the height field.
+"""Defines the shapes that are given by static vertices: the convex hull, the triangle mesh and the height field.
 
-Their sizes are the half extents of a box around them. Their vertices are an `Asset`, which a batch holds once.
+Their sizes are the half extents of their local AABB. Their vertices are an `Asset`, which a batch holds once.
 """
 
 from typing import Any
@@ -14,8 +14,8 @@ from jaxsleep._geometry.shapes.shape_type import Shape, ShapeType
 from jaxsleep._geometry.trimesh import grid_triangles
 
 
-def _known(owner: str, name: str, value: Any, columns: int | None = 3) -> np.ndarray:
-    """A finite array of shape (n, columns), or of any shape without them."""
+def _checked_array(owner: str, name: str, value: Any, columns: int | None = 3) -> np.ndarray:
+    """Validates a finite, untraced array of shape (n, columns), or of any shape if `columns` is `None`."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)):
         raise TypeError(f"the {name} of a {owner} are static, so they cannot be traced. Register it with add_shape.")
     try:
@@ -35,11 +35,12 @@ def _known(owner: str, name: str, value: Any, columns: int | None = 3) -> np.nda
 
 
 def checked_asset(shape: ShapeType, vertices: Any, faces: Any) -> Asset:
+    """Validates a user's vertices and faces, and builds their `Asset`. A hull ignores `faces`."""
     name = shape.name
-    vertices = _known(name, "vertices", vertices)
+    vertices = _checked_array(name, "vertices", vertices)
     if not shape.triangles:
         return Asset(shape, vertices, np.zeros((0, 3)))
-    faces = _known(name, "faces", faces)
+    faces = _checked_array(name, "faces", faces)
     if (wrong := np.argwhere((faces < 0) | (faces >= len(vertices)) | (faces % 1 != 0))).size:
         raise ValueError(
             f"face {wrong[0, 0]} of a {name} has the index {faces[*wrong[0]]}, which is out of range: "
@@ -49,7 +50,7 @@ def checked_asset(shape: ShapeType, vertices: Any, faces: Any) -> Asset:
 
 
 class Vertices(Shape):
-    """A shape whose geometry is static, and is prepared once."""
+    """Is the base of the shapes whose geometry is static and is preprocessed once."""
 
     asset: Asset
 
@@ -67,16 +68,16 @@ class Vertices(Shape):
 
 
 class ConvexHull(Vertices):
-    """The smallest convex solid around `vertices`, an (n, 3) array in metres. Any of them may lie inside or repeat."""
+    """Describes the convex hull of `vertices`, an (n, 3) array in metres. Any of them may lie inside or repeat."""
 
     def __init__(self, vertices: Any) -> None:
         self.asset = checked_asset(HULL, vertices, None)
 
 
 class Mesh(Vertices):
-    """A surface of triangles with two sides, for static and kinematic bodies.
+    """Describes a two-sided triangle mesh, for static and kinematic bodies.
 
-    `vertices` is an (n, 3) array in metres, and each row of `faces` holds three indices into it, in either order.
+    `vertices` is an (n, 3) array in metres, and each row of `faces` holds three indices into it, in either winding.
     """
 
     def __init__(self, vertices: Any, faces: Any) -> None:
@@ -84,13 +85,16 @@ class Mesh(Vertices):
 
 
 class HeightField(Vertices):
-    """Terrain, static by default. `heights[i, j]` is its z in metres, with i along x and j along y.
+    """Describes terrain, static by default. `heights[i, j]` is its z in metres, with i along x and j along y.
 
     The grid is centred on the origin. `cell_size` is its spacing: one number, or one for x and one for y.
     """
 
     def __init__(self, heights: Any, cell_size: Any) -> None:
-        heights, cell = _known("HeightField", "heights", heights, None), _known("HeightField", "cells", cell_size, None)
+        heights, cell = (
+            _checked_array("HeightField", "heights", heights, None),
+            _checked_array("HeightField", "cells", cell_size, None),
+        )
         if heights.ndim != 2 or min(heights.shape) < 2:
             raise ValueError(f"the heights of a HeightField must be a grid of at least 2 x 2, got {heights.shape}")
         if cell.shape not in ((), (2,)) or (cell <= 0).any():

@@ -1,4 +1,4 @@
-"""The faces and the curvature that solids of revolution about z share."""
+"""Computes the support faces and the curvature that solids of revolution about z share."""
 
 from jaxsleep._base.constants import UPRIGHT
 from jaxsleep._geometry.shapes.shape_type import Face, FaceCorner
@@ -15,7 +15,7 @@ from jaxsleep._runtime.math import (
 
 
 def azimuth(direction: Vec) -> Vec:
-    """Returns the unit direction as seen along z, or the x axis where it has none."""
+    """Returns the unit projection of a direction onto the xy plane, or the x axis if the direction is along z."""
     one = 1 + 0 * direction[0]
     return select(norm(direction[:2]) > 1e-3, unit(direction[:2]), vec(one, 0 * one))
 
@@ -33,12 +33,12 @@ def cap(direction: Vec) -> Face:
 
 
 def cap_corner(size: Vec, face: Face, corner: FaceCorner) -> Vec:
-    """Returns a corner of the octagon in a cap, which is turned to have one at the deepest point of the rim."""
+    """Returns a corner of the octagon inscribed in a cap, which has one corner at the deepest point of the rim."""
     (x, y), (cosine, sine) = corner.azimuth, corner.circle
     return vec(x * cosine - y * sine, y * cosine + x * sine, face.normal[2]) * size
 
 
 def rim_curvature(_: Vec, point: Vec, direction: Vec, turn: Vec) -> Vec:
-    """Moves a support point along its rim, at the rim's radius over the sine of the tilt for each radian."""
+    """Returns how far a support point moves along its rim: the rim's radius over the sine of the tilt, per radian."""
     around = unit(vec(-direction[1], direction[0], 0 * direction[2]))
     return around * (dot(around, turn) * ratio(norm(point[:2]), norm(direction[:2]), UPRIGHT))

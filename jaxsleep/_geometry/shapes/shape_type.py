@@ -1,40 +1,41 @@
-"""The record that describes a kind of shape to collision, queries, mass properties and the viewer."""
+"""Defines the record that describes a kind of shape to collision, queries, mass properties and the viewer."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxsleep._base.rules import Rule
-from jaxsleep._geometry.ray_intervals import Ray, Stretch
+from jaxsleep._geometry.ray_intervals import Ray, RayInterval
 from jaxsleep._runtime.math import Scalar, Vec
 
 
 class Shape:
-    """The base of the shapes that users build bodies from. Sizes may be traced, and arrays give each body its own."""
+    """Is the base of the shapes that bodies are built from. Sizes may be traced, and arrays give each body its own."""
 
 
 class Face(NamedTuple):
-    """The feature of a shape that faces a direction: a flat face, a line or a point."""
+    """Describes the support feature of a shape in a direction: a flat face, a line or a point."""
 
     normal: Vec  # in its shape's frame; zero for a point
     flat: Scalar  # otherwise it is a line or a point
 
 
 class FaceCorner(NamedTuple):
-    """Asks for one of the eight corners of a face's outline, which go around it in order and may repeat."""
+    """Selects one of the eight corners of a face's polygon, which go around it in order and may repeat."""
 
     circle: Vec  # (2,), that corner of a regular octagon in the unit circle
     square: Vec  # (2,), that corner of the square (±1, ±1), whose last corner repeats
     azimuth: Vec  # (2,), the unit direction of the contact, seen along z
-    aside: Vec  # m, to add to the end of a line, so that its outline has a tiny width
+    aside: Vec  # m, added to the end of a line, so that its polygon has a tiny width
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class ShapeType:
-    """A kind of shape. A collider stores its `number` and three sizes, and every function works in the shape's frame.
+    """Describes a kind of shape. A collider stores its `number` and three sizes.
 
-    The sizes are the half extents of a box around the shape, which stretches with them, unless it is `rounded` or a
-    plane. A rounded shape is a core with a radius around it, and its functions describe that core.
+    Every function works in the shape's frame. The sizes are the half extents of the shape's local AABB, and the shape
+    scales with them, unless it is `rounded` or a plane. A rounded shape is a core with a radius around it, and its
+    support function and faces describe that core.
     """
 
     number: int  # part of the file format, so it never changes
@@ -46,14 +47,14 @@ class ShapeType:
     # (x, y, z) → the volume, and the three principal moments per unit mass about the centroid
     mass: Callable[..., tuple[Any, ...]] | None = None
     centroid_height: Callable[..., Any] | None = None  # (x, y, z) → its z, if the centroid is not the origin
-    support: Callable[[Vec, Vec], Vec] | None = None  # (size, direction) → the furthest point, for GJK
-    ray: Callable[[Vec, Ray], Stretch] | None = None  # (size, ray) → the part of the ray's line that is inside
-    # (size, direction) → the feature that faces it, and a corner of that. Without them it touches at its support point.
+    support: Callable[[Vec, Vec], Vec] | None = None  # (size, direction) → the support point, for GJK
+    ray: Callable[[Vec, Ray], RayInterval] | None = None  # (size, ray) → the interval of its line that is inside
+    # (size, direction) → the support feature, and one of its corners. Without them, the support point is the contact.
     face: Callable[[Vec, Vec], Face] | None = None
     face_corner: Callable[[Vec, Face, FaceCorner], Vec] | None = None
     # (size, support point, direction, change of the direction) → the change of that point, where the surface is curved
     curvature: Callable[[Vec, Vec, Vec, Vec], Vec] | None = None
-    extent: Callable[[Vec, Vec], Scalar] | None = None  # (size, unit direction) → a tighter reach than its box has
+    extent: Callable[[Vec, Vec], Scalar] | None = None  # (size, unit direction) → a tighter bound than its AABB gives
 
     polyhedral: bool = False  # it is convex and has no curved surface, so it cannot roll
     smooth: bool = False  # it is strictly convex, so it always touches at one point
@@ -81,5 +82,5 @@ class ShapeType:
 
     @property
     def scenery(self) -> bool:
-        """Whether it has no mass, so that it cannot be dynamic, and never meets another such shape."""
+        """Tells whether the shape has no mass, so that it cannot be dynamic and never collides with another such."""
         return self.unbounded or self.triangles

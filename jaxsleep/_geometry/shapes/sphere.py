@@ -1,4 +1,4 @@
-"""The sphere. Its sizes are (radius, 0, 0), and its core is its centre."""
+"""Defines the sphere, whose sizes are (radius, 0, 0) and whose core is its centre."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,7 @@ from jaxsleep._geometry.shapes.shape_type import Shape, ShapeType
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sphere(Shape):
-    """A ball with this `radius` in metres."""
+    """Describes a ball with this `radius` in metres."""
 
     radius: Any
 
