@@ -1,4 +1,4 @@
-"""Saves and loads states. docs/files.md describes the format."""
+"""Saves and loads states. docs/guide/files.md describes the format."""
 
 import functools
 import io
@@ -251,9 +251,10 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
         soft=_soft_static(header),
         **names,
     )
-    known = static.friction_mix in MIXES and set(geometries) <= set(ALL_KINDS)
+    if not set(geometries) <= set(ALL_KINDS):
+        raise FormatError("it is damaged, or has a kind of shape that this version lacks. Upgrade jaxsleep.")
     if (
-        not known
+        static.friction_mix not in MIXES
         or static.substeps < 1
         or header["version"] < 1
         or not all(0 <= row < count for key, count in counts.items() for _, row in names[key])

@@ -46,7 +46,7 @@ def _explain(frames: Frames, at: tuple[int, ...], bit: Status) -> str:
             "smallest elements, lower its stiffness or dt."
             if soft
             else "Masses, sizes and dt must be positive, friction and damping not negative, and restitution at most 1. "
-            "A joint takes only the keywords of its kind, and the links of a tree move only through their joints.",
+            "A joint takes only the keywords of its kind, and an articulation moves only through its joints.",
         ),
     }[bit]
     return f"{what}\n{remedy}"

@@ -77,7 +77,7 @@ def wild(state, share):
             bad = RANDOM.choice([-(2**31), 2**31 - 1, -1, -2, 1, 2, 17, 255, 100_000, 2**29], x.shape)
         return np.where(RANDOM.random(x.shape) < share * (0.1 if x.dtype.kind == "f" else 1), bad.astype(x.dtype), x)
 
-    tables = "bodies", "colliders", "tree", "pairs", "ledger", "multibody", "soft"
+    tables = "bodies", "colliders", "bvh", "pairs", "ledger", "multibody", "soft"
     return state.replace(**{name: jax.tree.map(spoil, getattr(state, name)) for name in tables})
 
 

@@ -1,14 +1,12 @@
 """Reads XML files into trees whose elements remember where they were written, and writes them out for MuJoCo."""
 
-import json
-import re
+import io
+from html.parser import HTMLParser
 from pathlib import Path
 from typing import NoReturn, cast
 from xml.etree import ElementTree
-from xml.parsers import expat
 
 _SIZE_LIMIT = 64 * 2**20  # bytes in one XML file, whose tree takes many times as much memory
-_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["'](?!utf-?(?:16|32))([\w.-]+)""", re.IGNORECASE)
 
 
 class SourceElement(ElementTree.Element):
@@ -28,7 +26,75 @@ def source(element: ElementTree.Element) -> Path:
     return cast(SourceElement, element).file
 
 
-def _text(file: Path) -> str:
+class _TreeReader(HTMLParser):
+    """Builds a tree from the standard library's tolerant tokeniser, and refuses a file whose structure is broken.
+
+    MuJoCo and ROS accept what a strict parser does not, so models are full of it: dashes within a comment, something
+    before the declaration, a bare ampersand, no space between attributes. A recovering parser silently drops content.
+    """
+
+    CDATA_CONTENT_ELEMENTS = RCDATA_CONTENT_ELEMENTS = ()  # type: ignore[assignment, misc]
+
+    def __init__(self, file: Path, included: bool) -> None:
+        super().__init__()
+        self._file, self._included = file, included
+        self._open: list[ElementTree.Element] = []
+        self._root: ElementTree.Element | None = None
+
+    def read(self, text: str) -> ElementTree.Element:
+        self.feed(io.StringIO(text, newline=None).read())
+        if self._open:
+            self._refuse("the file ends too early, or a quote or a comment is not closed")
+        if self._root is None:
+            raise ValueError(f"{self._file.name!r} is {'not XML text' if text.strip() else 'empty'}")
+        return self._root
+
+    def _refuse(self, cause: str) -> NoReturn:
+        place = f"line {self.getpos()[0]} of {self._file.name!r}"
+        raise ValueError(f"broken XML in {place}: {cause}. Correct that line, or get a complete copy.")
+
+    def _check_root(self, tag: str) -> None:
+        if self._root is not None:
+            self._refuse("there is a second root element")
+        if not self._included and tag not in ("mujoco", "robot"):
+            remedy = " Load the file that includes it." if tag == "mujocoinclude" else ""
+            wanted = "<mujoco> for MJCF or <robot> for URDF"
+            raise ValueError(f"{self._file.name!r} starts with <{tag}>, not with {wanted}.{remedy}")
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if not self._open:
+            self._check_root(tag)
+        attributes = {name: value for name, value in attrs if value is not None}
+        if len(attributes) != len(attrs):
+            self._refuse(f"an attribute of <{tag}> is given twice, or has no value in quotes")
+        element = SourceElement(tag, attributes)
+        element.file, element.line = self._file, self.getpos()[0]
+        if self._open:
+            self._open[-1].append(element)
+        else:
+            self._root = element
+        self._open.append(element)
+
+    def handle_endtag(self, tag: str) -> None:
+        if not self._open or self._open.pop().tag != tag:
+            self._refuse("mismatched tag")
+
+    def handle_data(self, data: str) -> None:
+        if self._open and not len(self._open[-1]):
+            self._open[-1].text = (self._open[-1].text or "") + data
+
+    def unknown_decl(self, data: str) -> None:
+        self.handle_data(data.removeprefix("CDATA["))
+
+    def handle_decl(self, decl: str) -> None:
+        if "<!ENTITY" in decl:
+            self._refuse("it declares an entity, which MuJoCo does not read either; write its text in place")
+
+
+def parse(file: Path, included: bool = False) -> ElementTree.Element:
+    """Reads a model file into a tree. Only an included file may have a root other than <mujoco> or <robot>."""
+    from bs4 import UnicodeDammit  # part of the optional extra
+
     with file.open("rb") as stream:
         data = stream.read(_SIZE_LIMIT + 1)
     if len(data) > _SIZE_LIMIT:
@@ -36,67 +102,7 @@ def _text(file: Path) -> str:
             f"{file.name!r} is larger than {_SIZE_LIMIT // 2**20} MiB, the limit for an MJCF or URDF file. Check that "
             "it is the right file, or move its inline meshes into STL or OBJ files."
         )
-    # A declaration that reads as ASCII is not in UTF-16, whatever it says. JSON marks the wide encodings as XML does.
-    encoding = declared[1].decode() if (declared := _DECLARED.match(data)) else json.detect_encoding(data)
-    try:
-        text = data.decode(encoding, "surrogateescape")  # a stray byte does no harm in a comment
-    except (LookupError, UnicodeError):
-        raise ValueError(f"{file.name!r} cannot be read as {encoding} text. Save it as UTF-8.") from None
-    if text.lstrip()[:1] not in ("<", ""):
-        raise ValueError(f"{file.name!r} is not XML text, so it is neither MJCF nor URDF")
-    # MuJoCo and ROS accept what strict XML does not, so models are full of it: dashes within a comment, something
-    # before the declaration, a bare ampersand, no space between attributes.
-    text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a\0")
-    text = re.sub(r"<!--.*?-->|<\?.*?\?>", lambda found: "\n" * found[0].count("\n"), text, flags=re.DOTALL)
-    text = re.sub(r'(="[^"<]*")(?=[\w:]+=)', r"\1 ", re.sub(r"&(?!#?\w+;)", "&amp;", text))
-    if not text.strip():
-        raise ValueError(f"{file.name!r} is empty")
-    if stray := re.search("[\udc80-\udcff]", text):
-        line = text.count("\n", 0, stray.start()) + 1
-        raise ValueError(
-            f"line {line} of {file.name!r} is not {encoding} text. Save it as UTF-8, or declare its encoding."
-        )
-    return text
-
-
-def _check_root(file: Path, tag: str) -> None:
-    if tag not in ("mujoco", "robot"):
-        remedy = " Load the file that includes it." if tag == "mujocoinclude" else ""
-        raise ValueError(f"{file.name!r} starts with <{tag}>, not with <mujoco> for MJCF or <robot> for URDF.{remedy}")
-
-
-def parse(file: Path, included: bool = False) -> ElementTree.Element:
-    """Reads a model file into a tree. Only an included file may have a root other than <mujoco> or <robot>."""
-    # Namespaces are off, because URDF files use prefixes that they never declare.
-    parser, builder = expat.ParserCreate(), ElementTree.TreeBuilder(element_factory=SourceElement)
-
-    def start(tag: str, attributes: dict[str, str]) -> None:
-        element = cast(SourceElement, builder.start(tag, attributes))
-        element.file, element.line = file, parser.CurrentLineNumber
-
-    def start_root(tag: str, attributes: dict[str, str]) -> None:
-        _check_root(file, tag)  # before a large file of another format is built into a tree
-        parser.StartElementHandler = start
-        start(tag, attributes)
-
-    def refuse_entity(*_: object) -> NoReturn:
-        raise ValueError(
-            f"line {parser.CurrentLineNumber} of {file.name!r} uses an entity from another file, which is never read. "
-            "Write its text in place, or use <include> in MJCF."
-        )
-
-    parser.StartElementHandler = start if included else start_root
-    parser.EndElementHandler, parser.CharacterDataHandler = builder.end, builder.data
-    # Expat opens no other file, and would leave these entities out without an error.
-    parser.ExternalEntityRefHandler = parser.SkippedEntityHandler = refuse_entity
-    try:
-        parser.Parse(_text(file), True)
-    except expat.ExpatError as error:
-        cause = expat.ErrorString(error.code).replace("no element found", "the file ends too early")
-        raise ValueError(
-            f"broken XML in line {error.lineno} of {file.name!r}: {cause}. Correct that line, or get a complete copy."
-        ) from None
-    return builder.close()
+    return _TreeReader(file, included).read(UnicodeDammit(data, user_encodings=["utf-8"]).unicode_markup or "")
 
 
 def serialised(root: ElementTree.Element, locations: list[str]) -> str:
