@@ -7,6 +7,6 @@ from jaxsleep._state.state import State, has_joints, has_soft
 
 
 def features_of(state: State) -> Features:
-    """Joints come first and so sweep last, because an articulation takes in the impulses of all other constraints."""
+    """Lists a state's features. Joints come first and so sweep last, since articulations take in all other impulses."""
     known = (JOINT_FEATURE, has_joints(state)), (SOFT_FEATURE, has_soft(state))
     return Features(feature for feature, present in known if present)

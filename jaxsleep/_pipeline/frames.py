@@ -1,4 +1,4 @@
-"""What `rollout` records by default."""
+"""Defines the frames that `rollout` records by default."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from jaxsleep._state.state import Faults, State, has_joints, has_parts, pair_cap
 
 
 class Frames(struct.PyTreeNode):
-    """Shapes are given for one frame. `frames["time"]` is the same as `frames.time`."""
+    """Holds a recorded run. Shapes are given for one frame. `frames["time"]` is the same as `frames.time`."""
 
     time: Array  # s
     position: Array  # (body, 3), m
@@ -22,7 +22,7 @@ class Frames(struct.PyTreeNode):
     alive: Array  # (body,)
     status: Array
 
-    # For `show`. Any of these can be edited during a run, so the state at one end of it would not do.
+    # `show` needs these in every frame, because any of them can be edited during a run.
     kind: Array  # (body,), a Kind
     shape_kind: Array  # (collider,), the number of a ShapeType
     size: Array  # (collider, 3), see `ShapeType`
@@ -36,7 +36,7 @@ class Frames(struct.PyTreeNode):
     sleep_enabled: Array
     gravity: Array  # (3,), m/s²
 
-    # For `check`.
+    # `check` needs these.
     faults: Faults
     pairs_lost: Array
     pair_capacity: int = struct.field(pytree_node=False)
@@ -66,6 +66,7 @@ def _soft(soft: Soft, faces: int) -> dict[str, Array]:
 
 
 def default_frame(state: State) -> Frames:
+    """Picks the fields of a state that `show` and `check` need."""
     return Frames(
         **state.bodies.pick("position", "orientation", "awake", "island", "alive"),
         **state.bodies.pick("kind", "color", "can_sleep", "generation"),

@@ -1,4 +1,4 @@
-"""A progress bar that a compiled loop moves."""
+"""Updates a progress bar from inside a compiled loop."""
 
 import functools
 import importlib.util
@@ -10,10 +10,10 @@ from jax import Array, lax
 
 _UPDATES = 100  # at most, in one run; each one stops the loop for a call into Python
 
-_bars: dict[int, Any] = {}  # the open ones, by their length
+_bars: dict[int, Any] = {}  # the open bars, by their number of steps
 
 
-def _move_bar(steps: int, done: Any) -> None:
+def _update_bar(steps: int, done: Any) -> None:
     """Sets the bar rather than adding to it, so that it is right however often `vmap` repeats the call."""
     bar, done = _bars.pop(steps, None), int(done)
     if bar is not None and done < bar.n:  # its run was interrupted
@@ -31,9 +31,9 @@ def _move_bar(steps: int, done: Any) -> None:
 
 
 def report_progress(steps: int, before: Array, done: Array) -> None:
-    """Called in a loop that has gone from step `before` to step `done`."""
+    """Updates the bar if that is due, in a loop that has gone from step `before` to step `done`."""
     stride = -(-steps // _UPDATES)
     due = (done // stride > before // stride) | (done == steps)
-    for axis in jax.sharding.get_abstract_mesh().manual_axes:  # under `distribute`, the first device speaks for all
+    for axis in jax.sharding.get_abstract_mesh().manual_axes:  # under `distribute`, only the first device reports
         due &= lax.axis_index(axis) == 0
-    lax.cond(due, lambda: jax.debug.callback(functools.partial(_move_bar, steps), done), lambda: None)
+    lax.cond(due, lambda: jax.debug.callback(functools.partial(_update_bar, steps), done), lambda: None)

@@ -1,4 +1,4 @@
-"""Many steps at once."""
+"""Takes many steps in one compiled call, for `advance` and `rollout`."""
 
 import functools
 import math
@@ -29,11 +29,11 @@ _Body = Callable[[Any, Any], tuple[Any, Any]]
 
 
 def _blocked_scan(
-    body: _Body, carry: Any, inputs: Any, length: int, watched: Callable[[_Body], _Body] = lambda body: body
+    body: _Body, carry: Any, inputs: Any, length: int, wrap: Callable[[_Body], _Body] = lambda body: body
 ) -> tuple[Any, Any]:
-    """`lax.scan` whose gradient keeps about 2 √length carries, and computes the others again.
+    """Runs `lax.scan` with gradient checkpointing, which keeps about 2 √length carries and recomputes the others.
 
-    `watched` wraps the outermost bodies, whose effects a gradient does not repeat.
+    `wrap` is applied to the outermost bodies, whose side effects a gradient does not repeat.
     """
     root = math.isqrt(length)
     # A remainder compiles the body once more, so a divisor near the root is preferred.
@@ -41,15 +41,17 @@ def _blocked_scan(
     blocks = length // size
     head = jax.tree.map(lambda x: x[: blocks * size].reshape(blocks, size, *x.shape[1:]), inputs)
     block = jax.checkpoint(lambda carry, x: lax.scan(body, carry, x, size), prevent_cse=False)
-    carry, outputs = lax.scan(watched(block), carry, head, blocks)
+    carry, outputs = lax.scan(wrap(block), carry, head, blocks)
     outputs = jax.tree.map(lambda y: y.reshape(blocks * size, *y.shape[2:]), outputs)
     if rest := length - blocks * size:
-        carry, tail = lax.scan(watched(body), carry, jax.tree.map(lambda x: x[-rest:], inputs), rest)
+        carry, tail = lax.scan(wrap(body), carry, jax.tree.map(lambda x: x[-rest:], inputs), rest)
         outputs = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), outputs, tail)
     return carry, outputs
 
 
 class _RolloutProgram(NamedTuple):
+    """Holds the static arguments of a run, which are the key of its compilation."""
+
     steps: int
     before_step: Callable[[State, Any], State] | None = None
     until: Callable[[State], Any] | None = None
@@ -78,8 +80,8 @@ def _has_finished(until: Callable[[State], Any], state: State) -> Array:
     return done
 
 
-def _watched(steps: int, body: _Body) -> _Body:
-    """The body of a loop whose carry ends with the step's index, with a bar for so many steps, if any."""
+def _with_progress(steps: int, body: _Body) -> _Body:
+    """Adds a progress bar of `steps` steps, unless that is 0, to a loop body whose carry ends with the step's index."""
 
     def reporting(carry: Any, x: Any) -> tuple[Any, Any]:
         after, output = body(carry, x)
@@ -90,16 +92,17 @@ def _watched(steps: int, body: _Body) -> _Body:
 
 
 def _run_world(program: _RolloutProgram, state: State, inputs: Any) -> tuple[State, Any]:
+    """Runs a program on one world, and returns its final state and its frames."""
     # `before_step` goes on editing a world that has stopped, so such a world is set aside as it was.
     sets_aside = program.until is not None and program.before_step is not None
 
     small = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) * program.steps <= _KEPT_BYTES
 
     def scan(body: _Body, carry: Any, inputs: Any, length: int, outermost: bool) -> tuple[Any, Any]:
-        watched = functools.partial(_watched, program.steps if program.progress and outermost else 0)
+        wrap = functools.partial(_with_progress, program.steps if program.progress and outermost else 0)
         if small or length <= _KEPT_STEPS:
-            return lax.scan(watched(body), carry, inputs, length)
-        return _blocked_scan(body, carry, inputs, length, watched)
+            return lax.scan(wrap(body), carry, inputs, length)
+        return _blocked_scan(body, carry, inputs, length, wrap)
 
     count = program.steps // program.every
     few_frames = count <= _KEPT_STEPS
@@ -137,18 +140,18 @@ def _run_world(program: _RolloutProgram, state: State, inputs: Any) -> tuple[Sta
 
 @functools.lru_cache(KEPT_PROGRAMS)
 def _compiled(program: _RolloutProgram) -> Callable[[State, Any], tuple[State, Any]]:
-    """Each has a `jit` of its own, whose executables go with it. A shared one would keep those of every lambda."""
+    """Gives each program its own `jit`, which is evicted with it. A shared one would keep the code of every lambda."""
     return jax.jit(functools.partial(each_world, functools.partial(_run_world, program)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _just_step(state: State, steps: int) -> State:
-    """One compilation serves any number of steps. Only a derivative needs to know the number."""
+def _plain_steps(state: State, steps: int) -> State:
+    """Takes any number of steps with one compilation. Only a derivative needs the number to be static."""
     return take_steps(state, steps)
 
 
-@_just_step.defjvp
-def _just_step_jvp(steps: int, primals: tuple[State], tangents: tuple[State]) -> tuple[State, State]:
+@_plain_steps.defjvp
+def _plain_steps_jvp(steps: int, primals: tuple[State], tangents: tuple[State]) -> tuple[State, State]:
     return jax.jvp(lambda state: _compiled(_RolloutProgram(steps))(state, None)[0], primals, tangents)
 
 
@@ -201,7 +204,7 @@ def advance(
     """
     program, inputs = _checked(state, _RolloutProgram(steps, before_step, until, progress=progress), inputs)
     if before_step is None and until is None and not progress:
-        return refuse_lost_contacts(on_stepped_part(lambda state: _just_step(state, program.steps), state))
+        return refuse_lost_contacts(on_stepped_part(lambda state: _plain_steps(state, program.steps), state))
     return refuse_lost_contacts(_compiled(program)(state, inputs)[0])
 
 
@@ -216,10 +219,10 @@ def rollout(
     inputs: Any = None,
     until: Callable[[State], Any] | None = None,
 ) -> tuple[State, Any]:
-    """`advance` that returns `(state, frames)`: `observe(state)` after every `every`-th step, stacked.
+    """Runs like `advance`, and returns `(state, frames)`, with `observe(state)` stacked after every `every`-th step.
 
-    Without `observe`, a frame holds the time, the poses, and who is awake in which island. On a batch the world axis
-    comes before the frame axis.
+    Without `observe`, a frame holds the time, the poses, and which bodies are awake in which island. On a batch the
+    world axis comes before the frame axis.
     """
     observe = default_frame if observe is None else observe
     program, inputs = _checked(state, _RolloutProgram(steps, before_step, until, observe, every, progress), inputs)

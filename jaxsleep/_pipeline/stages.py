@@ -53,21 +53,21 @@ def _run(stage: _Stage, state: State) -> State:
     return refuse_lost_contacts(on_stepped_part(_compiled(stage), state))
 
 
-def _paid(worlds: State, active: Active, bit: int, unless: int = 0) -> State:
+def _clear_pending(worlds: State, active: Active, bit: int, unless: int = 0) -> State:
     """Clears a `Pending` bit that this stage has dealt with, so that one set by a later edit can be told apart."""
     pending = worlds.bodies.pending
     return with_bodies(worlds, pending=jnp.where(active.mask & ~has(pending, unless), pending & (255 - bit), pending))
 
 
 def _collide_stage(worlds: State, pool: Pool) -> State:
-    worlds = step.note_awake(worlds, pool, worlds.bodies.was_awake & 1)  # so that no body is reported twice
+    worlds = step.record_awake(worlds, pool, worlds.bodies.was_awake & 1)  # so that no body is reported twice
     worlds, active, _ = step.find_contacts(step.begin(worlds, pool), pool)
-    return _paid(worlds, active, Pending.REFRESH)
+    return _clear_pending(worlds, active, Pending.REFRESH)
 
 
 def _islands_stage(worlds: State, pool: Pool) -> State:
     worlds, active = step.find_islands(worlds, pool, list_active(worlds, pool, features_of(worlds)))
-    return _paid(worlds, active, Pending.DISTURB, unless=Pending.REFRESH)
+    return _clear_pending(worlds, active, Pending.DISTURB, unless=Pending.REFRESH)
 
 
 def _solve_stage(worlds: State, pool: Pool) -> State:
@@ -78,13 +78,13 @@ def _solve_stage(worlds: State, pool: Pool) -> State:
 
 def _sleep_stage(worlds: State, pool: Pool) -> State:
     edited = has(worlds.bodies.pending, Pending.REFRESH | Pending.DISTURB) & pool.spread(is_running(worlds))
-    owed = jnp.where(edited, worlds.bodies.pending, 0)
+    kept = jnp.where(edited, worlds.bodies.pending, 0)
     worlds = sleep_quiet_islands(worlds, pool, list_active(worlds, pool, features_of(worlds)))
-    return step.tick(with_bodies(worlds, pending=worlds.bodies.pending | owed), pool)
+    return step.advance_clock(with_bodies(worlds, pending=worlds.bodies.pending | kept), pool)
 
 
 def collide(state: State) -> State:
-    """Notices writes, and finds the contacts of the awake bodies. It moves nothing."""
+    """Detects writes, and finds the contacts of the awake bodies. It moves nothing."""
     return _run(_collide_stage, state)
 
 

@@ -1,4 +1,4 @@
-"""One step."""
+"""Takes one step: it finds contacts, labels islands, solves, and puts quiet islands to sleep."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from jaxsleep._runtime.primitives.pooled import pooled
 from jaxsleep._runtime.primitives.template import Template
 from jaxsleep._sleep.detect_writes import is_running, notice_writes
 from jaxsleep._sleep.fall_asleep import sleep_quiet_islands
-from jaxsleep._sleep.islands import anything_to_do, label_islands, list_active, wake_left_behind, wake_touched
+from jaxsleep._sleep.islands import anything_to_do, label_islands, list_active, wake_former_neighbours, wake_touched
 from jaxsleep._sleep.moving import moving_bodies
 from jaxsleep._sleep.quarantine import quarantine
 from jaxsleep._solver.solve import solve
@@ -40,14 +40,14 @@ from jaxsleep._state.state import (
 
 
 class _Decisions(NamedTuple):
-    """The discrete choices of a step. Its derivative reads them, and needs no search, labels or colours itself."""
+    """Holds the discrete choices of a step, so that its derivative needs no search, labelling or colouring."""
 
     pairs: CollisionChoices
     colour: Array
     health: Array
     island: Array
     moving: Array
-    features: tuple[Any, ...]  # the `finish_choices` of each
+    features: tuple[Any, ...]  # the `finish_choices` of each feature
 
     @classmethod
     def of(cls, worlds: State, pairs: CollisionChoices, health: Array, moving: Array) -> "_Decisions":
@@ -56,26 +56,28 @@ class _Decisions(NamedTuple):
 
 
 def find_contacts(worlds: State, pool: Pool) -> tuple[State, Active, CollisionChoices]:
+    """Lists the active rows, wakes the neighbours of edited bodies, and runs collision detection."""
     active = list_active(worlds, pool, features_of(worlds))
     worlds = remember_contacts(worlds, pool, is_running(worlds))
-    worlds = wake_left_behind(worlds, pool, active)
+    worlds = wake_former_neighbours(worlds, pool, active)
     worlds, active, found = collide(worlds, pool, active)
     return quarantine(worlds, pool, active), active, found
 
 
 def find_islands(worlds: State, pool: Pool, active: Active) -> tuple[State, Active]:
+    """Wakes the sleepers that are touched, and labels the islands."""
     worlds, active = wake_touched(worlds, pool, active)
     return label_islands(worlds, pool, active), active
 
 
 def move(worlds: State, pool: Pool, active: Active) -> tuple[State, Array]:
-    """Also returns which bodies moved."""
+    """Runs the solver, CCD and each feature's `finish`. Also returns the mask of the bodies that moved."""
     moving = moving_bodies(worlds, pool, active)
     worlds = solve(worlds, pool, active, moving)
     worlds = clamp_motion(worlds, pool, active)
     for feature in active.features:
         worlds = feature.finish(worlds, pool, moving)
-    return quarantine(_count(worlds, pool), pool, active), moving
+    return quarantine(_update_counters(worlds, pool), pool, active), moving
 
 
 def _simulate(worlds: State, pool: Pool) -> tuple[State, _Decisions]:
@@ -86,8 +88,8 @@ def _simulate(worlds: State, pool: Pool) -> tuple[State, _Decisions]:
     return sleep_quiet_islands(worlds, pool, active), _Decisions.of(worlds, found, health, moving)
 
 
-def _simulate_again(worlds: State, pool: Pool, decided: _Decisions) -> State:
-    """The stages of `_simulate` that have derivatives."""
+def _replay(worlds: State, pool: Pool, decided: _Decisions) -> State:
+    """Repeats the stages of `_simulate` that have derivatives, with its recorded decisions."""
     worlds = with_pairs(decided.pairs.written_into(worlds, features_of(worlds)), colour=decided.colour)
     active = list_active(worlds, pool, features_of(worlds))
     worlds = with_bodies(collide_again(worlds, pool, active), health=decided.health, island=decided.island)
@@ -99,20 +101,20 @@ def _simulate_again(worlds: State, pool: Pool, decided: _Decisions) -> State:
 
 
 def begin(worlds: State, pool: Pool, exposed: Any = True) -> State:
-    """Forgets the events of the last step, and notices writes."""
+    """Forgets the events of the last step, and detects writes."""
     for feature in features_of(worlds):
         worlds = feature.begin(worlds, is_running(worlds))
     return notice_writes(with_ledger(worlds, eventful=worlds.ledger.eventful & ~is_running(worlds)), pool, exposed)
 
 
-def note_awake(worlds: State, pool: Pool, awake: Array) -> State:
-    """Pushes one more bit for each body into `was_awake`."""
+def record_awake(worlds: State, pool: Pool, awake: Array) -> State:
+    """Shifts one more bit for each body into `was_awake`."""
     was = worlds.bodies.was_awake
     now = (was & 1) * 2 | awake.astype("uint8")
     return with_bodies(worlds, was_awake=jnp.where(pool.spread(is_running(worlds)), now, was))
 
 
-def _count(worlds: State, pool: Pool) -> State:
+def _update_counters(worlds: State, pool: Pool) -> State:
     masks = {"awake_bodies": worlds.bodies.awake, "islands": worlds.bodies.island == pool.slot_numbers()}
     counts = {name: pool.by_world(mask).sum(1, dtype="int32") for name, mask in masks.items()}
     return with_ledger(
@@ -120,21 +122,22 @@ def _count(worlds: State, pool: Pool) -> State:
     )
 
 
-def tick(worlds: State, pool: Pool) -> State:
-    running, worlds = is_running(worlds), note_awake(worlds, pool, worlds.bodies.awake)
+def advance_clock(worlds: State, pool: Pool) -> State:
+    """Ends the step of each running world: it records which bodies are awake, and advances the time and step count."""
+    running, worlds = is_running(worlds), record_awake(worlds, pool, worlds.bodies.awake)
     time, residual = add_exactly(worlds.time, worlds.ledger.time_residual, jnp.where(running, worlds.dt, 0))
     return with_ledger(worlds.replace(time=time, steps=worlds.steps + running.astype("int32")), time_residual=residual)
 
 
 def _step(state: State, notes: tuple[_Decisions, Array], mode: Mode) -> tuple[State, tuple[_Decisions, Array]]:
-    """A plain run takes as many steps as the notes say, which is the same number for all worlds. Others take one."""
+    """Takes one step in a dense run, and otherwise as many as the notes say, which is the same for all worlds."""
     pool, axes, (decided, steps) = pool_of(state, mode), len(batch_shape(state)), notes
 
     def plain_step(k: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-        """After a step with nothing to do, only the clocks change."""
+        """Takes one step. After a step with nothing to do, it only advances the clocks."""
         worlds, busy = carry
         worlds, busy = when(busy, lambda carry: step_if_needed(begin(carry[0], pool, k == 0)), (worlds, busy))
-        return tick(worlds, pool), busy
+        return advance_clock(worlds, pool), busy
 
     def step_if_needed(worlds: State) -> tuple[State, Array]:
         busy = anything_to_do(worlds, pool)
@@ -144,11 +147,11 @@ def _step(state: State, notes: tuple[_Decisions, Array], mode: Mode) -> tuple[St
         return shaped_like(count_up(steps.max(), plain_step, (flattened(state), jnp.bool_(True)))[0], state), notes
     worlds = begin(flattened(state), pool)
     if mode.derivative:
-        worlds = _simulate_again(worlds, pool, jax.tree.map(lambda x: lax.collapse(x, 0, axes + 1), decided))
+        worlds = _replay(worlds, pool, jax.tree.map(lambda x: lax.collapse(x, 0, axes + 1), decided))
     else:
         worlds, decisions = _simulate(worlds, pool)
         decided = shaped_like(decisions, decided)
-    return shaped_like(tick(worlds, pool), state), (decided, steps)
+    return shaped_like(advance_clock(worlds, pool), state), (decided, steps)
 
 
 def _blank_decisions(state: State, bits: Callable[[Array], Array] = bits_of_floats) -> _Decisions:
@@ -162,7 +165,7 @@ def _template(state: State, notes: tuple[_Decisions, Array], modes: Any) -> Temp
 
 @jax.jit
 def take_steps(state: State, steps: Any) -> State:
-    """Of a `stepped_part`. Only a single step has derivatives."""
+    """Advances a `stepped_part` by `steps` steps. Only a single step has derivatives."""
     notes = _blank_decisions(state), jnp.full(batch_shape(state), steps, "int32")
     return pooled(_step, _template, len(batch_shape(state)), state, notes)[0]
 

@@ -17,13 +17,13 @@ from jaxsleep._runtime.primitives.template import Dimensions, Template, paths_of
 from jaxsleep._state.joints import AXES
 from jaxsleep._state.state import State, has_articulations, has_parts, has_soft
 
-_AWAKE = 512  # bodies in a group of worlds; the solver's tables for so many stay in the second cache
+_AWAKE = 512  # awake bodies in a group of worlds; the solver's tables for that many stay in the L2 cache
 _LEAST, _MOST = 128, 8192  # bodies in a group, awake or not
-_GROUPS = 6  # that a batch is cut into at least, if it is large enough, so that threads share even a quiet one
+_GROUPS = 6  # the fewest groups in a batch that is large enough, so that threads share even a quiet one
 
 
 def _row_names(state: State) -> dict[int, str]:
-    """The name of the number of rows, for each table by its `id`."""
+    """Maps the `id` of each table to the name of its symbolic number of rows."""
     colliders = "colliders" if has_parts(state) else "slots"
     tables: dict[str, Any] = {"slots": [state.bodies], "pairs": [state.pairs], "entries": [state.backlog]}
     tables.setdefault(colliders, []).extend([state.colliders, state.bvh])
@@ -42,7 +42,10 @@ def _row_names(state: State) -> dict[int, str]:
 
 
 def _groups(state: State, skips: bool) -> WorldGroups:
-    """A group pays a fixed cost, so it grows as fewer bodies are awake. With articulations it fills the lanes of a chunk."""
+    """Chooses how many worlds the native code steps together.
+
+    A group has a fixed cost, so it grows as fewer bodies are awake. With articulations it fills the lanes of a chunk.
+    """
     worlds, slots = state.bodies.awake.shape
     load = slots + (state.soft.particles.soft.shape[1] if has_soft(state) else 0)
     most = min(
@@ -54,7 +57,10 @@ def _groups(state: State, skips: bool) -> WorldGroups:
 
 
 def state_template(title: str, state: State, notes: Any, rows: Any, modes: Sequence[str] | None) -> Template:
-    """For a batch of `stepped_part`s. For each note, `rows` has the state's table with as many rows, if any."""
+    """Builds the template of a batch of `stepped_part`s.
+
+    For each of the `notes`, `rows` holds the state's table with as many rows, if there is one.
+    """
     names, static = _row_names(state), state.static
 
     def shape(x: Array, like: Array) -> Dimensions:

@@ -1,1 +1,1 @@
-"""All that decides who is simulated: noticing writes, waking, islands, falling asleep, and quarantine."""
+"""Decides which bodies are simulated: it detects writes, labels islands, and wakes, sleeps and quarantines them."""

@@ -1,4 +1,4 @@
-"""Notices what the user wrote with `replace`, by comparing with copies kept from the last step."""
+"""Detects what the user wrote with `replace`, by comparing with copies kept from the last step."""
 
 from typing import Any
 
@@ -16,32 +16,37 @@ from jaxsleep._state.state import State, with_bodies, with_fault, with_ledger
 
 
 def _bits(x: Any, xp: Any = jnp) -> Any:
-    # Bits, so that NaN equals itself; but the sign of a zero is no change.
+    # Comparing bits makes NaN equal itself. Zeros are normalised, so that their sign is no change.
     return xp.where(x == 0, xp.zeros_like(x), x).view(f"uint{8 * x.dtype.itemsize}")
 
 
 def fingerprint(rows: dict[str, Any], xp: Any = jnp) -> Any:
-    """What `Bodies.seen` holds for these rows."""
+    """Returns the bits of the writable fields of these rows, as `Bodies.seen` holds them."""
     return xp.concatenate([_bits(rows[name][:, None] if name == "mass" else rows[name], xp) for name in WRITABLE], 1)
 
 
 def settings(state: Any, xp: Any = jnp) -> Any:
-    """What `Ledger.seen` holds."""
+    """Returns gravity, the time step and the sleep settings, as `Ledger.seen` holds them."""
     sleep, dtype = state.sleep, state.dt.dtype
     scalars = state.dt, sleep.enabled.astype(dtype), sleep.linear, sleep.angular, -sleep.time
     return xp.concatenate([state.gravity, xp.stack(scalars, -1)], -1)
 
 
 def moves(rows: dict[str, Array]) -> Array:
+    """Returns whether each of these bodies has any linear or angular velocity."""
     return any_of(rows[name][..., i] != 0 for name in ("velocity", "angular_velocity") for i in range(3))
 
 
 def is_running(worlds: State) -> Array:
+    """Returns whether each world takes this step: it is not paused, and its time step is positive and finite."""
     return ~worlds.ledger.paused & (worlds.dt > 0) & jnp.isfinite(worlds.dt)
 
 
 def notice_writes(original: State, pool: Pool, exposed: Any = True) -> State:
-    """Between the steps of one call the bodies are not `exposed` to the user, and need no comparing."""
+    """Wakes the bodies that were written to or that changed settings affect, and reports an invalid time step.
+
+    Between the steps of one call the bodies are not `exposed` to the user, and need no comparing.
+    """
     worlds = lax.stop_gradient(original)
     bodies, now, before = worlds.bodies, settings(worlds), worlds.ledger.seen
     gravity_changed = (now[:, :3] != before[:, :3]).any(1)
@@ -49,7 +54,7 @@ def notice_writes(original: State, pool: Pool, exposed: Any = True) -> State:
     all_changed = (now[:, 3] != before[:, 3]) | (now[:, 4:] < before[:, 4:]).any(1)
 
     def columns() -> list[tuple[Array, Array]]:
-        """Each field as it lies in memory, with the columns of `seen` that belong to it."""
+        """Pairs each writable field, as it lies in memory, with its columns of `seen`."""
         fields = [getattr(bodies, name).reshape(pool.size, -1) for name in WRITABLE]
         copies = jnp.split(bodies.seen, np.cumsum([field.shape[1] for field in fields[:-1]]), 1)
         return list(zip(fields, copies, strict=True))
@@ -69,7 +74,7 @@ def notice_writes(original: State, pool: Pool, exposed: Any = True) -> State:
         }
 
     def any_written(_: Array) -> Array:
-        """This test is quicker, and errs only by taking NaN for a change."""
+        """Compares floats, which is quicker than comparing bits, and errs only by taking NaN for a change."""
         return any_of(((field != copy.view(field.dtype)) & bodies.alive[:, None]).any() for field, copy in columns())
 
     needed = when(exposed, any_written, jnp.bool_(False)) | (gravity_changed | all_changed).any()

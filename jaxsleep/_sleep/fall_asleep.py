@@ -25,6 +25,8 @@ _UNTOUCHED, _TOUCHED, _RESTLESS = range(3)
 
 
 def _contact_levels(worlds: State, pool: Pool, active: Active, needed: Array) -> Array:
+    """Classifies each body as untouched, touched or restless, by the highest level among its contacts and edges."""
+
     def mark(rows: Array, levels: Array) -> Array:
         flags = take(worlds.pairs.flags, rows)
         level = jnp.where(has(flags, PairFlag.RESTLESS), _RESTLESS, _TOUCHED)
@@ -44,6 +46,7 @@ def _contact_levels(worlds: State, pool: Pool, active: Active, needed: Array) ->
 
 
 def _run_timer(body: Any, sleep: Any, world: Any) -> Groups:
+    """Advances a body's sleep timer if it is quiet, and resets it otherwise."""
     start, twist = Snapshot.unpack(body.snapshot), vec(*body.velocity, *body.angular_velocity)
     spin, change = norm(body.angular_velocity), twist - body.quiet_velocity
     # Slow is not enough: a body at the top of its swing is slow too. Its velocity must also have stayed the same.
@@ -69,12 +72,13 @@ def _run_timer(body: Any, sleep: Any, world: Any) -> Groups:
             "quiet_travel": travel,
             "drift": drift_of(travel[:6], start, sleep, world),
             "ready": quiet & (time > sleep.time - 0.5 * world.dt),
-            "unsettled": unsettled,  # frozen since its snapshot was taken
+            "unsettled": unsettled,  # it was quarantined after its snapshot was taken
         }
     }
 
 
 def sleep_quiet_islands(original: State, pool: Pool, active: Active) -> State:
+    """Runs the sleep timers of the active bodies, and puts to sleep each island whose bodies are all ready."""
     worlds = lax.stop_gradient(original)
     bodies = worlds.bodies
     levels = _contact_levels(worlds, pool, active, worlds.sleep.enabled.any())

@@ -1,4 +1,4 @@
-"""Who moves. Under differentiation that includes the sleepers, since a frozen body would have a gradient of zero."""
+"""Decides which bodies move. Under differentiation that includes sleepers, whose gradient would otherwise be zero."""
 
 import functools
 
@@ -18,7 +18,7 @@ from jaxsleep._state.state import State
 
 
 def _parked(worlds: State, pool: Pool, active: Active) -> Array:
-    """The islands that could not have fallen asleep by themselves: they hang without support, or are not slow."""
+    """Marks the islands that could not have fallen asleep by themselves, because they lack support or are not slow."""
     bodies, pairs = worlds.bodies, worlds.pairs
 
     def find_support(rows: Array, supported: Array) -> Array:
@@ -44,6 +44,7 @@ def _parked(worlds: State, pool: Pool, active: Active) -> Array:
 
 
 def moving_bodies(worlds: State, pool: Pool, active: Active) -> Array:
+    """Marks the active bodies that the solver moves: the awake ones, and in a dense step the sleepers at rest too."""
     moving = worlds.bodies.awake
     if pool.mode.dense:
         moving |= worlds.bodies.mobile & ~_parked(lax.stop_gradient(worlds), pool, active)

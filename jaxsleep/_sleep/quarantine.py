@@ -13,6 +13,7 @@ from jaxsleep._state.state import State, with_bodies, with_fault
 
 
 def quarantine(worlds: State, pool: Pool, active: Active) -> State:
+    """Freezes the islands of the active bodies that are broken, and records the fault in each world's status."""
     bodies = lax.stop_gradient(worlds.bodies)
     broken = active.mask & bodies.alive & (bodies.health == Health.BROKEN)
 
@@ -29,7 +30,7 @@ def quarantine(worlds: State, pool: Pool, active: Active) -> State:
         return new, jnp.stack([jnp.where(m.any(1), m.argmax(1).astype("int32"), -1) for m in masks])
 
     nobody = jnp.full((2, pool.worlds), -1, "int32")
-    changes, culprits = when(broken.any(), freeze, (bodies.pick("awake", "health", "pending"), nobody))
-    for bit, culprit in zip((Status.NON_FINITE, Status.INVALID_VALUE), culprits, strict=True):
-        worlds = with_fault(worlds, bit, culprit >= 0, culprit)
+    changes, first_bodies = when(broken.any(), freeze, (bodies.pick("awake", "health", "pending"), nobody))
+    for bit, first_broken in zip((Status.NON_FINITE, Status.INVALID_VALUE), first_bodies, strict=True):
+        worlds = with_fault(worlds, bit, first_broken >= 0, first_broken)
     return with_bodies(worlds, **changes)

@@ -1,8 +1,9 @@
-"""The law that no contact adds energy, for what the substeps may still get wrong.
+"""Removes any kinetic energy that the contacts added in the substeps.
 
 Sweeps that have not converged can add some: where friction jams, or where a spring pushes out a wedged body. So the
-solver tells how much kinetic energy each body gained beyond the work of its forces. Where bodies that contacts connect
-have gained in all, their velocities are scaled back. Joints, soft bodies and moving obstacles do work, and are exempt.
+solver reports how much kinetic energy each body gained beyond the work of its forces. Where a connected component of
+the contact graph has gained in total, its velocities are scaled back. Joints, soft bodies and moving obstacles do work,
+so their components are exempt.
 """
 
 import functools
@@ -24,23 +25,26 @@ from jaxsleep._state.state import State, with_bodies
 
 
 def _terms(body: Any) -> Groups:
-    """What it adds to the sums of its component: mass, momentum, and twice the kinetic energy."""
+    """Returns a body's terms of its component's mass M, momentum P, and twice its kinetic energy E."""
+    # (m, m v, m |v|² + ωᵀ I ω)
     spin = unrotate(body.orientation, body.angular_velocity)
     square = dot(body.velocity, body.velocity) + dot(spin, symmetric(body.inertia) @ spin)
     return {"lane": {"sums": vec(body.mass, *body.velocity * body.mass, square * body.mass)}}
 
 
-def _scaled(body: Any, whole: Any) -> Groups:
-    """A component that touches no obstacle keeps its momentum."""
-    mean = select(whole.grounded, 0 * body.velocity, whole.sums[1:4] * ratio(1.0, whole.sums[0]))
-    scale = root(maximum(1 - ratio(2 * whole.excess, whole.sums[4] - dot(mean, whole.sums[1:4])), 0.0))
+def _scaled(body: Any, component: Any) -> Groups:
+    """Scales a body's velocities to remove its component's excess. One that touches no obstacle keeps its momentum."""
+    # With the mean velocity c = P / M, or c = 0 on an obstacle:
+    #   s = √max(0, 1 − 2 excess / (2 E − c·P)),  v ← c + s (v − c),  ω ← s ω
+    mean = select(component.grounded, 0 * body.velocity, component.sums[1:4] * ratio(1.0, component.sums[0]))
+    scale = root(maximum(1 - ratio(2 * component.excess, component.sums[4] - dot(mean, component.sums[1:4])), 0.0))
     return {
         "lane": {"velocity": mean + (body.velocity - mean) * scale, "angular_velocity": body.angular_velocity * scale}
     }
 
 
 def _exempt(worlds: State, pool: Pool, active: Active, solved: Rows) -> tuple[Array, Array]:
-    """The bodies on which something else may do work, and those that a contact with an obstacle acts on."""
+    """Marks the bodies on which something else may do work, and those that a contact with an obstacle acts on."""
     bodies, pairs = worlds.bodies, worlds.pairs
 
     def mark(rows: Array, masks: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -67,7 +71,7 @@ def _exempt(worlds: State, pool: Pool, active: Active, solved: Rows) -> tuple[Ar
 
 
 def remove_gains(worlds: State, pool: Pool, active: Active, moving: Array, excess: Array) -> State:
-    """`excess` is each moving body's gain in joules, less a tolerance. This has no derivative."""
+    """Scales back the components whose bodies have a positive total `excess`, in joules. This has no derivative."""
     if pool.mode.derivative:
         return worlds
     bodies, free = worlds.bodies, moving & worlds.bodies.mobile
@@ -87,25 +91,26 @@ def remove_gains(worlds: State, pool: Pool, active: Active, moving: Array, exces
         def label_of(rows: Array) -> Array:
             return only(used(rows), take(label, rows))
 
-        def weigh(rows: Array, gains: Array) -> Array:
+        def sum_gains(rows: Array, gains: Array) -> Array:
             return add(gains, label_of(rows), jnp.where(take(driven, rows), -jnp.inf, take(excess, rows)))
 
-        def total(rows: Array, whole: tuple[Array, Array]) -> tuple[Array, Array]:
+        def total(rows: Array, component: tuple[Array, Array]) -> tuple[Array, Array]:
             body = bodies.rows(rows, "mass", "inertia", "orientation") | {n: take(x, rows) for n, x in motion.items()}
-            sums = add(whole[0], label_of(rows), pool.lanes(_terms, body=body)["sums"])
-            return sums, put(whole[1], only(take(grounded, rows), label_of(rows)), True)
+            sums = add(component[0], label_of(rows), pool.lanes(_terms, body=body)["sums"])
+            return sums, put(component[1], only(take(grounded, rows), label_of(rows)), True)
 
         def scale(rows: Array, motion: dict[str, Array]) -> dict[str, Array]:
-            whole = {
-                name: take(x, label_of(rows)) for name, x in (("excess", gains), ("sums", sums), ("grounded", held))
+            component = {
+                name: take(x, label_of(rows))
+                for name, x in (("excess", gains), ("sums", sums), ("grounded", on_obstacle))
             }
-            new = pool.lanes(_scaled, body={name: take(x, rows) for name, x in motion.items()}, whole=whole)
+            new = pool.lanes(_scaled, body={name: take(x, rows) for name, x in motion.items()}, component=component)
             return {name: put(x, rows, new[name]) for name, x in motion.items()}
 
-        gains = listed.fold(weigh, jnp.zeros_like(excess))
-        guilty = listed.filter(lambda rows: take(gains, label_of(rows)) > 0)
-        sums, held = guilty.fold(total, (jnp.zeros((pool.size, 5), excess.dtype), jnp.zeros(pool.size, bool)))
-        return guilty.fold(scale, motion)
+        gains = listed.fold(sum_gains, jnp.zeros_like(excess))
+        gaining = listed.filter(lambda rows: take(gains, label_of(rows)) > 0)
+        sums, on_obstacle = gaining.fold(total, (jnp.zeros((pool.size, 5), excess.dtype), jnp.zeros(pool.size, bool)))
+        return gaining.fold(scale, motion)
 
     needed = (free & (excess > 0)).any()
     return with_bodies(worlds, **when(needed, remove, bodies.pick("velocity", "angular_velocity")))

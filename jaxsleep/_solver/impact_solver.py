@@ -1,11 +1,12 @@
-"""The kernels for impacts, which are solved in *waves* before the substeps.
+"""Defines the kernels for impacts, which are solved in *waves* before the substeps.
 
-A wave solves the impacts of one moment in each island at once, by Newton's law of restitution. An elastic contact that
-neither approaches nor bears a load is left out of it, and so has an impact of its own in the next wave. That carries a
-impact_impulse through touching bodies, as in the generalised reflections of Smith and others.
+A wave solves the simultaneous impacts of each island at once, by Newton's law of restitution. An elastic contact that
+neither approaches nor bears a load is left out of it, and so has an impact of its own in the next wave. That carries an
+impact through touching bodies, as in the generalised reflections of Smith and others.
 
-An impulse is applied at the start of the step, and the travel that it causes before its moment is taken back. Times
-are counted in substeps, and lengths are divided by the length of a substep.
+An impulse is applied at the start of the step, and the travel that it causes before its time of impact is taken back.
+Times are counted in substeps, and lengths are divided by the length h of a substep. In the equations, point i has the
+gap g_i and the normal speed u_i, which grows by a in each substep. The restitution is e, and the wave's time is t.
 """
 
 from typing import Any
@@ -42,83 +43,92 @@ from jaxsleep._runtime.math import (
     vec,
 )
 from jaxsleep._solver.contact_jacobian import ContactJacobian
-from jaxsleep._solver.contact_solver import Impulses, Pressing, Sliding, sweep_with_friction
+from jaxsleep._solver.contact_solver import ContactImpulses, FrictionRows, NormalRows, sweep_with_friction
 from jaxsleep._state.manifold import impact_speed, time_to_close, touch_margin
 from jaxsleep._state.records import Material, Snapshot
 
 
-class Impact(Record):
-    """What decides the impacts of a manifold."""
+class ImpactParameters(Record):
+    """Holds the numbers that decide whether a manifold's points hit, and how they bounce."""
 
     restitution: Scalar
     threshold: Scalar  # m/s; a slower approach is no impact
     acceleration: Scalar  # m/s that its points gain in each substep, without contacts
-    width: Scalar
-    margin: Scalar  # points within this gap meet at the same moment
-    loaded: Scalar  # 1 or 0
+    width: Scalar  # m/s, that of the smaller body, divided by h
+    margin: Scalar  # m/s; points within this gap meet at the same time
+    loaded: Scalar  # 1 if it bears a load, or 0
 
     def gaps_at(self, gaps: Vec, speeds: Vec, time: Scalar) -> Vec:
+        """Extrapolates the gaps in free flight."""
+        # g_i(t) = g_i + u_i t + a t² / 2
         return gaps + (speeds + 0.5 * self.acceleration * time) * time
 
 
 class Wave(Record):
-    """Of an island. Both are zero if it has none."""
+    """Holds the time of an island's wave, as a weighted mean. Both fields are zero if it has no wave."""
 
     weight: Scalar
-    moment: Scalar  # the weighted sum of the times of its impacts
+    weighted_time: Scalar  # substeps; the weighted sum of the times of its impacts
 
     @property
     def time(self) -> Scalar:
-        return ratio(self.moment, self.weight)
+        return ratio(self.weighted_time, self.weight)
 
 
-class Approach(Record):
-    """Of a manifold before a wave."""
+class PreImpact(Record):
+    """Holds the relative velocities of a manifold before a wave."""
 
     speeds: Vec = field(POINTS)  # m/s, at the start of the step
-    gained: Vec = field(POINTS)  # m/s, by the moment of the wave
-    slip: Vec = field(3)
+    gained: Vec = field(POINTS)  # m/s that they gain until the bounce; 0 for a point that does not hit
+    slip: Vec = field(3)  # u_f
 
 
-class Sums(Record):
-    """Products of a wave's impulses λ with speeds, over an island. The work of sλ is s (linear + s square)."""
+class WaveWork(Record):
+    """Sums the products of a wave's impulses λ with speeds over an island. The work of s λ is s (linear + s square)."""
 
-    wanted: Scalar  # J; of the normal rows, with the changes that their targets ask for
-    reached: Scalar  # J; with the changes that they got
+    wanted: Scalar  # J; the normal impulses times the changes of speed that their targets ask for
+    reached: Scalar  # J; the same with the changes that they achieved
     linear: Scalar  # J; λᵀu
     square: Scalar  # J; λᵀ J M⁻¹ Jᵀ λ / 2
-    jointed: Scalar  # N s, on bodies with joints
+    jointed: Scalar  # N s, the normal impulses on bodies with joints
 
 
 @kernel(
-    reads={"body": "snapshot", "moment": "impact_time", "world": "dt", "lane": "struck jointed"},
+    reads={"body": "snapshot", "first_hit": "impact_time", "world": "dt", "lane": "has_impact jointed"},
     writes={"solver": "inverse_inertia turn", "island": "next"},
 )
-def reach_impact(substeps: int, body: Any, moment: Any, world: Any, lane: Any) -> Groups:
-    """Turns a body's inertia to the first impact of its island. That of a thin body must match its levers closely."""
-    now, time = Snapshot.unpack(body.snapshot), select(lane.struck, moment.impact_time, 0.0)
+def prepare_first_impact(substeps: int, body: Any, first_hit: Any, world: Any, lane: Any) -> Groups:
+    """Sets the time of each island's first wave, and turns the inertias of its bodies to that time.
+
+    The inertia of a thin body must match its levers closely. A body with joints is not turned.
+    """
+    # With the first impact T seconds into the step: turn = ω max(T, 0),  R = exp(turn),  I⁻¹ ← R I⁻¹ Rᵀ,  t = T / h
+    now, time = Snapshot.unpack(body.snapshot), select(lane.has_impact, first_hit.impact_time, 0.0)
     turn = now.spin * select(lane.jointed, 0 * time, maximum(time, 0.0))
     inverse = rotated_tensor(rotation_matrix(turned(vec(1.0, 0.0, 0.0, 0.0), turn)), symmetric(now.inverse_inertia))
-    first = Wave(select(lane.struck, 1 + 0 * time, 0.0), time * substeps * reciprocal(world.dt))
+    first = Wave(select(lane.has_impact, 1 + 0 * time, 0.0), time * substeps * reciprocal(world.dt))
     return {
-        "solver": {"inverse_inertia": select(lane.struck, inverse, now.inverse_inertia), "turn": turn},
+        "solver": {"inverse_inertia": select(lane.has_impact, inverse, now.inverse_inertia), "turn": turn},
         "island": {"next": first.pack()},
     }
 
 
 @kernel(
-    reads={"rows": "link pressing impulses", "pair": "material", "sides": "snapshot", "world": "gravity dt"},
+    reads={"rows": "jacobian normal_rows impulses", "pair": "material", "sides": "snapshot", "world": "gravity dt"},
     writes={"rows": "impact bounces"},
 )
 def load_impact(
-    form: type[ContactJacobian], substeps: int, rows: Any, sides: Any, world: Any, pair: Any = None
+    jacobian_type: type[ContactJacobian], substeps: int, rows: Any, sides: Any, world: Any, pair: Any = None
 ) -> Groups:
+    """Computes the `ImpactParameters` of a manifold, and zeroes its counts of bounces."""
+    # It bears a load if its warm start holds back enough speed:
+    #   K_nn[0, 0] Σ λ_i > LOAD_LEAST |gravity| h + IMPACT_LEAST
     (a, b), substep = map(Snapshot.unpack, sides.snapshot), world.dt / substeps
-    normal, width = form.unpack(rows.link).axes[0], minimum(a.width, b.width)
+    normal, width = jacobian_type.unpack(rows.jacobian).axes[0], minimum(a.width, b.width)
     acceleration, least_load = dot(normal, b.acceleration - a.acceleration), LOAD_LEAST * norm(world.gravity) * substep
-    change = total(Impulses.unpack(rows.impulses).normal) * Pressing.unpack(rows.pressing).compliance[0]
+    change = total(ContactImpulses.unpack(rows.impulses).normal) * NormalRows.unpack(rows.normal_rows).delassus[0]
     restitution = Material.unpack(pair.material).restitution if pair else maximum(a.restitution, b.restitution)
-    impact = Impact(
+    impact = ImpactParameters(
         restitution=restitution,
         threshold=impact_speed(normal, acceleration, restitution > 0, world),
         acceleration=acceleration * substep,
@@ -129,41 +139,50 @@ def load_impact(
     return {"rows": {"impact": impact.pack(), "bounces": Vec([0 * substep] * POINTS)}}
 
 
-@kernel(reads={"solver": "twist", "island": "next"}, writes={"solver": "before", "island": "wave next sums"})
+@kernel(reads={"solver": "twist", "island": "next"}, writes={"solver": "before", "island": "wave next work"})
 def begin_wave(solver: Any, island: Any) -> Groups:
+    """Saves the twists, makes the next wave the present one, and zeroes the island's sums."""
     zero = 0 * island.next[0]
     return {
         "solver": {"before": solver.twist},
-        "island": {"wave": island.next, "next": Vec([zero] * Wave.size()), "sums": Vec([zero] * Sums.size())},
+        "island": {"wave": island.next, "next": Vec([zero] * Wave.size()), "work": Vec([zero] * WaveWork.size())},
     }
 
 
-def _speeds(link: ContactJacobian, rows: Any, solver: Any) -> tuple[Vec, Vec]:
-    """Of the points along the normal, and the sliding half of the relative twist."""
-    pressing, (approach, slip) = Pressing.unpack(rows.pressing), link.relative(solver.twist)
-    return pressing.at_points(approach + pressing.drift), slip + Sliding.unpack(rows.sliding).drift
+def _speeds(jacobian: ContactJacobian, rows: Any, solver: Any) -> tuple[Vec, Vec]:
+    """Returns the normal speeds u_i of the points, and the friction part u_f of the relative twist."""
+    normal_rows, (normal_twist, slip) = NormalRows.unpack(rows.normal_rows), jacobian.relative_twist(solver.twist)
+    speeds = normal_rows.at_points(normal_twist + normal_rows.kinematic)
+    return speeds, slip + FrictionRows.unpack(rows.friction_rows).kinematic
 
 
-def _gaps(link: ContactJacobian, rows: Any, solver: Any) -> Vec:
-    """From which the present speeds lead to the true gaps, at any time after the last wave."""
-    pressing = Pressing.unpack(rows.pressing)
-    return pressing.gaps + pressing.at_points(link.relative(solver.travel)[0])
+def _gaps(jacobian: ContactJacobian, rows: Any, solver: Any) -> Vec:
+    """Returns the gaps at time 0 from which the present speeds give the true gaps at any time after the last wave."""
+    normal_rows = NormalRows.unpack(rows.normal_rows)
+    return normal_rows.gaps + normal_rows.at_points(jacobian.relative_twist(solver.travel)[0])
 
 
 @kernel(
-    reads={"rows": "link pressing sliding impact bounces", "solver": "twist travel", "island": "wave"},
-    writes={"rows": "targets approach impact_impulses bounces"},
+    reads={"rows": "jacobian normal_rows friction_rows impact bounces", "solver": "twist travel", "island": "wave"},
+    writes={"rows": "targets pre_impact impact_impulses bounces"},
 )
-def aim(form: type[ContactJacobian], substeps: int, rows: Any, solver: Any, island: Any) -> Groups:
+def set_targets(jacobian_type: type[ContactJacobian], substeps: int, rows: Any, solver: Any, island: Any) -> Groups:
     """Sets the least speed that each point may have after this wave, carried back to the start of the step."""
-    link, impact, wave = form.unpack(rows.link), Impact.unpack(rows.impact), Wave.unpack(island.wave)
-    (speeds, slip), gaps, time = _speeds(link, rows, solver), _gaps(link, rows, solver), wave.time
-    live, elastic, hurry = wave.weight > 0, impact.restitution > 0, reciprocal(maximum(substeps - time, 1.0))
+    # A point that hits obeys Newton's law at its time of impact, when it has gained Δ = a (t + e / 2):
+    #   target_i = −e (u_i + Δ) − Δ
+    # One that is inelastic, loaded or rattling may only close its gap by the end of the step:
+    #   target_i = −max(g_i(t), 0) / max(N − t, 1)
+    # Any other point is left out, with target_i = −FAR.
+    jacobian = jacobian_type.unpack(rows.jacobian)
+    impact, wave = ImpactParameters.unpack(rows.impact), Wave.unpack(island.wave)
+    (speeds, slip), gaps, time = _speeds(jacobian, rows, solver), _gaps(jacobian, rows, solver), wave.time
+    live, elastic = wave.weight > 0, impact.restitution > 0
+    inverse_time_left = reciprocal(maximum(substeps - time, 1.0))
     # A substep moves a body with its final velocity. The true one is half a substep ahead, and a bounce mirrors that.
     gained = impact.acceleration * (time + 0.5 * impact.restitution)
 
     def target(speed: Scalar, gap: Scalar, final: Scalar, bounces: Scalar) -> Vec:
-        arrive = -maximum(gap, 0.0) * hurry
+        arrive = -maximum(gap, 0.0) * inverse_time_left
         meets = select(elastic, gap < impact.margin, arrive > 1e-3 * speed)
         hit = live & meets & (speed < -impact.threshold) & (final < 0)
         holds = live & (~elastic | (impact.loaded > 0) | (bounces >= RATTLES))
@@ -172,101 +191,119 @@ def aim(form: type[ContactJacobian], substeps: int, rows: Any, solver: Any, isla
 
     times = (impact.gaps_at(gaps, speeds, time), impact.gaps_at(gaps, speeds, substeps))
     targets, gains, bounces = Vec(map(target, speeds, *times, rows.bounces)).T
-    new = {"targets": targets, "approach": Approach(speeds, gains, slip).pack(), "bounces": bounces}
-    return {"rows": new | {"impact_impulses": Vec([0 * time] * Impulses.size())}}
+    new = {"targets": targets, "pre_impact": PreImpact(speeds, gains, slip).pack(), "bounces": bounces}
+    return {"rows": new | {"impact_impulses": Vec([0 * time] * ContactImpulses.size())}}
 
 
 @kernel(
-    reads={"rows": "link pressing sliding targets impact_impulses", "solver": "twist"},
+    reads={"rows": "jacobian normal_rows friction_rows targets impact_impulses", "solver": "twist"},
     writes={"rows": "impact_impulses"},
     adds={"solver": "twist impact_impulse"},
 )
-def strike(form: type[ContactJacobian], rows: Any, solver: Any) -> Groups:
-    """One sweep of a wave. Its impulses do not warm start anything."""
+def solve_impact(jacobian_type: type[ContactJacobian], rows: Any, solver: Any) -> Groups:
+    """Runs one sweep of a wave, with friction. Its impulses do not warm start anything."""
+    # λ_i ← max(0, λ_i − m_i (u_i − target_i)), and then friction as in the relaxation sweep.
     impulses, change = sweep_with_friction(
-        form, "impact_impulse", rows, solver, Impulses.unpack(rows.impact_impulses), -rows.targets
+        jacobian_type, "impact_impulse", rows, solver, ContactImpulses.unpack(rows.impact_impulses), -rows.targets
     )
     return {"rows": {"impact_impulses": impulses.pack()}, "solver": change}
 
 
 @kernel(
-    reads={"rows": "link pressing sliding targets approach impact_impulses", "solver": "twist", "lane": "jointed"},
-    adds={"island": "sums"},
+    reads={
+        "rows": "jacobian normal_rows friction_rows targets pre_impact impact_impulses",
+        "solver": "twist",
+        "lane": "jointed",
+    },
+    adds={"island": "work"},
 )
-def weigh(form: type[ContactJacobian], rows: Any, solver: Any, lane: Any) -> Groups:
-    impact_impulses, before = Impulses.unpack(rows.impact_impulses), Approach.unpack(rows.approach)
-    speeds, slip = _speeds(form.unpack(rows.link), rows, solver)
+def sum_work(jacobian_type: type[ContactJacobian], rows: Any, solver: Any, lane: Any) -> Groups:
+    """Adds a manifold's terms to the `WaveWork` of its island."""
+    # With the speeds u⁻ before the wave and u⁺ after it, and the friction impulse F:
+    #   wanted = Σ λ_i (target_i − u_i⁻),  reached = Σ λ_i (u_i⁺ − u_i⁻)
+    #   linear = Σ λ_i (u_i⁻ + Δ_i) + F·u_f⁻,  square = (reached + F·(u_f⁺ − u_f⁻)) / 2
+    impact_impulses, before = ContactImpulses.unpack(rows.impact_impulses), PreImpact.unpack(rows.pre_impact)
+    speeds, slip = _speeds(jacobian_type.unpack(rows.jacobian), rows, solver)
     reached = dot(impact_impulses.normal, speeds - before.speeds)
-    sums = Sums(
+    work = WaveWork(
         wanted=dot(impact_impulses.normal, Vec(select(x > -FAR / 2, x, 0.0) for x in rows.targets) - before.speeds),
         reached=reached,
-        linear=dot(impact_impulses.normal, before.speeds + before.gained) + dot(impact_impulses.sliding, before.slip),
-        square=0.5 * (reached + dot(impact_impulses.sliding, slip - before.slip)),
+        linear=dot(impact_impulses.normal, before.speeds + before.gained) + dot(impact_impulses.friction, before.slip),
+        square=0.5 * (reached + dot(impact_impulses.friction, slip - before.slip)),
         jointed=select(lane.jointed, total(impact_impulses.normal), 0.0),
     )
-    return {"island": {"sums": sums.pack()}}
+    return {"island": {"work": work.pack()}}
 
 
 @kernel(
-    reads={"rows": "link pressing impact_impulses", "island": "sums", "lane": "first"},
+    reads={"rows": "jacobian normal_rows impact_impulses", "island": "work", "lane": "first"},
     adds={"rows": "total", "solver": "twist impact_impulse"},
 )
-def rescale(form: type[ContactJacobian], rows: Any, island: Any, lane: Any) -> Groups:
-    """Scales all impulses of an island's wave by one factor, which keeps its momentum.
+def rescale(jacobian_type: type[ContactJacobian], rows: Any, island: Any, lane: Any) -> Groups:
+    """Scales all impulses of an island's wave by one factor, which conserves momentum.
 
-    Sweeps hardly converge where a light body is caught between heavy ones. So after the first wave, a line search goes
-    on until the targets are met on average. It never goes so far that the wave adds energy, as Newton's law does by
-    itself with friction or with unequal restitutions.
+    Sweeps hardly converge where a light body is caught between heavy ones. So after the first wave, a line search
+    extrapolates until the targets are met on average. It never goes so far that the wave adds energy, as Newton's law
+    does by itself with friction or with unequal restitutions.
     """
-    sums, impact_impulses = Sums.unpack(island.sums), Impulses.unpack(rows.impact_impulses)
-    further = clip(ratio(sums.wanted, sums.reached), 1.0, MOST_EXTRAPOLATION)
-    passive = maximum(-(1 + ROUNDING_WORK) * ratio(sums.linear, sums.square), 0.0)
-    scale = select(lane.first | (sums.jointed > 0), 1.0, further)
-    scale = select((passive < scale) & (reciprocal(sums.square) > 0), passive, scale)
-    pressed = Pressing.unpack(rows.pressing).resultant(impact_impulses.normal)
-    change = form.unpack(rows.link).respond(
-        "impact_impulse", pressed * (scale - 1), impact_impulses.sliding * (scale - 1)
+    # s = clip(wanted / reached, 1, MOST_EXTRAPOLATION), or 1 in the first wave and with joints.
+    # The work s (linear + s square) must not be positive, so s ← min(s, max(0, −(1 + ROUNDING_WORK) linear / square)).
+    # Then V ← V + (s − 1) M⁻¹ Jᵀ λ.
+    work, impact_impulses = WaveWork.unpack(island.work), ContactImpulses.unpack(rows.impact_impulses)
+    extrapolated = clip(ratio(work.wanted, work.reached), 1.0, MOST_EXTRAPOLATION)
+    energy_limit = maximum(-(1 + ROUNDING_WORK) * ratio(work.linear, work.square), 0.0)
+    scale = select(lane.first | (work.jointed > 0), 1.0, extrapolated)
+    scale = select((energy_limit < scale) & (reciprocal(work.square) > 0), energy_limit, scale)
+    resultant = NormalRows.unpack(rows.normal_rows).resultant(impact_impulses.normal)
+    change = jacobian_type.unpack(rows.jacobian).apply_impulse(
+        "impact_impulse", resultant * (scale - 1), impact_impulses.friction * (scale - 1)
     )
     return {"rows": {"total": rows.impact_impulses * scale}, "solver": change}
 
 
 @kernel(reads={"solver": "twist before", "island": "wave", "lane": "last"}, adds={"solver": "free travel"})
 def rewind(solver: Any, island: Any, lane: Any) -> Groups:
-    """Takes back the travel that a wave causes before its moment.
+    """Takes back the travel that a wave causes before its time, and keeps the wave out of the warm start.
 
-    A body that the last wave speeds up may sink into the next one, and the next step can take back only one step of
-    that. So it makes up for no time before this step.
+    A body that the last wave speeds up may sink into its neighbour, and the next step can take back only one step of
+    that. So for such a body a negative time counts as 0.
     """
-    jump, time = solver.twist - solver.before, Wave.unpack(island.wave).time
-    time = select(lane.last & (dot(jump[:3], (solver.twist + solver.before)[:3]) > 0), maximum(time, 0.0), time)
-    return {"solver": {"free": jump, "travel": -jump * time}}
+    # With ΔV = twist − before:  free ← free + ΔV,  travel ← travel − t ΔV
+    change, time = solver.twist - solver.before, Wave.unpack(island.wave).time
+    time = select(lane.last & (dot(change[:3], (solver.twist + solver.before)[:3]) > 0), maximum(time, 0.0), time)
+    return {"solver": {"free": change, "travel": -change * time}}
 
 
 @kernel(
-    reads={"rows": "link pressing sliding impact bounces", "solver": "twist travel", "island": "wave"},
+    reads={"rows": "jacobian normal_rows friction_rows impact bounces", "solver": "twist travel", "island": "wave"},
     writes={"rows": "clearance exempt"},
     adds={"island": "next"},
 )
-def foresee(form: type[ContactJacobian], substeps: int, rows: Any, solver: Any, island: Any) -> Groups:
-    """Asks for another wave if an elastic point hits, or if another one would be crushed.
+def predict_next_wave(
+    jacobian_type: type[ContactJacobian], substeps: int, rows: Any, solver: Any, island: Any
+) -> Groups:
+    """Asks for another wave if an elastic point hits within the step, or if an inelastic one would sink too deep.
 
-    If none comes, the substeps leave an elastic point alone, so that it bounces in the next step.
+    If no wave comes, the substeps leave an elastic point alone, so that it bounces in the next step.
     """
-    link, impact, time = form.unpack(rows.link), Impact.unpack(rows.impact), Wave.unpack(island.wave).time
-    speeds, gaps, elastic = _speeds(link, rows, solver)[0], _gaps(link, rows, solver), impact.restitution > 0
+    # The next wave is at Σ w_i t_i / Σ w_i over those points, where w_i = −u_i, and t_i solves g_i(t_i) = 0, clipped to
+    # the range from t to N.
+    jacobian = jacobian_type.unpack(rows.jacobian)
+    impact, time = ImpactParameters.unpack(rows.impact), Wave.unpack(island.wave).time
+    speeds, gaps, elastic = _speeds(jacobian, rows, solver)[0], _gaps(jacobian, rows, solver), impact.restitution > 0
 
     def point(speed: Scalar, gap: Scalar, now: Scalar, final: Scalar, start: Scalar, bounces: Scalar) -> Vec:
         fast = speed < -impact.threshold
         hit, crushed = fast & (final < 0), final < minimum(now, 0.0) - CRUSH_DEPTH * impact.width
-        moment = clip(time_to_close(select(hit, gap, 0.0), speed, impact.acceleration), time, substeps)
+        hit_time = clip(time_to_close(select(hit, gap, 0.0), speed, impact.acceleration), time, substeps)
         weight = select(hit & (elastic | crushed), -speed, 0.0)
         waits = hit & elastic & (bounces == 0) & (impact.loaded == 0)
-        return vec(weight, weight * moment, select(waits, FAR, start), select(fast & ~hit, FAR + 0 * gap, 0.0))
+        return vec(weight, weight * hit_time, select(waits, FAR, start), select(fast & ~hit, FAR + 0 * gap, 0.0))
 
     times = (impact.gaps_at(gaps, speeds, time), impact.gaps_at(gaps, speeds, substeps))
-    starts = Pressing.unpack(rows.pressing).gaps
-    weights, moments, clearance, exempt = Vec(map(point, speeds, gaps, *times, starts, rows.bounces)).T
+    starts = NormalRows.unpack(rows.normal_rows).gaps
+    weights, weighted_times, clearance, exempt = Vec(map(point, speeds, gaps, *times, starts, rows.bounces)).T
     return {
         "rows": {"clearance": clearance, "exempt": exempt},
-        "island": {"next": Wave(total(weights), total(moments)).pack()},
+        "island": {"next": Wave(total(weights), total(weighted_times)).pack()},
     }

@@ -1,7 +1,7 @@
-"""Divides the bodies of a large world into shares that no constraint joins, so that threads can solve them at once.
+"""Divides the bodies of a large world into partitions that no constraint joins, so that threads can solve them at once.
 
-A share's tables also fit in the second cache. Two islands belong to one share if a contact between them is solved,
-which it is before they touch.
+A partition's tables also fit in the L2 cache. Two islands belong to one partition if a contact between them is solved,
+which happens before they touch.
 """
 
 import functools
@@ -28,38 +28,42 @@ from jaxsleep._state.active import (
 from jaxsleep._state.flags import PairFlag, has
 from jaxsleep._state.state import State
 
-_BODIES = 400  # that move, in each share
-_MOST = 64  # shares; each fills a few tables of all bodies
+_PARTITION_BODIES = 400  # moving bodies in each partition
+_MOST_PARTITIONS = 64  # because each fills a few tables that have a row for every body
 
 
-class _Sorted(NamedTuple):
-    """A list, and the same sorted by share if there are several."""
+class _PartitionedRows(NamedTuple):
+    """Holds a list and, if there are several partitions, a copy sorted by partition with the chunk where each ends."""
 
     whole: Rows
     rows: Rows
     ends: Array
 
-    def part(self, share: Array, several: Array) -> Rows:
+    def part(self, partition: Array, several: Array) -> Rows:
+        """Lists the rows of one partition, which are all rows unless there are `several`."""
+
         def keep(rows: Array, kept: Rows) -> Rows:
             return kept.append(rows, used(rows))
 
-        first = jnp.where(share > 0, take(self.ends, share - 1), 0)
+        first = jnp.where(partition > 0, take(self.ends, partition - 1), 0)
         own = self.whole.fold(keep, self.whole.cleared(), ~several)
-        return count_up(take(self.ends, share) - first, lambda k, own: keep(self.rows.chunk(first + k), own), own)
+        return count_up(take(self.ends, partition) - first, lambda k, own: keep(self.rows.chunk(first + k), own), own)
 
 
-class Shares(NamedTuple):
+class Partitions(NamedTuple):
+    """Holds the number of partitions, and the bodies and pairs of each."""
+
     number: Array
-    bodies: _Sorted
-    pairs: _Sorted
+    bodies: _PartitionedRows
+    pairs: _PartitionedRows
 
-    def rows(self, share: Array) -> tuple[Rows, Rows]:
-        """The bodies and the pairs of one."""
-        return self.bodies.part(share, self.number > 1), self.pairs.part(share, self.number > 1)
+    def rows(self, partition: Array) -> tuple[Rows, Rows]:
+        """Lists the bodies and the pairs of one partition."""
+        return self.bodies.part(partition, self.number > 1), self.pairs.part(partition, self.number > 1)
 
 
-def _share_of_each(worlds: State, pool: Pool, active: Active, bodies: Rows, moving: Array, count: Array) -> Array:
-    """Joins the islands further, and gives equally many of the results to each share."""
+def _assign_partitions(worlds: State, pool: Pool, active: Active, bodies: Rows, moving: Array, count: Array) -> Array:
+    """Returns each body's partition. Union-find merges the islands, and each partition gets equally many components."""
     pairs, dynamic = worlds.pairs, moving & worlds.bodies.mobile
 
     def is_bridge(rows: Array) -> Array:
@@ -80,27 +84,29 @@ def _share_of_each(worlds: State, pool: Pool, active: Active, bodies: Rows, movi
     root = components(bodies.fold(start, scratch((pool.size,), "int32")), bodies, edges)
     roots = bodies.filter(lambda rows: take(root, rows) == rows)
 
-    def number(k: Array, share: Array) -> Array:
-        return put(share, roots.chunk(k), lax.div((k * pool.width + arange(pool.width)) * count, roots.count))
+    def number(k: Array, partition: Array) -> Array:
+        return put(partition, roots.chunk(k), lax.div((k * pool.width + arange(pool.width)) * count, roots.count))
 
     of_root = count_up(roots.chunks, number, scratch((pool.size,), "int32"))
     return bodies.fold(
-        lambda rows, share: put(share, rows, take(of_root, take(root, rows))), scratch((pool.size,), "int32")
+        lambda rows, partition: put(partition, rows, take(of_root, take(root, rows))), scratch((pool.size,), "int32")
     )
 
 
-def divide(
+def find_partitions(
     worlds: State, pool: Pool, active: Active, bodies: Rows, moving: Array, ends: Callable[[Array], Array]
-) -> Shares:
-    """`bodies` lists those that are `moving`, and `ends` gives the bodies that each pair moves."""
-    number = jnp.clip(bodies.count // _BODIES, 1, _MOST)
+) -> Partitions:
+    """Partitions `bodies`, which lists those that are `moving`. `ends` gives the bodies that each pair moves."""
+    number = jnp.clip(bodies.count // _PARTITION_BODIES, 1, _MOST_PARTITIONS)
     blank = scratch((pool.size,), "int32")
-    share = when(number > 1, lambda _: _share_of_each(worlds, pool, active, bodies, moving, number), blank)
+    partition = when(number > 1, lambda _: _assign_partitions(worlds, pool, active, bodies, moving, number), blank)
 
     def of_pair(rows: Array) -> Array:
-        return only(take(worlds.pairs.colour, rows) >= 0, take(share, ends(rows).min(0)))
+        return only(take(worlds.pairs.colour, rows) >= 0, take(partition, ends(rows).min(0)))
 
-    def sort(rows: Rows, key: Callable[[Array], Array]) -> _Sorted:
-        return _Sorted(rows, *rows.replace(count=jnp.where(number > 1, rows.count, 0)).sort(key, _MOST))
+    def sort(rows: Rows, key: Callable[[Array], Array]) -> _PartitionedRows:
+        return _PartitionedRows(
+            rows, *rows.replace(count=jnp.where(number > 1, rows.count, 0)).sort(key, _MOST_PARTITIONS)
+        )
 
-    return Shares(number, sort(bodies, functools.partial(take, share)), sort(active.pairs, of_pair))
+    return Partitions(number, sort(bodies, functools.partial(take, partition)), sort(active.pairs, of_pair))

@@ -1,4 +1,4 @@
-"""The rows that a step works on, and how to get from a row to its world and its bodies."""
+"""Lists the rows that a step works on, and maps rows to their worlds, bodies and islands."""
 
 import dataclasses
 import functools
@@ -20,21 +20,21 @@ from jaxsleep._state.state import Pairs, State, has_parts, pair_capacity
 
 
 class Edges(struct.PyTreeNode):
-    """The listed edges that one feature adds to the island graph."""
+    """Lists the edges that one feature adds to the island graph."""
 
     rows: Rows
     feature: Feature = struct.field(pytree_node=False)
 
 
 class Active(NamedTuple):
-    """The bodies that a step works on, with their pairs and other edges.
+    """Lists the bodies that a step works on, with their pairs and other edges.
 
     Each list is grouped by world, in an order that depends on that world alone.
     """
 
     mask: Array  # (body,)
     bodies: Rows
-    pairs: Rows  # those with a listed body
+    pairs: Rows  # the pairs with a listed body
     edges: tuple[Edges, ...]  # likewise, for each feature of the scene
 
     @property
@@ -43,24 +43,25 @@ class Active(NamedTuple):
 
 
 def world_of(rows: Array, per_world: int) -> Array:
+    """Returns the world of each pooled row, in a table with `per_world` rows in each world."""
     return only(used(rows), lax.div(rows, integer(per_world)))
 
 
 def pair_ends(pool: Pool, bodies: Array, rows: Array) -> Array:
-    """The (2, lane) pooled body rows of a chunk of pairs, from the `Pairs.bodies` table."""
+    """Returns the (2, lane) pooled body rows of a chunk of pairs, from the `Pairs.bodies` table."""
     first = lax.div(rows, integer(pool.per_world(bodies))) * integer(pool.slots)
     return only(used(rows)[None], take(bodies, rows).T + first[None])
 
 
 def part_ends(pool: Pool, pairs: Pairs, rows: Array) -> Array:
-    """Like `pair_ends`, for the rows of their colliders."""
+    """Returns the (2, lane) pooled collider rows of a chunk of pairs."""
     if pairs.colliders is None:
         return pair_ends(pool, pairs.bodies, rows)
     return pair_ends(dataclasses.replace(pool, slots=pool.parts), pairs.colliders, rows)
 
 
 def owners(pool: Pool, colliders: Colliders, rows: Array) -> Array:
-    """The pooled body row of each pooled collider row."""
+    """Returns the pooled body row of each pooled collider row."""
     if colliders.body is None:
         return rows
     slot = take(colliders.body, rows)
@@ -68,7 +69,7 @@ def owners(pool: Pool, colliders: Colliders, rows: Array) -> Array:
 
 
 def per_part(pool: Pool, colliders: Colliders, table: Array) -> Array:
-    """A value of each body, for each of its colliders; zero for one that never had a body."""
+    """Spreads a value of each body to its colliders. A collider that never had a body gets zero."""
     if colliders.body is None:
         return table
     rows = owners(pool, colliders, arange(colliders.body.shape[0]))
@@ -76,21 +77,23 @@ def per_part(pool: Pool, colliders: Colliders, table: Array) -> Array:
 
 
 def listed_parts(worlds: State, pool: Pool, active: Active) -> Rows:
+    """Lists the colliders of the active bodies."""
     return Rows.of(per_part(pool, worlds.colliders, active.mask), pool.width) if has_parts(worlds) else active.bodies
 
 
 def swapped(ends: Array, swap: Array) -> Array:
+    """Exchanges the two ends in the lanes where `swap` holds."""
     return jnp.where(swap[None], ends[::-1], ends)
 
 
 def island_rows(pool: Pool, island: Array, rows: Array) -> Array:
-    """The pooled row of the body that labels each body's island, or nowhere."""
+    """Returns the pooled row of the body that labels each body's island, or nowhere."""
     label = take(island, rows)
     return only(used(rows) & (label >= 0), rows - lax.rem(rows, integer(pool.slots)) + label)
 
 
 def rows_below(pool: Pool, counts: Array, per_world: int, keep: Callable[[Array], Array]) -> Rows:
-    """Of so many first rows of each world in a table, those that pass a test. It looks at no others."""
+    """Lists the rows that pass a test, among the first `counts` rows of each world in a table. It reads no others."""
     words = ceil_divide(per_world, WORD)
     in_use = Rows.of((arange(words)[None] * WORD < counts[:, None]).reshape(-1), pool.width // WORD * 4)
 
@@ -105,7 +108,7 @@ def rows_below(pool: Pool, counts: Array, per_world: int, keep: Callable[[Array]
 
 
 def pairs_of(worlds: State, pool: Pool, mask: Array) -> Rows:
-    """The pairs with a body in the mask. It looks only at worlds with such a body, and at rows that were ever used."""
+    """Lists the pairs with a body in the mask. It reads only worlds with such a body, and rows that were ever used."""
 
     def is_wanted(rows: Array) -> Array:
         a, b = take(mask, pair_ends(pool, worlds.pairs.bodies, rows))
@@ -131,13 +134,14 @@ def rigid_pairs(worlds: State, pool: Pool, active: Active) -> Rows:
 
 
 def pooled_rows(table: Array, rows: Array, worlds: int, per_world: int) -> Array:
-    """The entries of a table at these pooled rows, which are rows of another table or -1, as pooled rows of that."""
+    """Reads a table whose entries are rows of another table, and returns them as pooled rows. -1 becomes nowhere."""
     entries = take(table, rows)
     world = lax.expand_dims(world_of(rows, table.shape[0] // worlds), range(rows.ndim, entries.ndim))
     return only(used(world) & (entries >= 0), world * per_world + entries)
 
 
 def holds(mask: Array, rows: Array) -> Array:
+    """Reads a mask at these rows, and gives false for nowhere."""
     return used(rows) & take(mask, rows)
 
 
@@ -145,6 +149,7 @@ EdgeLists = list[tuple[Rows, Callable[[Array], Array]]]
 
 
 def list_edges(worlds: State, pool: Pool, features: Features, mask: Array) -> tuple[Edges, ...]:
+    """Lists each feature's edges that have an end in a mask of bodies."""
     return tuple(Edges(feature.list_edges(worlds, pool, mask), feature) for feature in features)
 
 
@@ -154,4 +159,5 @@ def with_ends(worlds: State, pool: Pool, edges: tuple[Edges, ...]) -> EdgeLists:
 
 
 def list_rows(worlds: State, pool: Pool, features: Features, mask: Array) -> Active:
+    """Lists the bodies in a mask, with their pairs and other edges."""
     return Active(mask, pool.bodies(mask), pairs_of(worlds, pool, mask), list_edges(worlds, pool, features, mask))

@@ -27,27 +27,29 @@ def is_traced(tree: Any) -> bool:
 
 
 def is_known(tree: Any) -> bool:
-    """Whether this process can read all of it now."""
+    """Returns whether this process can read all values of a pytree now."""
     return not is_traced(tree) and not spans_hosts(tree)
 
 
 def check_concrete(user: str, tree: Any, advice: str = "") -> None:
+    """Raises if a pytree holds tracers. `user` names the caller in the message."""
     if is_traced(tree):
         raise TypeError(f"{user} needs concrete values, so call it outside jit, vmap and grad. {advice}".rstrip())
 
 
 def namespace(*values: Any) -> Any:
-    """NumPy where it will do, because it needs no compiling."""
+    """Returns `jax.numpy` if any value is traced, and otherwise NumPy, which needs no compiling."""
     return jnp if is_traced(values) else np
 
 
 def suggestion(word: str, known: Any) -> str:
+    """Returns a sentence that suggests the closest known word, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), 1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
 class Reader(NamedTuple):
-    """Reads arguments for several bodies at once."""
+    """Converts and checks arguments for several bodies at once."""
 
     dtype: Any
     bodies: tuple[int, ...] | None  # the shape that values broadcast to, or None for any
@@ -70,7 +72,7 @@ class Reader(NamedTuple):
         return array.astype(jax.dtypes.canonicalize_dtype(self.dtype) if is_traced(array) else self.dtype)
 
     def rows(self, name: str, array: Any, shape: tuple[int, ...] = ()) -> Any:
-        """The array with one row per body."""
+        """Broadcasts an array to one row of this shape for each body."""
         lead = array.shape[: array.ndim - len(shape)]
         bodies = lead if self.bodies is None else self.bodies
         fits = len(lead) <= len(bodies) and all(a in (1, b) for a, b in zip(lead[::-1], bodies[::-1], strict=False))
@@ -80,6 +82,7 @@ class Reader(NamedTuple):
         return namespace(array).broadcast_to(array, bodies + shape).reshape(-1, *shape)
 
     def require(self, name: str, rows: Any, good: Any, wants: str) -> None:
+        """Raises for the first row that is neither `good` nor skipped. Traced values are not checked."""
         if not is_traced(good) and not np.all(good := np.asarray(good) | self.skipped):
             row = int(np.argmin(good))
             raise ValueError(f"{name} of {self.describe(row)} must be {wants}, got {np.asarray(rows)[row].tolist()}")
@@ -96,6 +99,7 @@ class Reader(NamedTuple):
         return self.rows(name, self.array(name, value, "b", "True or False"))
 
     def inertia(self, value: Any) -> Any:
+        """Converts a diagonal or a symmetric 3 × 3 tensor to its six stored entries."""
         array = self.floats("inertia", value)
         xp = namespace(array)
         if array.shape[-2:] == (3, 3):
@@ -139,7 +143,7 @@ class Reader(NamedTuple):
         return rows.astype("uint32")
 
     def keywords(self, keywords: Values, also: tuple[str, ...] = ()) -> Values:
-        """All but the shape. `also` are the caller's own keywords, for suggestions."""
+        """Reads all keywords but the shape. `also` names the caller's own keywords, for suggestions."""
         values: Values = {}
         for name, value in keywords.items():
             if name not in KEYWORDS:
@@ -158,7 +162,7 @@ class Reader(NamedTuple):
 
 
 def out_of_range(values: Values, count: int) -> Any:
-    """The rows with a finite value that a `Reader` would have refused, had it not been traced."""
+    """Marks the rows with a finite value that a `Reader` would have refused, had it not been traced."""
     bad = jnp.zeros(count, bool)
     for name, rows in values.items():
         if name in RULES and (holds := RULES[name].holds):

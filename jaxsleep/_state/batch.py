@@ -1,4 +1,4 @@
-"""Making batches of worlds, choosing among them, and running a function of one world on each."""
+"""Makes batches of worlds, chooses among them, and maps a function of one world over them."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from jaxsleep._state.state import State, batch_shape, check_state
 
 
 def each_world(function: Callable[..., Any], state: State, *shared: Any) -> Any:
-    """`function(world, *shared)` for every world of a state, with the world axes first in the result."""
+    """Calls `function(world, *shared)` for every world of a state. The world axes come first in the result."""
     for _ in batch_shape(state):
         function = jax.vmap(function, (0, *[None] * len(shared)))
     return function(state, *shared)
@@ -32,7 +32,7 @@ def _replicate(state: State, worlds: int) -> State:
 
 
 def replicate(state: State, worlds: int) -> State:
-    """A batch of identical worlds, along a new first axis of every leaf."""
+    """Returns a batch of identical worlds, along a new first axis of every leaf."""
     check_state(state)
     return _replicate(state, whole_number("worlds", worlds, 1))
 
@@ -55,7 +55,7 @@ def _where(condition: jax.Array, a: State, b: State) -> State:
 
 
 def where(condition: Any, a: State, b: State) -> State:
-    """World by world, `a` where the condition holds and `b` elsewhere. Either may be a single world.
+    """Takes each world from `a` where the condition holds, and from `b` elsewhere. Either may be a single world.
 
     Inside `jit` it costs only the worlds taken from `a`, as in `where(done, initial, state)`.
     """

@@ -1,4 +1,4 @@
-"""The tables of bodies and colliders. Shapes are those of one row, and each field is described here alone."""
+"""Defines the tables of bodies and colliders. Shapes are those of one row, and each field is described here alone."""
 
 from typing import Any
 
@@ -47,8 +47,8 @@ class Bodies(Node):
     residual: Array = column(_ZERO)  # m, what rounding took from the position, as in Kahan summation
     quiet_time: Array = column(0)  # s below the sleep thresholds; negative to rule out the next step
     quiet_velocity: Array = column([0] * 6)  # m/s and rad/s, when that time began
-    quiet_travel: Array = column([0] * 7, since=5)  # m, its recent travel and turn times its radius; and its swings
-    last_drift: Array = column([0] * 6, since=5)  # the direction of the last of those swings
+    quiet_travel: Array = column([0] * 7, since=5)  # m, recent travel and turn × radius; then a count of reversals
+    last_drift: Array = column([0] * 6, since=5)  # the direction of its drift at the last reversal
     health: Array = column(Health.SOUND, "int8")
     pending: Array = column(0, "uint8")  # Pending bits
     seen: Array = struct.field()  # (14,), the bits of the WRITABLE fields as the library left them
@@ -64,7 +64,7 @@ class Bodies(Node):
 
     @property
     def mobile(self) -> Array:
-        """The bodies that contacts can move, which are the nodes of the island graph."""
+        """Marks the bodies that contacts can move, which are the nodes of the island graph."""
         return self.dynamic & (self.health == Health.SOUND)
 
 
@@ -104,4 +104,5 @@ MATERIAL = tuple(name for name in SURFACE if COLLIDER_COLUMNS[name].dtype is flo
 
 
 def fields_that_wake(wakes: Wakes) -> set[str]:
+    """Returns the names of the body columns and collider keywords whose change has this effect."""
     return {name for name, x in (BODY_COLUMNS | KEYWORD_COLUMNS).items() if x.wakes is wakes}

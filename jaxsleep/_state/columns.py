@@ -11,7 +11,7 @@ from jaxsleep._base.rules import Rule
 
 
 class Wakes(enum.Enum):
-    """What wakes when `set_body` changes a value."""
+    """Says what wakes when `set_body` changes a value."""
 
     NOTHING = enum.auto()
     ISLAND = enum.auto()  # the body's island
@@ -20,9 +20,11 @@ class Wakes(enum.Enum):
 
 
 class Column(NamedTuple):
+    """Describes one column: its default, its type, its check, and what a change of it wakes."""
+
     default: Any  # in a free slot, and in a new body that is given none; it must be safe to compute with
     dtype: Any  # `float` stands for the precision of the state
-    keyword: Rule | bool  # whether `add_body`, `spawn` and `set_body` take it; one for floats has its check here
+    keyword: Rule | bool  # whether `add_body`, `spawn` and `set_body` take it; for floats, the rule to check
     wakes: Wakes
     only_with_parts: bool
     since: int  # the first version of the file format that has it; older files get the default
@@ -43,11 +45,12 @@ def column(
 
 
 def columns_of(table: type) -> dict[str, Column]:
+    """Returns the `Column` of each field that a table declares with `column`."""
     return {field.name: field.metadata["column"] for field in dataclasses.fields(table) if "column" in field.metadata}
 
 
 def default_rows(columns: dict[str, Column], count: int, dtype: Any, parts: bool) -> dict[str, Any]:
-    """Makes so many rows of defaults, as NumPy arrays."""
+    """Makes `count` rows of defaults, as NumPy arrays."""
     return {
         name: np.repeat(np.asarray(x.default, dtype if x.dtype is float else x.dtype)[None], count, 0)
         for name, x in columns.items()

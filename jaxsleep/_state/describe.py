@@ -1,4 +1,4 @@
-"""Short summaries of a scene and a state, for their reprs."""
+"""Summarises a scene or a state for its repr."""
 
 import math
 from collections.abc import Sequence
@@ -15,20 +15,23 @@ SHOWN = 8  # rows
 
 
 def counted(count: int, one: str, many: str) -> str:
+    """Formats a count with the singular or the plural noun."""
     return f"{count:,} {one if count == 1 else many}"
 
 
 def numbers(values: Any) -> str:
+    """Formats a number or a vector to four significant digits."""
     texts = [f"{round(x, 6) + 0.0:.4g}" for x in np.ravel(values).tolist()]
     return texts[0] if np.ndim(values) == 0 else f"({', '.join(texts)})"
 
 
 def and_more(count: int, what: str) -> str:
+    """Returns the footer that counts the rows beyond `SHOWN`, or "" if there are none."""
     return f"and {count - SHOWN:,} more {what}" if count > SHOWN else ""
 
 
 def is_readable(tree: Any) -> bool:
-    """Whether this process has its values. A state may also hold tracers, shapes, axes or the zeros of a gradient."""
+    """Returns whether this process has all values. A state may also hold tracers, shapes, axes or `float0` zeros."""
 
     def readable(x: Any) -> bool:
         if isinstance(x, jax.Array):
@@ -39,7 +42,7 @@ def is_readable(tree: Any) -> bool:
 
 
 def shape_text(kinds: np.ndarray, sizes: np.ndarray) -> str:
-    """Of a body with these parts."""
+    """Describes the shape of a body whose parts have these kinds and sizes."""
     if len(kinds) != 1:
         return f"{len(kinds):,} parts"
     shape = SHAPE_TYPES[kinds[0]]
@@ -98,6 +101,7 @@ def _worlds(state: Any) -> tuple[Sequence[str], list[list[str]], str]:
 
 
 def describe_state(state: Any, kinds: Sequence[str], details: bool) -> TextTable:
+    """Summarises a state in a title, and with `details` in a table of its bodies or its worlds."""
     batch, slots = (getattr(x, "shape", None) for x in (state.steps, state.bodies.alive))
     if batch is None or slots is None or len(slots) != len(batch) + 1:
         return TextTable("State(a tree of other values than a world's)")

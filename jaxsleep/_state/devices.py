@@ -1,4 +1,4 @@
-"""Shares the worlds of a batch among devices."""
+"""Distributes the worlds of a batch among devices."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -19,13 +19,13 @@ _AXIS = "jaxsleep_worlds"
 
 
 def spans_hosts(tree: Any) -> bool:
-    """Whether other processes hold some of its values."""
+    """Returns whether other processes hold some of a pytree's values."""
     arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
     return any(not (x.is_fully_addressable or x.is_fully_replicated) for x in arrays)
 
 
 def gathered(tree: T) -> T:
-    """The tree, with all its values in this process. If it spans hosts, every process must make this call."""
+    """Gathers all values of a pytree into this process. If it spans hosts, every process must make this call."""
 
     def whole(x: Any) -> Any:
         if not spans_hosts(x):
@@ -56,7 +56,7 @@ def _count_worlds(arguments: dict[str, Any]) -> int:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _resized(tree: T, worlds: int) -> T:
-    """The first so many worlds. The last one is repeated if there are too few."""
+    """Keeps the first `worlds` worlds, and repeats the last one if there are too few."""
     return jax.tree.map(lambda x: x[:worlds] if worlds <= len(x) else x[np.arange(worlds).clip(max=len(x) - 1)], tree)
 
 
@@ -79,7 +79,7 @@ def _sharded(function: Callable[..., Any], mesh: Mesh) -> Callable[[Any], Any]:
 
 
 def distribute(function: Callable[..., T], mesh: Mesh | None = None) -> Callable[..., T]:
-    """Like `jax.jit(jax.vmap(function))`, with the worlds shared among all devices and hosts, or those of `mesh`.
+    """Works like `jax.jit(jax.vmap(function))`, with the worlds spread over all devices and hosts, or those of `mesh`.
 
     Every argument has the worlds on its first axis, in any number. Each device pools its own awake bodies, and none
     waits for another within the call. The results stay on their devices.

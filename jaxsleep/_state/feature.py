@@ -1,4 +1,4 @@
-"""The seam through which joints, soft bodies and any later feature plug into the step.
+"""Defines the interface through which joints, soft bodies and any later feature plug into the step.
 
 The stages know only rigid bodies and their contacts. At fixed points they call the hooks of each `Feature` that the
 scene uses, so a scene without one has nothing of it in its trace. All arrays and rows are those of pooled worlds.
@@ -19,7 +19,7 @@ from jaxsleep._state.state import State
 
 
 class SolverContext(NamedTuple):
-    """What the rigid solver lends to a feature, so that its constraints can act on the solver's bodies."""
+    """Holds what a feature needs from the rigid solver, so that its constraints can act on the solver's bodies."""
 
     moving: Array  # (body,), whether it is simulated in this step
     solver_rows: Array  # (body,), its row in the solver's tables, or nowhere if constraints do not move it
@@ -33,7 +33,7 @@ class SolverContext(NamedTuple):
 
 
 class SolverPasses(NamedTuple):
-    """The tables that a feature adds to the solver, and its passes for each of the solver's phases."""
+    """Holds the tables that a feature adds to the solver, and its passes for each of the solver's phases."""
 
     tables: Groups
     load: tuple[Pass, ...] = ()  # once, before the contacts are prepared
@@ -44,7 +44,7 @@ class SolverPasses(NamedTuple):
     relax: tuple[Pass, ...] = ()  # after the relaxation sweep of each substep
     store: tuple[Pass, ...] = ()  # once, after the bodies are stored
     held: tuple[Array, ...] = ()  # masks of the bodies that these passes act on
-    jointed: tuple[Array, ...] = ()  # masks of the bodies that cannot move by themselves
+    jointed: tuple[Array, ...] = ()  # masks of the bodies that joints hold
 
     def then(self, later: "SolverPasses") -> "SolverPasses":
         """Appends passes that sweep after these. They load first, because these may read the masses that they set."""
@@ -53,7 +53,7 @@ class SolverPasses(NamedTuple):
 
 
 class Feature(abc.ABC):
-    """A kind of constraint or of body beyond rigid contacts. The hooks that are not abstract do nothing by default."""
+    """Adds a kind of constraint or body to the step. The hooks that are not abstract do nothing by default."""
 
     # If true, contacts give each body a full 6 × 6 inverse mass, and add up the impulses that they apply to it.
     articulated = False
@@ -132,7 +132,7 @@ class Feature(abc.ABC):
 
 
 class Features(tuple[Feature, ...]):
-    """The features of a scene. The solver sweeps them from the last to the first."""
+    """Holds the features of a scene. The solver sweeps them from the last to the first."""
 
     def proxies(self, worlds: State) -> list[Array]:
         return [mask for feature in self if (mask := feature.proxies(worlds)) is not None]

@@ -1,4 +1,4 @@
-"""Handles, and the other ways of saying which bodies are meant."""
+"""Defines generational handles, and resolves names, indices and masks to them."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -18,12 +18,15 @@ from jaxsleep._state.devices import spans_hosts
 from jaxsleep._state.state import State
 
 ANY_GENERATION = -1  # an index stands for whichever body has the slot
-IF_ALIVE = -2  # and a mask may cover free slots
+IF_ALIVE = -2  # a mask may cover free slots, which are skipped
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Handle:
-    """One that stands for several things has `len`, indexing and iteration. A concrete single one is hashable."""
+    """Refers to one row or to several, each by an index and a generation.
+
+    A handle for several has `len`, indexing and iteration. A concrete single one is hashable.
+    """
 
     index: Any
     generation: Any
@@ -33,7 +36,7 @@ class Handle:
 
     @classmethod
     def first(cls, index: Any) -> Self:
-        """For what has had these rows since the scene was built."""
+        """Makes the handle of generation 0, for whatever has had these rows since the scene was built."""
         return cls(np.asarray(index, "int32")[()], np.zeros(np.shape(index), "int32")[()])
 
     @classmethod
@@ -80,22 +83,22 @@ class Handle:
 
 
 class Body(Handle):
-    """A handle: a slot, and how often that slot had been freed when the body got it.
+    """Refers to a body by its slot, and by how often that slot had been freed when the body got it.
 
-    One that stands for several bodies has `len`, indexing and iteration. A concrete single one is hashable.
+    A handle for several bodies has `len`, indexing and iteration. A concrete single one is hashable.
     """
 
 
 class SoftBody(Body):
-    """The `Body` of a soft body's first piece."""
+    """Refers to a soft body, as the `Body` of its first piece."""
 
 
 class Joint(Handle):
-    """A handle for one joint or several, like a `Body`."""
+    """Refers to one joint or several, like a `Body`."""
 
 
 class Site(Handle):
-    """A handle for one site or several, like a `Body`."""
+    """Refers to one site or several, like a `Body`."""
 
 
 H = TypeVar("H", bound=Handle)
@@ -103,16 +106,18 @@ Names = Iterable[tuple[str, int]]
 
 
 def label(noun: str, names: Names, row: int) -> str:
+    """Describes a row for a message, by its name if it has one."""
     name = next((name for name, named in names if named == row), None)
     return f"{noun} {row}" if name is None else f"{noun} {name!r}"
 
 
 def name_of(state: State, slot: int) -> str:
+    """Describes the body in a slot for a message."""
     return label("body", state.static.names, slot)
 
 
 def as_handle(kind: type[H], names: Names | dict[str, int], given: Any, slots: int | None = None) -> H:
-    """With `slots`, it may be a mask over so many."""
+    """Converts a handle, a name, an index or a list of them to a handle. With `slots`, it takes a mask of that size."""
     noun, masks = kind.noun(), slots is not None
     if isinstance(given, kind):
         return kind(given.index, given.generation)
@@ -141,7 +146,7 @@ def as_handle(kind: type[H], names: Names | dict[str, int], given: Any, slots: i
 
 
 class Selection(NamedTuple):
-    """The bodies that a call means, flattened."""
+    """Holds the bodies that a call refers to, flattened, with their original shape and a reader for its arguments."""
 
     handle: Body
     shape: tuple[int, ...]
@@ -149,7 +154,7 @@ class Selection(NamedTuple):
 
 
 def _skipped_rows(state: State, index: np.ndarray, generation: np.ndarray) -> np.ndarray:
-    """The rows that stand for no body. Raises for one that should, but is known to exist in no world."""
+    """Marks the rows that stand for no body. Raises for one that should, but is known to exist in no world."""
     slots, tables = state.bodies.alive.shape[-1], (state.bodies.alive, state.bodies.generation)
     if (outside := (index < -1) | (index >= slots)).any():
         raise InvalidHandle(f"body {index[outside][0]} does not exist: this state has slots 0 to {slots - 1}")
@@ -163,6 +168,7 @@ def _skipped_rows(state: State, index: np.ndarray, generation: np.ndarray) -> np
 
 
 def select_bodies(state: State, body: Any, *, masks: bool = True, strict: bool = True) -> Selection:
+    """Resolves the `body` argument of a call. If `strict`, it raises for a body that is known not to exist."""
     handle = as_handle(Body, state.static.names, body, state.bodies.alive.shape[-1] if masks else None)
     xp, shape = namespace(handle), np.shape(handle.index)
     index, generation = (xp.broadcast_to(xp.asarray(x), shape).reshape(-1) for x in (handle.index, handle.generation))
@@ -177,7 +183,7 @@ def select_bodies(state: State, body: Any, *, masks: bool = True, strict: bool =
 
 
 def require_distinct(index: Any, reader: Reader) -> None:
-    """Two rows of an edit would race for one body, joint or vertex."""
+    """Raises if an edit names a body, joint or vertex twice, because its two writes would race."""
     if not is_traced(index):
         rows = np.flatnonzero(~np.broadcast_to(reader.skipped, index.shape))
         for row in np.setdiff1d(rows, rows[np.unique(index[rows], return_index=True)[1]]):
@@ -185,7 +191,7 @@ def require_distinct(index: Any, reader: Reader) -> None:
 
 
 def look_up(state: State, handle: Body) -> tuple[Array, Array]:
-    """For one world: which handles stand for a body, and which are wrong."""
+    """Returns which handles stand for a body in one world, and which are invalid."""
     index, generation = jnp.asarray(handle.index), jnp.asarray(handle.generation)
     bodies = state.bodies
     exists = (index >= 0) & (index < len(bodies.alive)) & take(bodies.alive, index)
@@ -194,7 +200,7 @@ def look_up(state: State, handle: Body) -> tuple[Array, Array]:
 
 
 def select_rows(kind: type[Handle], names: Names, given: Any, count: int, dtype: Any) -> tuple[Any, Reader]:
-    """The flat indices of joints or sites, of which there are so many, and a reader for their arguments."""
+    """Resolves joints or sites, of which there are `count`, to flat indices and a reader for their arguments."""
     index, noun = as_handle(kind, names, given).index, kind.noun()
     shape, index = np.shape(index), namespace(index).asarray(index).reshape(-1)
     if (known := not is_traced(index)) and (outside := (index < -1) | (index >= count)).any():

@@ -1,4 +1,4 @@
-"""The tables of joints and sites. Shapes are given for one world, and -1 stands for no row.
+"""Defines the tables of joints and sites. Shapes are given for one world, and -1 stands for no row.
 
 Every joint has seven *axes*: three that slide along its frame, three that turn about it, and one derived from others,
 which is the whole angle of a ball joint or the length of a tendon. An axis whose limits are equal is locked.
@@ -14,7 +14,7 @@ SLIDE, TURN, DERIVED = 0, 3, 6  # a slider moves along x, and a hinge turns abou
 
 
 class JointKind:
-    """The numbers are part of the file format."""
+    """Names the values of `Joints.kind`. The numbers are part of the file format."""
 
     FIXED, HINGE, SLIDER, BALL, DISTANCE = range(5)
     # Users have no handles for these.
@@ -26,7 +26,7 @@ class JointKind:
 
 
 class Drive(Record):
-    """What acts on one axis, in m and N or in rad and N m."""
+    """Holds the spring, friction, limits and motor of one axis, in m and N or in rad and N m."""
 
     stiffness: Scalar
     damping: Scalar
@@ -49,6 +49,8 @@ DRIVE_FIELDS = tuple(Drive.__annotations__)
 
 
 class Joints(Node):
+    """Has a row for each joint."""
+
     kind: Array  # (joint,), a JointKind
     alive: Array  # (joint,)
     articulation: Array  # (joint,), or -1 if it acts through impulses
@@ -56,10 +58,12 @@ class Joints(Node):
     frames: Array  # (joint, 2, 7), a position and an orientation in each of those
     exclusion: Array  # (joint,), its column in the child's `Links.exclusions`
     reaction: Array  # (joint, 6), N and N m about the anchor, on the child, averaged over the last step
-    restless: Array  # (joint,), it was driven or strained in the last step
+    restless: Array  # (joint,), whether it was driven or strained in the last step
 
 
 class Axes(Node):
+    """Has `AXES` consecutive rows for each joint."""
+
     drive: Array  # (axis, Drive)
     position: Array  # (axis,); a ball joint's is a rotation vector. With impulses it only counts a hinge's turns.
     velocity: Array  # (axis,), in an articulation
@@ -69,27 +73,28 @@ class Axes(Node):
 
 
 class Articulations(Node):
-    """Joints in reduced coordinates. Each is a *node*; articulations that a tendon couples share a row.
+    """Holds the joints in reduced coordinates. Each is a *node*, and articulations that a tendon couples share a row.
 
-    The *coordinates* are the axes that an articulation uses: first its degrees of freedom, and then derived ones.
+    The *coordinates* are the axes that an articulation uses: first its degrees of freedom (DOFs), and then derived
+    ones.
     """
 
     alive: Array  # (articulation,)
-    breakable: Array  # (articulation,), its joints also have chains, to fall back on when one is removed
+    breakable: Array  # (articulation,), whether its joints also have chains, to fall back on when one is removed
     joints: Array  # (articulation, node), parents first
     links: Array  # (articulation, node), the slot that each carries; -1 if another joint of that body follows
     above: Array  # (articulation, node), the node before it
     ancestry: Array  # (articulation, node, node), whether the second moves the first
     coordinates: Array  # (articulation, coordinate), node * AXES + axis; -1 for a tendon
     axes: Array  # (articulation, coordinate), their rows
-    coupling: Array  # (articulation, derived, freedom); a tendon's length is this sum,
+    coupling: Array  # (articulation, derived, DOF); a tendon's length is this sum,
     curved: Array  # (articulation, derived), less a polynomial in this degree of freedom,
     curve: Array  # (articulation, derived, 6), with its origin and then its coefficients
     twists: Array  # (articulation, node, 2, 6), of the link and of a root's base, when the links were last placed
 
 
 class Chains(Node):
-    """Joints that act through impulses, in runs in which each shares a body with the next."""
+    """Holds the joints that act through impulses, in runs in which each shares a body with the next."""
 
     joints: Array  # (chain, place)
     forward: Array  # (chain, place), whether the run enters at the parent
@@ -97,13 +102,15 @@ class Chains(Node):
 
 
 class Links(Node):
-    """Further columns for bodies."""
+    """Holds the further columns that bodies have in a scene with joints or collision exclusions."""
 
     articulation: Array  # (body,)
     exclusions: Array  # (body, column), the slots that it does not collide with
 
 
 class Multibody(Node):
+    """Groups the tables of joints."""
+
     joints: Joints
     axes: Axes
     articulations: Articulations
@@ -112,5 +119,7 @@ class Multibody(Node):
 
 
 class Sites(Node):
+    """Has a row for each site, which is a frame fixed to a body or to the world."""
+
     body: Array  # (site,); -1 is the world
     pose: Array  # (site, 7), in its frame

@@ -37,26 +37,32 @@ from jaxsleep._state.records import Manifold, Snapshot
 
 
 def impact_speed(normal: Vec, acceleration: Scalar, elastic: Scalar, world: Any) -> Scalar:
-    """The least speed of an impact. A resting point could close more slowly, but hardly so across gravity."""
+    """Returns the least approach speed that counts as an impact.
+
+    A resting point could close more slowly than this, but hardly across gravity, so an elastic one has a lower
+    threshold there.
+    """
     gravity = norm(world.gravity)
     gravity = select(elastic, maximum(abs(dot(normal, world.gravity)), IMPACT_ACROSS * gravity), gravity)
     return IMPACT_STEPS * world.dt * maximum(gravity, abs(acceleration)) + IMPACT_LEAST
 
 
 def time_to_close(gap: Scalar, speed: Scalar, acceleration: Scalar) -> Scalar:
+    """Returns the time at which a gap closes under constant acceleration."""
+    # The root of g + u t + a t² / 2 = 0, in the form that is stable as a → 0: t = 2 g / (√(u² − 2 a g) − u)
     return ratio(2 * gap, root(speed * speed - 2 * acceleration * gap) - speed)
 
 
 class Measure(NamedTuple):
-    """In the world frame. Gaps and speeds are along the normal, at the start of the step, for each point."""
+    """Holds a manifold in the world frame, with each point's gap and normal speed at the start of the step."""
 
     normal: Vec
     between: Vec  # m, from the reference body's centre of mass to the incident one's
-    levers: Vec  # (point, 3), m, from the latter to its surface
+    levers: Vec  # (point, 3), m, from the incident centre of mass to each point on its surface
     gaps: Vec  # m; FAR for a point that is not valid
     speeds: Vec  # m/s; negative when closing
     acceleration: Scalar  # m/s², without contacts
-    elastic: Scalar
+    elastic: Scalar  # whether either body has a restitution above 0
 
     def impact_speed(self, world: Any) -> Scalar:
         return impact_speed(self.normal, self.acceleration, self.elastic, world)
@@ -65,14 +71,15 @@ class Measure(NamedTuple):
         return self.gaps + (self.speeds + 0.5 * self.acceleration * time) * time
 
     def closing_fast(self, world: Any) -> Vec:
-        """Whether each point closes faster than a resting one could."""
+        """Returns whether each point closes faster than a resting one could."""
         return Vec(speed < -self.impact_speed(world) for speed in self.speeds)
 
     def hits(self, world: Any) -> Vec:
+        """Returns whether each point has an impact within the step."""
         return Vec(fast & (gap < 0) for fast, gap in zip(self.closing_fast(world), self.gaps_at(world.dt), strict=True))
 
     def impact_time(self, world: Any) -> Scalar:
-        """When the first point hits, or dt. For one that has sunk in since the last step, it is negative."""
+        """Returns the first time of impact, or dt. It is negative for a point that sank in since the last step."""
 
         def when(hit: Scalar, gap: Scalar, speed: Scalar) -> Scalar:
             time = time_to_close(select(hit, gap, 0.0), speed, self.acceleration)
@@ -82,7 +89,7 @@ class Measure(NamedTuple):
 
 
 def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: Scalar | None = None) -> Measure:
-    """With a `lead`, the geometry is that of so many seconds into the step, where an impact will find it."""
+    """Evaluates a manifold. With a `lead`, it uses the poses that many seconds into the step, at a time of impact."""
     a, b = (reference, incident) if lead is None else (reference.after(lead), incident.after(lead))
     normal, between, rotation = rotate(a.orientation, manifold.normal), a.to(b), rotation_matrix(b.orientation)
     levers = manifold.on_surface((rotation @ point for point in manifold.points), normal)
@@ -98,8 +105,8 @@ def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: S
     return Measure(normal, between, levers, gaps, speeds, acceleration, maximum(a.restitution, b.restitution) > 0)
 
 
-def swing(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot) -> Vec:
-    """What turning adds to the acceleration of each gap, in m/s²: a corner moves on an arc, not on a line."""
+def arc_acceleration(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot) -> Vec:
+    """Returns what rotation adds to the acceleration of each gap, in m/s²: a corner moves on an arc, not on a line."""
     normal = measured.normal
     own = cross(b.spin, cross(b.spin, normal))
     # The plane turns with the reference body. Against a rounded shape it is made anew in each step instead.
@@ -112,20 +119,22 @@ def swing(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot) -> Ve
 
 
 def turning_rate(a: Snapshot, b: Snapshot) -> Scalar:
-    """How fast turning outdates a manifold, in rad/s. It does not move the surface of a centred sphere."""
+    """Returns how fast rotation outdates a manifold, in rad/s. A centred sphere's spin does not move its surface."""
     return total(select(2 * side.radius > side.width, norm(side.spin), 0.0) for side in (a, b))
 
 
 def near_margin(width: Scalar, gravity: Vec, dt: Scalar) -> Scalar:
+    """Returns the speculative distance in metres, within which a pair at rest is solved."""
     return minimum(NEAR_MARGIN * width, NEAR_MOST) + norm(gravity) * dt * dt
 
 
 def touch_margin(width: Scalar) -> Scalar:
+    """Returns the distance in metres within which a pair touches."""
     return minimum(TOUCH_MARGIN * width, TOUCH_MOST)
 
 
 def classify(measured: Measure, a: Snapshot, b: Snapshot, world: Any, probe: Scalar, old: Scalar) -> Scalar:
-    """The PairFlag bits of a live pair that had the `old` ones. Even a probe or a sensor may be a HIT here."""
+    """Returns the `PairFlag` bits of a live pair that had the `old` ones. Even a probe or a sensor may be a HIT."""
     width, now = minimum(a.width, b.width), least(measured.gaps)
     closest = minimum(now, least(measured.gaps_at(world.dt)))
     # Either body may be stopped dead within the step, so their own speeds count, not only the relative one.

@@ -1,4 +1,4 @@
-"""The rules by which the friction of two surfaces combines."""
+"""Defines the rules by which the friction of two surfaces combines."""
 
 from jaxsleep._runtime.math import maximum, minimum, root
 

@@ -1,4 +1,4 @@
-"""The base of the state's parts."""
+"""Defines the base class of the state and its tables."""
 
 import dataclasses
 from typing import Any, Self
@@ -13,7 +13,7 @@ from jaxsleep._runtime.access import Index, take
 
 
 def _like(name: str, old: Any, new: Any) -> Any:
-    """`new` with the type and shape of `old`, so that a write never causes a new compilation."""
+    """Converts `new` to the type and shape of `old`, so that a write never causes a new compilation."""
     if new is old or name == "user":
         return new
     if isinstance(old, Sleep) and isinstance(old.time, Array):
@@ -33,7 +33,7 @@ def _like(name: str, old: Any, new: Any) -> Any:
 
 
 class Node(struct.PyTreeNode):
-    """A pytree whose `replace` converts what it is given."""
+    """Gives a pytree dataclass a `replace` that keeps the type and shape of each field."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -46,11 +46,13 @@ class Node(struct.PyTreeNode):
         return dataclasses.replace(self, **{n: _like(n, getattr(self, n), x) for n, x in changes.items()})
 
     def tables(self) -> dict[str, Array]:
+        """Returns the fields that this scene has, by name."""
         return {name: table for name, table in vars(self).items() if table is not None}
 
     def pick(self, *names: str) -> dict[str, Array]:
+        """Returns the named fields."""
         return {name: getattr(self, name) for name in names}
 
     def rows(self, index: Index, *names: str) -> dict[str, Array]:
-        """Of those tables that this scene has."""
+        """Gathers rows from those of the named tables that this scene has."""
         return {name: take(table, index) for name in names if (table := getattr(self, name)) is not None}

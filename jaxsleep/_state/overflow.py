@@ -1,4 +1,4 @@
-"""Raises where a default capacity has lost a contact, and the caller can be told."""
+"""Raises an error when a default capacity has lost a contact, wherever the status can be read."""
 
 from typing import TypeVar
 
@@ -18,14 +18,17 @@ def _is_readable(x: jax.Array) -> bool:
 
 
 def _can_overflow(state: State) -> bool:
-    """Otherwise nobody need wait for its status."""
+    """Returns whether the pair table can overflow at all. If not, nobody need wait for the status."""
     count = state.colliders.kind.shape[-1]
     rows = count * (count - 1) // 2 * (TRIANGLES if has_meshes(state.static.geometries) else 1)
     return state.steps.size > 0 and pair_capacity(state) < rows
 
 
 def refuse_lost_contacts(result: T) -> T:
-    """For the states in a result. A capacity that the user chose only sets the status bit, as any does inside `jit`."""
+    """Raises if a state in the result lost contacts, and otherwise returns the result.
+
+    A capacity that the user chose only sets the status bit, as any capacity does inside `jit`.
+    """
     for state in jax.tree.leaves(result, is_leaf=lambda x: isinstance(x, State)):
         if not (isinstance(state, State) and _is_readable(state.status) and _can_overflow(state)):
             continue

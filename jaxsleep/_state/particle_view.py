@@ -1,4 +1,4 @@
-"""What `state.particles` shows."""
+"""Defines the read-only view that `state.particles` returns."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from jaxsleep._state.soft import Soft
 
 
 class ParticleView(struct.PyTreeNode):
-    """The vertices of all soft bodies in the order given, and then the spare particles."""
+    """Shows the vertices of all soft bodies in the order given, and then the spare particles."""
 
     position: Array  # (particle, 3), m
     velocity: Array  # (particle, 3), m/s

@@ -1,8 +1,9 @@
-"""The tables of soft bodies. Shapes are given for one world, and -1 stands for no row.
+"""Defines the tables of soft bodies. Shapes are given for one world, and -1 stands for no row.
 
-A soft body is *particles* at the corners of *cells*, which are segments, triangles or tetrahedra. Each connected
-*piece* of it has a body slot with a box around it, which stands for it in the broad phase and in the island graph. What
-can contact something is a *facet*: first come the faces of all surfaces, and then each particle by itself.
+A soft body consists of *particles* at the corners of *cells*, which are finite elements: segments, triangles or
+tetrahedra. Each connected *piece* of it has a *proxy*: a body slot with a box around the piece, which stands for it in
+the broad phase and in the island graph. Contacts act on *facets*: first come the faces of all surfaces, and then each
+particle by itself.
 """
 
 from typing import NamedTuple
@@ -12,13 +13,13 @@ from jax import Array
 from jaxsleep._runtime.math import Record, Vec, field
 from jaxsleep._state.node import Node
 
-FEM_DIMENSIONS = {"rope": 1, "cloth": 2, "solid": 3}  # with the dimensions of their cells
+FEM_DIMENSIONS = {"rope": 1, "cloth": 2, "solid": 3}  # the dimension of the cells of each kind
 CLUSTER = 16  # facets that share a bounding box
 FACET_CONTACTS = 3  # rows that each facet owns
 
 
 class SoftSizes(NamedTuple):
-    """The sizes of one soft body as it was added."""
+    """Holds the sizes of one soft body as it was added."""
 
     slot: int  # of its first piece
     dimension: int
@@ -29,11 +30,11 @@ class SoftSizes(NamedTuple):
 
 
 class SoftStatic(NamedTuple):
-    """What is compiled in."""
+    """Holds the facts about a scene's soft bodies that are compiled in."""
 
     bodies: tuple[SoftSizes, ...] = ()
     tears: bool = False
-    meets: bool = False  # whether one may contact another, or itself
+    meets: bool = False  # whether a soft body may collide with another, or with itself
 
     @property
     def faces(self) -> int:
@@ -44,12 +45,14 @@ class SoftStatic(NamedTuple):
         return max(-(-body.faces // CLUSTER) for body in self.bodies)
 
     def particles(self, number: int) -> range:
-        """Those that this soft body was added with."""
+        """Returns the rows of the particles that this soft body was added with."""
         first = sum(body.vertices for body in self.bodies[:number])
         return range(first, first + self.bodies[number].vertices)
 
 
 class Particles(Node):
+    """Has a row for each particle, including the spare ones."""
+
     position: Array  # (particle, 3), m
     residual: Array  # (particle, 3), m, what rounding took from it
     velocity: Array  # (particle, 3), m/s
@@ -64,7 +67,7 @@ class Particles(Node):
 
 
 class SoftMaterials(Node):
-    """A row for each soft body."""
+    """Has a row for each soft body."""
 
     mass: Array  # kg
     stiffness: Array  # N, N/m or Pa
@@ -80,7 +83,7 @@ class SoftMaterials(Node):
 
 
 class FemMesh(Node):
-    """A row for each soft body with cells of dimension d, padded to the largest. Corners are places in `members`."""
+    """Has a row for each soft body with cells of dimension d, padded to the largest. Corners index `members`."""
 
     soft: Array
     members: Array  # (member,), particles
@@ -94,33 +97,37 @@ class FemMesh(Node):
 
 
 class Facets(Node):
+    """Has a row for each facet."""
+
     particles: Array  # (facet, 3); a segment is (a, b, a)
     cell: Array  # (facet,), of a face
 
 
 class SoftContactFlag:
-    """Bits of `SoftContacts.flags`."""
+    """Names the bits of `SoftContacts.flags`."""
 
     USED = 1
     TIED = 2  # an attachment
-    NEW = 4  # its force is another's, since it has not been solved yet
+    NEW = 4  # it has not been solved yet, so its force is inherited from another contact
     STALE = 8  # it is freed, unless this step's search renews it
     FRESH = 16  # this step's search found it
     IDLE = 32  # it is not expected to close in this step
 
 
 class SoftContactPoint(Record):
+    """Locates a soft contact on both of its sides."""
+
     weights: Vec = field(3)  # of the facet's particles
     anchor: Vec = field(3)  # m, from a rigid body's centre of mass in its frame; or the weights of another facet
     normal: Vec = field(3)  # towards the facet, in the world frame
 
 
 class SoftContacts(Node):
-    """Contact points. One is kept for as long as its two sides hardly slide."""
+    """Has a row for each contact point, which is kept for as long as its two sides hardly slide."""
 
     flags: Array  # (contact,), SoftContactFlag bits
     other: Array  # (contact,), a collider
-    facet: Array  # (contact,), if that is a piece
+    facet: Array  # (contact,), the other facet, if that collider is a proxy
     pair: Array  # (contact,); -1 within one piece, and for an attachment
     spot: Array  # (contact, SoftContactPoint)
     gap: Array  # (contact,), m
@@ -129,13 +136,15 @@ class SoftContacts(Node):
 
 
 class Proxies(Node):
-    """Further columns for bodies."""
+    """Holds the further columns that bodies have in a scene with soft bodies."""
 
     soft: Array  # (body,)
     pinned: Array  # (body,), whether any of its particles is
 
 
 class Soft(Node):
+    """Groups the tables of soft bodies."""
+
     particles: Particles
     materials: SoftMaterials
     fem_meshes: dict[str, FemMesh]

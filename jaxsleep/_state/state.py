@@ -1,4 +1,4 @@
-"""The state: one pytree of fixed-capacity arrays. Shapes are given for one world; a batch adds leading axes."""
+"""Defines the state, a pytree of fixed-capacity arrays. Shapes are given for one world; a batch adds leading axes."""
 
 import dataclasses
 import math
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class DynamicBVH(Node):
-    """The broad phase. A box is stored as (low, -high), so that one `min` merges two."""
+    """Holds the broad phase's dynamic AABB tree. A box is stored as (low, -high), so that one `min` merges two."""
 
     nodes: Array  # (node, 6), level by level from the root; the leaves are enlarged boxes of colliders
     order: Array  # (collider,), the collider of each leaf
@@ -41,7 +41,7 @@ class DynamicBVH(Node):
 
 
 class Pairs(Node):
-    """One row for each two colliders whose enlarged boxes overlap, as far as there is room."""
+    """Has a row for each two colliders whose enlarged AABBs overlap, as far as there is room."""
 
     bodies: Array  # (pair, 2), slots
     flags: Array  # (pair,), PairFlag bits
@@ -53,10 +53,10 @@ class Pairs(Node):
     warm: Array  # (pair, Load), of the last substep
     load: Array  # (pair, Load), averaged over the last step
     torque: Array  # (pair, 3), N m, of rolling and torsional friction on the second body, in the last substep
-    firmness: Array  # (pair,), from 0 to 1, how much of the further sweeps its load asks for
+    firmness: Array  # (pair,), from 0 to 1, the weight of the stiffening sweeps that its load asks for
     free: Array  # (pair,), a stack whose entries from `Ledger.pairs` on are the free rows
     past: Array  # (pair,), Past bits
-    past_bodies: Array  # (pair, 2), if it was FREED
+    past_bodies: Array  # (pair, 2), the slots that it had, if it was FREED
 
     colliders: Any = None  # (pair, 2), in the order of `bodies`; only with parts
     material: Any = None  # (pair, Material); only with parts or hooks
@@ -66,31 +66,31 @@ class Pairs(Node):
 
 
 class Ledger(Node):
-    """Bookkeeping of a whole world."""
+    """Holds the bookkeeping of a whole world."""
 
-    pairs: Array  # rows in use
+    pairs: Array  # rows of the pair table in use
     pair_reach: Array  # no row from this one on has ever been used
-    backlog: Array  # entries in use
+    backlog: Array  # entries of the backlog in use
     pairs_lost: Array  # rows that were lacking
-    chosen: Array  # the user chose the number of rows
+    chosen: Array  # whether the user chose the number of rows
     awake_bodies: Array  # in the last step
     islands: Array
-    bvh_moves: Array  # leaves that moved since the tree was built
+    bvh_moves: Array  # leaves that moved since the BVH was built
     seen: Array  # (8,), gravity, dt and the sleep settings in the last step
     time_residual: Array  # s
-    paused: Array  # `advance` has stopped this world
-    eventful: Array  # the last step had anything to do, so that `Pairs.past` is of that step
+    paused: Array  # whether `advance` has stopped this world
+    eventful: Array  # whether the last step had anything to do, so that `Pairs.past` is of that step
 
 
 class Faults(Node):
-    """The first occurrence of each status bit."""
+    """Records the first occurrence of each status bit."""
 
     step: Array  # (bit,)
     body: Array  # (bit,), or -1
 
 
 class Counters(Node):
-    """Of the last step."""
+    """Counts the bodies, islands and contacts of the last step."""
 
     awake_bodies: Array  # bodies that were simulated
     islands: Array  # asleep or awake
@@ -100,7 +100,7 @@ class Counters(Node):
 
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """What is compiled in, beside the capacities."""
+    """Holds what is compiled in, beside the capacities."""
 
     names: tuple[tuple[str, int], ...]  # with their slots
     geometries: tuple[int, ...]  # the kinds of shape in use
@@ -115,7 +115,7 @@ class Static:
 
 
 class State(Node):
-    """One world, or a batch of them. Make one with `Scene.build`; docs/reference.md lists its public fields."""
+    """Holds one world, or a batch of them. Make one with `Scene.build`; docs/reference.md lists its public fields."""
 
     bodies: Bodies
     gravity: Array  # (3,), m/s²
@@ -134,18 +134,18 @@ class State(Node):
     ledger: Ledger
     faults: Faults
     static: Static = struct.field(pytree_node=False)
-    multibody: Multibody = None  # type: ignore[assignment]  # only with joints, or bodies that exclusion each other
+    multibody: Multibody = None  # type: ignore[assignment]  # only with joints, or bodies that exclude each other
     sites: Sites = None  # type: ignore[assignment]  # only with sites
     soft: Soft = None  # type: ignore[assignment]  # only with soft bodies
 
     @property
     def particles(self) -> ParticleView:
-        """To read. `set_soft_body` changes them."""
+        """Returns a read-only view of the particles. `set_soft_body` changes them."""
         return ParticleView.of(self.soft, self.bodies)
 
     @property
     def counters(self) -> Counters:
-        """Of the last step. Edits leave the pair table alone, so pairs are counted only when someone asks."""
+        """Returns the counts of the last step. Edits leave the pair table alone, so pairs are counted on demand."""
         masks = has(self.pairs.flags, PairFlag.TOUCHING), self.pairs.colour >= 0
         return Counters(self.ledger.awake_bodies, self.ledger.islands, *(mask.sum(-1, dtype="int32") for mask in masks))
 
@@ -160,19 +160,23 @@ _TABLES = ("bodies", "colliders", "bvh", "pairs", "backlog", "multibody", "sites
 
 
 def batch_shape(state: State) -> tuple[int, ...]:
+    """Returns the shape of the world axes, which is () for a single world."""
     return state.steps.shape
 
 
 def pool_of(state: State, mode: Mode) -> Pool:
+    """Describes all worlds of a state as one pool."""
     sizes = state.bodies.mass.shape[-1], state.colliders.kind.shape[-1]
     return Pool(mode, math.prod(batch_shape(state)), *sizes, TRIANGLES if has_meshes(state.static.geometries) else 1)
 
 
 def geometry_of(state: State) -> GeometryContext:
+    """Returns the kinds of shape and the assets that geometry code needs for a state."""
     return GeometryContext(state.static.geometries, state.static.assets)
 
 
 def has_parts(state: State) -> bool:
+    """Returns whether colliders have rows of their own, as with compound shapes, hulls or meshes."""
     return state.colliders.body is not None
 
 
@@ -189,7 +193,7 @@ def has_soft(state: State) -> bool:
 
 
 def stepped_part(state: State) -> State:
-    """The state without what a step does not read, which therefore causes no compilation. Only hooks read `user`."""
+    """Strips what a step does not read, so that it causes no compilation. Only hooks read `user`."""
     static, user = state.static, jax.tree.map(jnp.asarray, state.user) if state.static.hooks.names else None
     for leaf in jax.tree.leaves(user):
         if leaf.shape[: len(batch_shape(state))] != batch_shape(state):
@@ -200,11 +204,13 @@ def stepped_part(state: State) -> State:
 
 
 def on_stepped_part(function: Callable[[State], State], state: State) -> State:
+    """Applies a function to the `stepped_part` of a state, and puts the rest back."""
     rest = {name: getattr(state, name) for name in ("static", "user", "shapes", "sites")}
     return dataclasses.replace(function(stepped_part(state)), **rest)
 
 
 def check_state(state: Any) -> None:
+    """Raises unless this is a `State` whose writable fields have the right shapes."""
     if not isinstance(state, State):
         hint = " Call scene.build() first." if hasattr(state, "build") else ""
         raise TypeError(f"state must be a State, got {type(state).__name__}.{hint}")
@@ -222,17 +228,18 @@ def check_state(state: Any) -> None:
 
 
 def flattened(state: State) -> State:
-    """All worlds as one pool: tables get one row axis, and everything else one world axis."""
+    """Merges all worlds into one pool: tables get one row axis, and everything else one world axis."""
     batch = batch_shape(state)
 
-    def merge(axes: int, bvh: Any) -> Any:
-        return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]), bvh)
+    def merge(axes: int, tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]), tree)
 
     tables = {name: merge(len(batch) + 1, getattr(state, name)) for name in _TABLES}
     return dataclasses.replace(merge(len(batch), state), **tables)
 
 
 def shaped_like(flat: T, like: T) -> T:
+    """Reshapes each leaf to that of `like`, which undoes `flattened`."""
     return jax.tree.map(lambda new, old: new.reshape(old.shape), flat, like)
 
 
@@ -253,14 +260,14 @@ def with_ledger(state: State, **changes: Any) -> State:
 
 
 def with_multibody(state: State, **changes: dict[str, Any]) -> State:
-    """`changes` holds new columns for each of its tables."""
+    """Replaces columns in the tables of joints. `changes` holds the new columns of each table."""
     return state.replace(
         multibody=state.multibody.replace(**{n: vars(state.multibody)[n].replace(**x) for n, x in changes.items()})
     )
 
 
 def with_soft(state: State, **changes: dict[str, Any]) -> State:
-    """Like `with_multibody`."""
+    """Replaces columns in the tables of soft bodies. `changes` holds the new columns of each table."""
     return state.replace(soft=state.soft.replace(**{n: vars(state.soft)[n].replace(**x) for n, x in changes.items()}))
 
 
@@ -276,4 +283,5 @@ def with_fault(state: State, bit: Status, happened: Array, body: Any = -1) -> St
 
 
 def pair_capacity(state: State) -> int:
+    """Returns the number of rows of the pair table in each world."""
     return state.pairs.flags.size // state.steps.size
