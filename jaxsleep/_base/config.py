@@ -43,7 +43,7 @@ class Hooks:
     """Holds pure JAX functions that are called in every step on each nearby pair with an awake body.
 
     `filter_pair(pair, user)` returns whether the two may collide. `modify_contact(contact, user)` returns the contact,
-    changed with `replace`. `user` is `state.user`, from which they must take any traced numbers. See docs/guide/contacts.md.
+    changed with `replace`. `user` is `state.user`, from which they must take any traced numbers.
     """
 
     filter_pair: Callable[[Any, Any], Any] | None = None

@@ -87,7 +87,9 @@ IDLE_CLAIM = 0.03  # weight in mass splitting of a soft contact that is not expe
 SOFT_SINK = 0.5  # radii; the penetration beyond which a soft contact stiffens
 SOFT_FIRM_RATE = 0.5  # fraction of any further penetration that is corrected per substep
 DRIFT = 0.5  # radii that the two sides of a soft contact may slide before it is recomputed
-FLEETING = 0.5  # fraction of the stiffness that is added against changes of strain and relaxes; the internal damping
+VISCOUS_FRACTION = (
+    0.5  # fraction of the stiffness that is added against changes of strain and relaxes; the internal damping
+)
 SOLID_MARGIN = 1.5  # factor by which a solid may stiffen under compression
 SLOW_BENDING = 0.15  # (rad per substep)²; slower bending is evaluated only once per substep
 # With these, a smoothed stiffness is at most 2.64 masses per squared substep, and 2.86 would be unstable.

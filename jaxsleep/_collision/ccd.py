@@ -17,12 +17,12 @@ from jaxsleep._base.constants import SWIFT
 from jaxsleep._collision.collider_poses import MountedShape, parts_at, shape_pair
 from jaxsleep._collision.dynamic_bvh import search
 from jaxsleep._collision.filters import may_pair, senses
-from jaxsleep._geometry.bvh import Beam
+from jaxsleep._geometry.bvh import SweptAABB
 from jaxsleep._geometry.gjk import sweep
 from jaxsleep._geometry.kinds import is_height_field
-from jaxsleep._geometry.nearest import first_entry, nearest_piece
+from jaxsleep._geometry.nearest import first_entry, nearest_convex
 from jaxsleep._geometry.ray_intervals import Ray
-from jaxsleep._geometry.support import ShapePair, Solid, half_box
+from jaxsleep._geometry.support import ShapePair, Solid, aabb_half_extents
 from jaxsleep._runtime.access import combine, only, put, take, used
 from jaxsleep._runtime.lanes import fused
 from jaxsleep._runtime.lists import Rows, when
@@ -104,7 +104,9 @@ def _went_far(swept: _SweptCollider) -> Scalar:
 
 def _swept_aabb(swept: _SweptCollider) -> Vec:
     start, end = (frame.position for frame in swept.frames)
-    half = select(swept.is_deflected, half_box(swept.before.part.solid, rotation_matrix(swept.after.orientation)), 0.0)
+    half = select(
+        swept.is_deflected, aabb_half_extents(swept.before.part.solid, rotation_matrix(swept.after.orientation)), 0.0
+    )
     return Vec([*(Vec(map(minimum, start, end)) - half), *(-Vec(map(maximum, start, end)) - half)])
 
 
@@ -144,10 +146,10 @@ def _shape_cast_toi(worlds: State, own: _SweptCollider, other: _SweptCollider, l
         path = sweep(geometry, shapes._replace(first=convex), live, motion, bound, -depth)
         return jnp.where((path.time - 1) * dot(path.at.normal, motion) > depth / 2, path.time, jnp.inf), None
 
-    def beam() -> Beam:
-        return Beam.of(shapes.center, half_box(shapes.second, shapes.rotation), motion)
+    def beam() -> SweptAABB:
+        return SweptAABB.of(shapes.center, aabb_half_extents(shapes.second, shapes.rotation), motion)
 
-    return nearest_piece(
+    return nearest_convex(
         geometry, shapes.first, live & deflected, beam, jnp.ones_like(depth), (shapes, motion, depth), evaluate
     ).score
 

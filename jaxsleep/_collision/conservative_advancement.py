@@ -9,11 +9,13 @@ from typing import Any
 
 from jaxsleep._base.constants import FAR, FEATURE_MARGIN, TURN_MOST
 from jaxsleep._runtime.math import Scalar, any_of, dot, least, maximum, minimum, norm, ratio, root, select
-from jaxsleep._state.manifold import Measure, touch_margin, turning_rate
+from jaxsleep._state.manifold import WorldManifold, touch_margin, turning_rate
 from jaxsleep._state.records import Manifold, Snapshot
 
 
-def _safe_time(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot, gap: Scalar, left: Scalar) -> Scalar:
+def _safe_time(
+    manifold: Manifold, measured: WorldManifold, a: Snapshot, b: Snapshot, gap: Scalar, left: Scalar
+) -> Scalar:
     """Returns a lower bound on the time until impact, however the two bodies rotate in the time that is `left`."""
     extents = manifold.offset, dot(measured.normal, measured.between) - manifold.offset - gap
     for side, extent in zip((a, b), extents, strict=True):
@@ -23,7 +25,7 @@ def _safe_time(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot, 
 
 
 def advance(
-    manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot, world: Any, toi: Scalar, first: Scalar
+    manifold: Manifold, measured: WorldManifold, a: Snapshot, b: Snapshot, world: Any, toi: Scalar, first: Scalar
 ) -> tuple[Scalar, Scalar]:
     """Returns whether to compute the manifold again, and for which time. It is now for `toi` seconds into the step."""
     hit, impact_time = any_of(measured.hits(world)), maximum(measured.impact_time(world), 0.0)

@@ -13,20 +13,20 @@ from jaxsleep._runtime.pool import Pool
 from jaxsleep._state.active import pair_ends, swapped, world_of
 from jaxsleep._state.flags import IDLE, PairFlag, Pending, has
 from jaxsleep._state.manifold import classify, measure, turning_rate
-from jaxsleep._state.records import Anchor, Manifold, Snapshot
+from jaxsleep._state.records import CachedPose, Manifold, Snapshot
 from jaxsleep._state.state import State, pair_capacity, with_pairs
 
 
-def anchor_of(reference: Snapshot, incident: Snapshot) -> Anchor:
+def anchor_of(reference: Snapshot, incident: Snapshot) -> CachedPose:
     """Returns the relative pose of two bodies, against which later motion is measured."""
     turn = compose(conjugate(reference.orientation), incident.orientation)
     frame = select(reference.radius >= incident.radius, reference.orientation, incident.orientation)
-    return Anchor(unrotate(frame, reference.to(incident)), turn)
+    return CachedPose(unrotate(frame, reference.to(incident)), turn)
 
 
 def _recycle(pair: Any, sides: Any, world: Any) -> Groups:
     a, b = map(Snapshot.unpack, sides.snapshot)
-    manifold, then, now = Manifold.unpack(pair.manifold), Anchor.unpack(pair.anchor), anchor_of(a, b)
+    manifold, then, now = Manifold.unpack(pair.manifold), CachedPose.unpack(pair.anchor), anchor_of(a, b)
     radius = minimum(a.radius, b.radius)
     motion = norm(now.position - then.position) + 2 * norm(now.orientation - then.orientation) * radius
     if hasattr(pair, "triangle"):  # triangles that the pair has no manifold for may be hit too

@@ -12,13 +12,13 @@ from jax import Array, lax
 
 from jaxsleep._base.constants import FAR, FEATURE_MARGIN, RECYCLE_MOTION, SWIFT, TRIANGLES
 from jaxsleep._collision.collider_poses import MountedShape, RankedPairs, shape_pair
-from jaxsleep._geometry.bvh import FAN, Beam, Items, rows_of, traverse_bvh
+from jaxsleep._geometry.bvh import FAN, Items, SweptAABB, rows_of, traverse_bvh
 from jaxsleep._geometry.bvh_culling import CullingProbe
 from jaxsleep._geometry.gjk import ShapeCast, sweep, triangle_normal
 from jaxsleep._geometry.kinds import Kinds, bounding_radius, is_smooth, is_sphere
 from jaxsleep._geometry.manifolds.convex_clip import highest_row
 from jaxsleep._geometry.manifolds.types import PROBE_DEPTH
-from jaxsleep._geometry.support import GeometryContext, ShapePair, half_box
+from jaxsleep._geometry.support import GeometryContext, ShapePair, aabb_half_extents
 from jaxsleep._geometry.support_faces import is_internal_edge
 from jaxsleep._runtime.access import only, put, take, used
 from jaxsleep._runtime.lists import Rows, arange, count_up
@@ -67,7 +67,7 @@ class _Candidate(NamedTuple):
 
 def _approach(
     _: Kinds, mesh: MountedShape, shape: MountedShape, gravity: Vec, dt: Scalar
-) -> tuple[_MeshApproach, Beam]:
+) -> tuple[_MeshApproach, SweptAABB]:
     shapes, a, b = shape_pair(mesh, shape), mesh.body, shape.body
     velocity = (
         b.velocity - a.velocity - cross(a.spin, a.to(b)) + cross(b.spin - a.spin, rotate(b.orientation, shape.origin))
@@ -77,7 +77,7 @@ def _approach(
     margin = (
         near_margin(width, gravity, dt) + RECYCLE_MOTION * width + minimum(norm(b.spin - a.spin) * dt, 1.0) * corner
     )
-    beam = Beam.of(shapes.center, half_box(shapes.second, shapes.rotation) + margin, motion)
+    beam = SweptAABB.of(shapes.center, aabb_half_extents(shapes.second, shapes.rotation) + margin, motion)
     return _MeshApproach(shapes, motion, margin + minimum(norm(motion), width), norm(motion) > SWIFT * width), beam
 
 
@@ -125,7 +125,9 @@ def _farthest_point_sample(geometry: GeometryContext, candidates: _Candidate) ->
     return count_up(TRIANGLES, pick, (blank, jnp.full_like(blank.priority, 2), candidates.priority))[0]
 
 
-def _select_triangles(geometry: GeometryContext, near: _MeshApproach, beam: Beam, live: Array, held: Array) -> Array:
+def _select_triangles(
+    geometry: GeometryContext, near: _MeshApproach, beam: SweptAABB, live: Array, held: Array
+) -> Array:
     """Traverses the mesh's BVH, and returns the chosen triangles as a (TRIANGLES, lane) array padded with -1."""
     like, lanes = near.reach, len(live)
     tables = geometry.assets.meshes(like.dtype)

@@ -11,11 +11,11 @@ from jax import Array
 from jaxsleep._base.rules import VECTOR
 from jaxsleep._base.status import Status
 from jaxsleep._edits.body_rows import per_row
-from jaxsleep._edits.joints.articulations import concerns_articulations, edit_with_articulations, forces_link
+from jaxsleep._edits.joints.articulations import breaks_articulation, concerns_articulations, edit_with_articulations
 from jaxsleep._edits.shape_rows import is_simple, read_body
-from jaxsleep._edits.soft.proxies import PIECE_KEYWORDS, is_piece, kick_particles, rigid_only
+from jaxsleep._edits.soft.proxies import PIECE_KEYWORDS, add_particle_velocity, is_piece, rigid_only
 from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
-from jaxsleep._edits.write import park, read_rows, report, resolve
+from jaxsleep._edits.write import park, read_rows, report_fault, resolve
 from jaxsleep._geometry.assets import Asset
 from jaxsleep._geometry.kinds import SHAPE_TYPES, is_scenery
 from jaxsleep._geometry.shapes.box import BOX
@@ -140,7 +140,7 @@ def reject_scenery_edit(state: State, handle: Body, reader: Reader, given: Value
     )
 
 
-_edit, _forces_link = per_world(edit_with_articulations), per_world(forces_link)
+_edit, _forces_link = per_world(edit_with_articulations), per_world(breaks_articulation)
 
 
 def _reject_link_edit(state: State, handle: Body, reader: Reader, given: Values) -> None:
@@ -202,7 +202,7 @@ def _reject_soft_torques(state: State, rows: Array, moment: Array) -> tuple[Stat
     if state.soft is None:
         return state, rows
     wrong = is_piece(state, rows) & (moment != 0).any(1)
-    return report(state, Status.INVALID_VALUE, wrong, rows), only(~wrong, rows)
+    return report_fault(state, Status.INVALID_VALUE, wrong, rows), only(~wrong, rows)
 
 
 def _keep_awake(state: State, rows: Array) -> State:
@@ -246,7 +246,7 @@ def _apply_impulse(state: State, handle: Body, impulse: Array, point: Array | No
         velocity=add(bodies.velocity, rows, per_mass), angular_velocity=add(bodies.angular_velocity, rows, spin)
     )
     if state.soft is not None:
-        state = kick_particles(state, add(jnp.zeros_like(bodies.velocity), rows, per_mass))
+        state = add_particle_velocity(state, add(jnp.zeros_like(bodies.velocity), rows, per_mass))
     # Renew only the fingerprints that were current, so that the next step still detects an earlier `replace`.
     noticed = only((fingerprint(old) == old["seen"]).all(1), rows)
     state = state.replace(

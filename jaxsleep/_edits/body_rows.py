@@ -86,7 +86,7 @@ def differs(a: Any, b: Any) -> Any:
     return (a != b).any(tuple(range(1, a.ndim)))
 
 
-def keep(xp: Any, same: Any, new: Any, old: Any) -> Any:
+def keep_bits(xp: Any, same: Any, new: Any, old: Any) -> Any:
     """Returns the old bits where `same` is set and the new value elsewhere, always with the derivative of the new."""
     if xp is np:
         return np.where(per_row(same, new), old, new)
@@ -99,7 +99,7 @@ def unless_rounding(xp: Any, new: Any, old: Any) -> Any:
     Writing back what `get_body` returned must not count as a change.
     """
     axes = tuple(range(1, new.ndim))
-    return keep(xp, abs(new - old).max(axes) <= 8 * np.finfo(new.dtype).eps * abs(old).max(axes), new, old)
+    return keep_bits(xp, abs(new - old).max(axes) <= 8 * np.finfo(new.dtype).eps * abs(old).max(axes), new, old)
 
 
 def updated_columns(xp: Any, old: Values, given: Values, properties: ShapeProperties | None, reshaped: Any) -> Values:
@@ -116,7 +116,7 @@ def updated_columns(xp: Any, old: Values, given: Values, properties: ShapeProper
         center = old["bounds"][:, :3] if "bounds" in old else shape_mass(xp, old["shape_kind"], old["size"]).center
         follow = {"center_of_mass": properties.center + (old["center_of_mass"] - center), "inertia": properties.inertia}
         follow |= {"volume": properties.volume} | ({"bounds": properties.bounds} if "bounds" in old else {})
-        new = {name: keep(xp, ~reshaped & old["alive"], x, old[name]) for name, x in follow.items()} | new
+        new = {name: keep_bits(xp, ~reshaped & old["alive"], x, old[name]) for name, x in follow.items()} | new
         new |= {"parts_made": properties.parts} if "bounds" in old else {}
         if "mass" not in given:
             scaled = unless_rounding(xp, old["mass"] * (new["volume"] / old["volume"]), old["mass"])

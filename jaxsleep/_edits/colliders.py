@@ -20,8 +20,8 @@ from jaxsleep._edits.collider_rows import (
 )
 from jaxsleep._edits.shape_rows import OVERRIDABLE, complete_parts, invalid_parts, transform_parts
 from jaxsleep._edits.soft.proxies import is_piece, rigid_only
-from jaxsleep._edits.wake import Disturbance, disturbance, wake_neighbours
-from jaxsleep._edits.write import read_rows, report, resolve, resolve_shape_index, write_bodies
+from jaxsleep._edits.wake import PendingWake, disturbance, wake_neighbours
+from jaxsleep._edits.write import read_rows, report_fault, resolve, resolve_shape_index, write_bodies
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._geometry.shapes.compound import Collider
 from jaxsleep._runtime.access import add, only, take, used
@@ -94,7 +94,7 @@ def _find(state: State, handle: Body, number: Array) -> tuple[State, Array, Arra
         used(owner_indices(state, rows)) & (state.colliders.number == number[0]), arange(len(state.colliders.used))
     )
     place = place.min(keepdims=True)
-    return report(state, Status.INVALID_HANDLE, used(rows) & ~used(place), rows), only(used(place), rows), place
+    return report_fault(state, Status.INVALID_HANDLE, used(rows) & ~used(place), rows), only(used(place), rows), place
 
 
 def _validate(state: State, rows: Array, given: Values) -> tuple[State, Array, Values]:
@@ -113,10 +113,10 @@ def _validate(state: State, rows: Array, given: Values) -> tuple[State, Array, V
             | (dynamic & is_scenery(parts["kind"][:, 0]))
         )
         given["parts"] = jax.tree.map(lambda x: x[:, :1], parts)
-    return report(state, Status.INVALID_VALUE, used(rows) & bad, rows), only(~bad, rows), given
+    return report_fault(state, Status.INVALID_VALUE, used(rows) & bad, rows), only(~bad, rows), given
 
 
-def _update_body(state: State, rows: Array, old: Values, changes: Values, wake: Array) -> Disturbance:
+def _update_body(state: State, rows: Array, old: Values, changes: Values, wake: Array) -> PendingWake:
     """Finishes the edit of a collider, and recomputes its body's mass properties if the shape changed."""
     parts = {name: table[None] for name, table in state.colliders.tables().items()}
     properties = shape_properties(jnp, state.static.assets, parts | {"used": used(owner_indices(state, rows))[None]})
@@ -133,10 +133,10 @@ def _update_body(state: State, rows: Array, old: Values, changes: Values, wake: 
 
 
 @per_world
-def _add(state: State, handle: Body, given: Values, wake: Array) -> tuple[Disturbance, Part]:
+def _add(state: State, handle: Body, given: Values, wake: Array) -> tuple[PendingWake, Part]:
     state, rows, given = _validate(*resolve(state, handle), given)
     place = lowest_free(spare_colliders(state), used(rows))
-    state, rows = report(state, Status.BODY_OVERFLOW, used(rows) & ~used(place), rows), only(used(place), rows)
+    state, rows = report_fault(state, Status.BODY_OVERFLOW, used(rows) & ~used(place), rows), only(used(place), rows)
     own = {name: given[name][:, None] for name in OVERRIDABLE if name in given}
     own |= {f"own_{name}": jnp.ones((1, 1), bool) for name in own}
     number = take(state.bodies.parts_made, rows)
@@ -173,7 +173,7 @@ def add_collider(
 
 
 @per_world
-def _set(state: State, handle: Body, number: Array, given: Values, wake: Array) -> Disturbance:
+def _set(state: State, handle: Body, number: Array, given: Values, wake: Array) -> PendingWake:
     state, rows, place = _find(state, handle, number)
     state, rows, given = _validate(state, rows, given)
     old, before = read_rows(state, rows), state.colliders.rows(place, *state.colliders.tables())
@@ -204,7 +204,7 @@ def set_collider(state: State, part: Any, *, wake: Any = True, **keywords: Any) 
 
 
 @per_world
-def _remove(state: State, handle: Body, number: Array, wake: Array) -> Disturbance:
+def _remove(state: State, handle: Body, number: Array, wake: Array) -> PendingWake:
     state, rows, place = _find(state, handle, number)
     state = wake_neighbours(disturbance(state, only(wake, rows), None))  # before the collider's pairs are released
     return _update_body(release_colliders(state, place), rows, read_rows(state, rows), {"shape": used(rows)}, wake)

@@ -20,8 +20,8 @@ from jaxsleep._edits.collider_rows import (
 )
 from jaxsleep._edits.joints.remove import detach, needed_by_models
 from jaxsleep._edits.soft.proxies import release_soft, whole_soft_bodies
-from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, wake_neighbours, with_woken
-from jaxsleep._edits.write import non_finite, relabel_islands, report, resolve, validate_rows, write_rows
+from jaxsleep._edits.wake import PendingWake, disturbance, islands_of, wake_neighbours, with_woken
+from jaxsleep._edits.write import non_finite, relabel_islands, report_fault, resolve, validate_rows, write_rows
 from jaxsleep._runtime.access import only, take, used
 from jaxsleep._runtime.lists import arange
 from jaxsleep._sleep.detect_writes import fingerprint
@@ -33,7 +33,7 @@ from jaxsleep._state.state import State, check_state, has_articulations, has_par
 
 
 @per_world
-def _spawn(state: State, given: Values, wanted: Array) -> tuple[Disturbance, Body]:
+def _spawn(state: State, given: Values, wanted: Array) -> tuple[PendingWake, Body]:
     count, free = len(given["position"]), ~state.bodies.alive
     blank, asked = blank_body(count, state.dt.dtype, has_parts(state)), wanted.reshape(-1)
     given, bad = validate_rows(state, arange(count), given, blank)
@@ -85,7 +85,7 @@ def _remove(state: State, handle: Body, wake: Array) -> State:
     state, rows = resolve(state, handle)
     if has_articulations(state):
         needed = needed_by_models(state, rows)
-        state, rows = report(state, Status.INVALID_VALUE, needed, rows), only(~needed, rows)
+        state, rows = report_fault(state, Status.INVALID_VALUE, needed, rows), only(~needed, rows)
     if state.soft is not None:
         rows, wake = whole_soft_bodies(state, rows, wake)
     same_islands, woken = islands_of(state.bodies, rows), islands_of(state.bodies, only(wake, rows))

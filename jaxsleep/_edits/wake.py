@@ -108,7 +108,7 @@ def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Arr
 
 
 def _find_neighbours(state: State, masks: tuple[Array, Any, Any], mode: Mode) -> tuple[State, Any]:
-    """Marks the islands to wake in the first of the masks. The other two are those of a `Disturbance`."""
+    """Marks the islands to wake in the first of the masks. The other two are those of a `PendingWake`."""
     (blank, changed, placed), worlds, pool = masks, flattened(state), pool_of(state, mode)
     edited = sum(mask.reshape(-1).astype("int8") for mask in (changed, placed) if mask is not None) > 0
 
@@ -127,7 +127,7 @@ def _template(state: State, masks: Any, modes: Any) -> Template:
     return state_template("", state, masks, jax.tree.map(lambda _: state.bodies.awake, masks), modes)
 
 
-class Disturbance(NamedTuple):
+class PendingWake(NamedTuple):
     """Holds an edited state, and masks of the slots whose neighbours must still wake."""
 
     state: State
@@ -135,9 +135,9 @@ class Disturbance(NamedTuple):
     placed: Array | None  # (body,), wake what touches these now
 
 
-def disturbance(state: State, changed: Array | None, placed: Array | None) -> Disturbance:
-    """Makes a `Disturbance` from lists of slots."""
-    return Disturbance(state, *(None if rows is None else slots_mask(state.bodies, rows) for rows in (changed, placed)))
+def disturbance(state: State, changed: Array | None, placed: Array | None) -> PendingWake:
+    """Makes a `PendingWake` from lists of slots."""
+    return PendingWake(state, *(None if rows is None else slots_mask(state.bodies, rows) for rows in (changed, placed)))
 
 
 def with_woken(state: State, mask: Array) -> State:
@@ -146,14 +146,14 @@ def with_woken(state: State, mask: Array) -> State:
 
 
 @jax.jit
-def _wake_neighbours(edit: Disturbance) -> State:
+def _wake_neighbours(edit: PendingWake) -> State:
     static = dataclasses.replace(edit.state.static, geometries=(), assets=Assets(), hooks=Hooks())
     state = lax.stop_gradient(stepped_part(dataclasses.replace(edit.state, static=static)))
     masks = jnp.zeros_like(state.bodies.alive), edit.changed, edit.placed
     return with_woken(edit.state, pooled(_find_neighbours, _template, len(batch_shape(state)), state, masks)[1][0])
 
 
-def wake_neighbours(edit: Disturbance) -> State:
+def wake_neighbours(edit: PendingWake) -> State:
     """Wakes the islands that touched the changed bodies, or that touch the placed ones now.
 
     It is compiled apart from the edits, so that they share it when they are called outside `jit`.

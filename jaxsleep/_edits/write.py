@@ -7,7 +7,7 @@ from jaxsleep._base.status import Status
 from jaxsleep._edits.body_rows import differs, updated_columns
 from jaxsleep._edits.collider_rows import ColliderUpdate, has_room, holds_scenery, write_colliders
 from jaxsleep._edits.shape_rows import invalid_parts
-from jaxsleep._edits.wake import Disturbance, disturbance, islands_of, slots_mask, with_woken
+from jaxsleep._edits.wake import PendingWake, disturbance, islands_of, slots_mask, with_woken
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._pipeline.features import features_of
 from jaxsleep._runtime.access import NOWHERE, combine, only, put, take, used
@@ -25,7 +25,7 @@ _GEOMETRY = {"shape", *fields_that_wake(Wakes.NEIGHBOURS)}
 _SURFACE, _INERT = fields_that_wake(Wakes.SUPPORTED), fields_that_wake(Wakes.NOTHING)
 
 
-def report(state: State, bit: Status, wrong: Array, index: Array) -> State:
+def report_fault(state: State, bit: Status, wrong: Array, index: Array) -> State:
     """Sets a status bit if any row is `wrong`, and records the highest such `index` as the faulty body."""
     return with_fault(state, bit, wrong.any(), jnp.where(wrong, index, -1).max(initial=-1))
 
@@ -33,7 +33,7 @@ def report(state: State, bit: Status, wrong: Array, index: Array) -> State:
 def resolve(state: State, handle: Body) -> tuple[State, Array]:
     """Returns the state and the slot of each handle, or `NOWHERE`. A stale one sets `Status.INVALID_HANDLE`."""
     exists, wrong = look_up(state, handle)
-    return report(state, Status.INVALID_HANDLE, wrong, handle.index), only(exists, jnp.asarray(handle.index))
+    return report_fault(state, Status.INVALID_HANDLE, wrong, handle.index), only(exists, jnp.asarray(handle.index))
 
 
 def read_rows(state: State, rows: Array) -> Values:
@@ -102,19 +102,19 @@ def park(state: State, rows: Array) -> State:
     return with_bodies(state, awake=bodies.awake & ~stops, quiet_time=jnp.where(stops, 0, bodies.quiet_time), **new)
 
 
-def edit(state: State, handle: Body, given: Values, wake: Array) -> Disturbance:
+def edit(state: State, handle: Body, given: Values, wake: Array) -> PendingWake:
     """Applies `set_body` to one world, and leaves the waking of neighbours to the caller."""
     state, rows = resolve(state, handle)
     old = read_rows(state, rows)
     given, bad = validate_rows(state, rows, given, old)
-    state, rows = report(state, Status.INVALID_VALUE, used(rows) & bad, rows), only(~bad, rows)
+    state, rows = report_fault(state, Status.INVALID_VALUE, used(rows) & bad, rows), only(~bad, rows)
     if "parts" in given:
         fits = has_room(state, rows, given)
-        state, rows = report(state, Status.BODY_OVERFLOW, ~fits, rows), only(fits, rows)
+        state, rows = report_fault(state, Status.BODY_OVERFLOW, ~fits, rows), only(fits, rows)
     return write_bodies(write_colliders(state, rows, old, given), rows, old, given, wake)
 
 
-def write_bodies(update: ColliderUpdate, rows: Array, old: Values, given: Values, wake: Array) -> Disturbance:
+def write_bodies(update: ColliderUpdate, rows: Array, old: Values, given: Values, wake: Array) -> PendingWake:
     """Finishes an edit whose colliders are written: updates the body table, and wakes the bodies' own islands."""
     state, count = update.state, len(rows)
     new = updated_columns(jnp, old, given, update.properties, update.changes.get("shape"))

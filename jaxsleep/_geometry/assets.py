@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsleep._geometry.bvh import BVH, group_boxes, spatial_order
+from jaxsleep._geometry.bvh import BVH, build_bvh, spatial_order
 from jaxsleep._geometry.convex_hull import BLOCK, CORNERS, Hull, make_hull
 from jaxsleep._geometry.shapes.shape_type import ShapeType
 from jaxsleep._geometry.trimesh import clean_triangles, with_neighbours
@@ -132,7 +132,7 @@ class Assets:
         vertices = [mesh.vertices.astype(dtype) for mesh in meshes]
         corners = [points[mesh.faces] for points, mesh in zip(vertices, meshes, strict=True)]
         boxes = [np.full((1, 6), -np.inf, dtype), *(np.hstack([c.min(1), -c.max(1)]) for c in corners)]
-        trees = [group_boxes(np, leaves) for leaves in boxes]
+        trees = [build_bvh(np, leaves) for leaves in boxes]
         roots, leaves = _starts(bvh.first for bvh in trees), [0, *_starts(corners)]
         first = [np.where(t.first < 0, t.first - n, t.first + r) for t, r, n in zip(trees, roots, leaves, strict=False)]
         own = dict(zip(meshes, roots[1:], strict=False))

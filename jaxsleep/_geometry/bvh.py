@@ -59,7 +59,7 @@ def spatial_order(points: np.ndarray) -> np.ndarray:
     return order[:count]
 
 
-def group_boxes(xp: Any, leaves: Any) -> BVH:
+def build_bvh(xp: Any, leaves: Any) -> BVH:
     """Builds a BVH bottom-up over AABBs in the given order. `xp` is NumPy or `jax.numpy`."""
     levels: list[Any] = []
     while not levels or len(leaves) > 1:
@@ -78,7 +78,7 @@ class Probe(Protocol):
         """Returns a score that is lower for a nearer AABB. One that scores infinity is never visited."""
 
 
-class Beam(NamedTuple):
+class SweptAABB(NamedTuple):
     """Sweeps an AABB along a line, and scores another AABB by the slab method.
 
     The score is the time of impact in multiples of the direction, -FAR if they overlap already, or infinity for a miss.
@@ -89,7 +89,7 @@ class Beam(NamedTuple):
     inverse: Vec  # the reciprocal of each component of the direction
 
     @classmethod
-    def of(cls, center: Vec, half: Vec, direction: Vec) -> "Beam":
+    def of(cls, center: Vec, half: Vec, direction: Vec) -> "SweptAABB":
         return cls(center - half, center + half, Vec(reciprocal(sign(x) * maximum(abs(x), 1e-12)) for x in direction))
 
     def score(self, box: Vec) -> Scalar:
@@ -101,7 +101,7 @@ class Beam(NamedTuple):
         return select(maximum(enter, 0.0) <= least(leaves) * (1 + 1e-6), select(enter > 0, enter, -FAR), np.inf)
 
 
-class Ball(NamedTuple):
+class DistanceProbe(NamedTuple):
     """Bounds a shape by an AABB and a concentric sphere. It scores an AABB by a lower bound on the signed distance."""
 
     center: Vec

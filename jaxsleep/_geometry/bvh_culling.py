@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsleep._geometry.bvh import Beam
+from jaxsleep._geometry.bvh import SweptAABB
 from jaxsleep._geometry.kinds import ALL_KINDS, by_kind, cases_of, has_rim, is_round, reach
 from jaxsleep._geometry.support import ShapePair, Solid
 from jaxsleep._runtime.math import Scalar, Vec, clip, dot, maximum, minimum, norm, ratio, select, unit, vec
@@ -23,12 +23,12 @@ def _extent(shape: Solid, axis: Vec) -> Scalar:
 
 
 class CullingProbe(NamedTuple):
-    """Scores as a `Beam` does, but skips each AABB that a plane separates from the pair's second shape.
+    """Scores as a `SweptAABB` does, but skips each AABB that a plane separates from the pair's second shape.
 
     On a fine mesh, that culls half of them.
     """
 
-    beam: Beam
+    beam: SweptAABB
     shapes: ShapePair
     motion: Vec  # m; an AABB that the shape might meet during this motion is kept
     margin: Scalar  # m; so is one this near

@@ -15,7 +15,7 @@ from jaxsleep._base.constants import FAR
 from jaxsleep._geometry.kinds import TRIANGLE, Kinds, by_kind, is_plane, without_scenery
 from jaxsleep._geometry.shapes.plane import PLANE
 from jaxsleep._geometry.shapes.polytopes import MESH
-from jaxsleep._geometry.support import GeometryContext, ShapePair, furthest
+from jaxsleep._geometry.support import GeometryContext, ShapePair, support_point
 from jaxsleep._runtime.math import (
     Scalar,
     Vec,
@@ -121,8 +121,8 @@ def _reduce_simplex(new: Vec, old: Vec, target: Vec) -> tuple[Vec, Vec, Vec, Sca
 def _iterate(kinds: Kinds, shapes: ShapePair, cutoff: Scalar, search: _GjkState, hull_points: Any) -> _GjkState:
     """Runs one iteration of GJK: adds a support point, reduces the simplex, and tests for convergence."""
     direction, fresh = search.directions[0], search.rounds == _ITERATIONS
-    own = furthest(kinds, shapes.first, direction, hull_points[0]) - shapes.center
-    other = shapes.rotation @ furthest(without_scenery(kinds), shapes.second, search.directions[1], hull_points[1])
+    own = support_point(kinds, shapes.first, direction, hull_points[0]) - shapes.center
+    other = shapes.rotation @ support_point(without_scenery(kinds), shapes.second, search.directions[1], hull_points[1])
     new = vec(*(own - other), *other)
     noise = 2 * jnp.finfo(shapes.tolerance.dtype).eps * most(abs(new[:3]))
     precision, standoff = _PRECISION * shapes.tolerance + noise, shapes.tolerance + 50 * noise

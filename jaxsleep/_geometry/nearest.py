@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._geometry.assets import WHOLE
-from jaxsleep._geometry.bvh import Beam, Items, Probe, keep_lowest, rows_of, traverse_bvh
+from jaxsleep._geometry.bvh import Items, Probe, SweptAABB, keep_lowest, rows_of, traverse_bvh
 from jaxsleep._geometry.kinds import has_meshes, is_mesh
 from jaxsleep._geometry.ray_cast import ray_entry_lanes
 from jaxsleep._geometry.ray_intervals import Ray
@@ -27,7 +27,7 @@ class BestCandidate(NamedTuple):
     details: Any
 
 
-def nearest_piece(
+def nearest_convex(
     geometry: GeometryContext,
     solid: Solid,
     live: Array,
@@ -69,6 +69,6 @@ def first_entry(
         time, normal = ray_entry_lanes(geometry, convex, ray, live)
         return jnp.where(time < 0, inside, time), normal
 
-    return nearest_piece(
-        geometry, solid, live, lambda: Beam.of(ray.origin, 0 * ray.origin, ray.direction), bound, ray, evaluate
+    return nearest_convex(
+        geometry, solid, live, lambda: SweptAABB.of(ray.origin, 0 * ray.origin, ray.direction), bound, ray, evaluate
     )

@@ -39,7 +39,7 @@ def _triangle(ray: Ray, corners: Vec) -> RayInterval:
     return RayInterval(select(least((u, v, square - u - v)) >= -slack, time, FAR), time, facing)
 
 
-def stretch_in(kinds: Kinds, solid: Solid, ray: Ray, in_hull: RayInterval | None) -> RayInterval:
+def ray_interval(kinds: Kinds, solid: Solid, ray: Ray, in_hull: RayInterval | None) -> RayInterval:
     """Returns the interval of a ray, given in the shape's frame, that is inside it. A hull's interval is passed in."""
     size, zero = solid.size, 0 * ray.origin[0]
 
@@ -59,7 +59,7 @@ def stretch_in(kinds: Kinds, solid: Solid, ray: Ray, in_hull: RayInterval | None
 
 def ray_entry(kinds: Kinds, solid: Solid, ray: Ray, in_hull: RayInterval | None) -> tuple[Scalar, Vec]:
     """Returns the time of entry and the normal there. The time is negative from inside, and infinite for a miss."""
-    enter, leave, normal = stretch_in(kinds, solid, ray, in_hull)
+    enter, leave, normal = ray_interval(kinds, solid, ray, in_hull)
     return select((enter <= leave) & (leave > 0) & (enter < FAR / 2), enter, jnp.inf), normal
 
 

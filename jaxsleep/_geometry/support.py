@@ -65,7 +65,7 @@ class ShapePair(NamedTuple):
         return normal, -(self.rotation.T @ normal)
 
 
-def half_box(solid: Solid, rotation: Vec) -> Vec:
+def aabb_half_extents(solid: Solid, rotation: Vec) -> Vec:
     """Returns the half extents of an AABB around a rotated shape."""
     return Vec(reach(solid.kind, solid.size, row) for row in rotation)
 
@@ -90,7 +90,7 @@ def least_gap(shapes: ShapePair, motion: Vec) -> Scalar:
     return most(map(gap, (*own, *other, *map(unit, (*corners, *(cross(a, b) for a in own for b in other))))))
 
 
-def furthest(kinds: Kinds, solid: Solid, direction: Vec, hull_point: Vec | None) -> Vec:
+def support_point(kinds: Kinds, solid: Solid, direction: Vec, hull_point: Vec | None) -> Vec:
     """Returns the support point of the core in a direction. That of a hull is passed in, as `hull_point`."""
     size, corners = solid.size, solid.corners or Vec(())
     zero = 0 * size[0]

@@ -26,7 +26,7 @@ from jaxsleep._geometry.kinds import (
 from jaxsleep._geometry.shapes.polytopes import HULL
 from jaxsleep._geometry.shapes.revolution import azimuth, cap
 from jaxsleep._geometry.shapes.shape_type import Face, FaceCorner
-from jaxsleep._geometry.support import GeometryContext, ShapePair, Solid, furthest
+from jaxsleep._geometry.support import GeometryContext, ShapePair, Solid, support_point
 from jaxsleep._runtime.access import take
 from jaxsleep._runtime.math import (
     UPPER,
@@ -121,7 +121,7 @@ def _outline(kinds: Kinds, solid: Solid, direction: Vec, face: Face, tolerance: 
 
     cases = {
         **cases_of("face_corner", size, face, FaceCorner(pattern[:2], pattern[2:4], around, aside)),
-        faceless: lambda: furthest(tuple(kind for kind in kinds if kind in faceless), solid, direction, None),
+        faceless: lambda: support_point(tuple(kind for kind in kinds if kind in faceless), solid, direction, None),
         HULL.number: lambda: hull,
         (*TRIANGLE, FACET): triangle,
     }
@@ -151,7 +151,7 @@ def _correct_internal_edges(kinds: Kinds, shapes: ShapePair, normal: Vec) -> tup
     return normal, internal_edge, shapes.outwards(normal)
 
 
-def meet(
+def support_faces(
     geometry: GeometryContext, shapes: ShapePair, live: Array, found: Separation, smooth: bool = True
 ) -> tuple[FacePair, tuple[Vec, Vec]]:
     """Returns the support faces of both shapes, and their polygons as (corner, lane) arrays in their shapes' frames.
@@ -190,7 +190,9 @@ def _edge_curvature(
     return select(level, abs(tilt) + drop, 1.0), matrix
 
 
-def kinks(geometry: GeometryContext, shapes: ShapePair, face_pair: FacePair, outlines: tuple[Vec, Vec]) -> Vec:
+def edge_curvatures(
+    geometry: GeometryContext, shapes: ShapePair, face_pair: FacePair, outlines: tuple[Vec, Vec]
+) -> Vec:
     """Returns a symmetric matrix for each shape: how its support point slides along an edge as the normal turns."""
 
     def of(outline: Vec, direction: Vec) -> Vec:

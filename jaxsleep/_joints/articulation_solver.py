@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxsleep._base.constants import LINK_SLACK
 from jaxsleep._joints import limits_motors
-from jaxsleep._joints.dense import combined, contract, diagonal, inverted, picked, times, upright
+from jaxsleep._joints.dense import combined, contract, diagonal, inverted, or_identity, picked, times
 from jaxsleep._joints.dynamics import Dynamics, Inertia, forces_of, twists_of
 from jaxsleep._joints.kinematics import LAYOUT, Skeleton, as_motions, on_dofs, with_derived
 from jaxsleep._joints.limits_motors import Bounded, SweepKind
@@ -26,9 +26,9 @@ from jaxsleep._runtime.math import (
     Pose,
     Scalar,
     Vec,
-    add_exactly,
     columns,
     cross,
+    kahan_add,
     nonzero,
     norm,
     reciprocal,
@@ -85,7 +85,7 @@ class _Bases(NamedTuple):
         origin = skeleton.origin(stacked(now.position))
         twist = select((base.kind == Kind.KINEMATIC)[..., None], stacked(vec(*now.velocity, *now.spin)), 0.0)
         center = (now.position - columns(origin)) + now.offset
-        return cls(origin, center, upright(now.orientation), columns(base.center_of_mass), twist)
+        return cls(origin, center, or_identity(now.orientation), columns(base.center_of_mass), twist)
 
     def after(self, skeleton: Skeleton, time: Array, travel: Array) -> tuple[Pose, Vec]:
         """Returns their poses and centres of mass after `time`, in which the DOFs have moved by `travel`."""
@@ -389,7 +389,7 @@ def store_articulation(
     others = system.actuation - system.force * substep + forces_of(system.jacobian, solver.impulse)
     others = with_derived(0 * system.rates, others + on_dofs(system.rates, limit + friction + bounded))
     warm = vec(limit, friction, select(system.saturates > 0, bounded, actuation), others) * reciprocal(substep)
-    links = add_exactly(bases.origin, 0.0, stacked(placed.pose.position)), stacked(placed.pose.orientation)
+    links = kahan_add(bases.origin, 0.0, stacked(placed.pose.position)), stacked(placed.pose.orientation)
     new: Groups = {
         "body": dict(zip(_MOTION.split(), (*links[0], links[1], twists[..., :3], twists[..., 3:]), strict=True)),
         "axis": {"position": skeleton.derived(position)[0], "velocity": speed, "warm": stacked(warm)},

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxsleep._base.constants import BIAS_SPEED, JOINT_RATE, JOINT_STRAIN, LOOP_SLACK, ROUNDING_SLACK
 from jaxsleep._joints import limits_motors
-from jaxsleep._joints.dense import diagonal, inverse_cholesky, pose_of, product, times, upright
+from jaxsleep._joints.dense import diagonal, inverse_cholesky, or_identity, pose_of, product, times
 from jaxsleep._joints.joint_axes import JointSide, Relation, relation
 from jaxsleep._joints.limits_motors import Bounded, SweepKind
 from jaxsleep._runtime.kernel import Groups, kernel
@@ -182,7 +182,7 @@ def load_chain(
     def side(i: int) -> JointSide:
         position, offset, orientation = (Vec(x[..., i] for x in v) for v in (now.position, now.offset, now.orientation))
         center, frame = columns(sides.center_of_mass[:, :, i]), pose_of(joint.frames[:, :, i])
-        return JointSide(position, offset, upright(orientation), center, columns(twists[:, :, i]), frame)
+        return JointSide(position, offset, or_identity(orientation), center, columns(twists[:, :, i]), frame)
 
     related = fused(_relations, joint.kind, side(0), side(1), axis.position[..., TURN], (dt - dt / substeps) / 2)
     jacobian = select(lane.active[:, :, None, None, None], _jacobian(related), 0.0)

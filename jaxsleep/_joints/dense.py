@@ -93,7 +93,7 @@ def picked(table: Array, index: Array) -> Array:
     return jnp.where((index >= 0).reshape(index.shape + (1,) * (table.ndim - 2)), rows, jnp.zeros((), table.dtype))
 
 
-def upright(orientation: Vec) -> Vec:
+def or_identity(orientation: Vec) -> Vec:
     """Replaces a zero quaternion, as gathered for the world or for padding, by the identity."""
     w, x, y, z = orientation
     return vec(select((w == 0) & (x == 0) & (y == 0) & (z == 0), 1.0, w), x, y, z)
@@ -101,7 +101,7 @@ def upright(orientation: Vec) -> Vec:
 
 def pose_of(packed: Array) -> Pose:
     """Unpacks poses from rows of a position and a quaternion. A row of zeros gives the identity."""
-    return Pose(columns(packed[..., :3]), upright(columns(packed[..., 3:])))
+    return Pose(columns(packed[..., :3]), or_identity(columns(packed[..., 3:])))
 
 
 def packed(pose: Pose) -> Array:

@@ -12,7 +12,7 @@ from jaxsleep._collision.collide import CollisionChoices, bits_of_floats, collid
 from jaxsleep._pipeline.features import features_of
 from jaxsleep._pipeline.template import state_template
 from jaxsleep._runtime.lists import count_up, when
-from jaxsleep._runtime.math import add_exactly
+from jaxsleep._runtime.math import kahan_add
 from jaxsleep._runtime.pool import Mode, Pool
 from jaxsleep._runtime.primitives.pooled import pooled
 from jaxsleep._runtime.primitives.template import Template
@@ -125,7 +125,7 @@ def _update_counters(worlds: State, pool: Pool) -> State:
 def advance_clock(worlds: State, pool: Pool) -> State:
     """Ends the step of each running world: it records which bodies are awake, and advances the time and step count."""
     running, worlds = is_running(worlds), record_awake(worlds, pool, worlds.bodies.awake)
-    time, residual = add_exactly(worlds.time, worlds.ledger.time_residual, jnp.where(running, worlds.dt, 0))
+    time, residual = kahan_add(worlds.time, worlds.ledger.time_residual, jnp.where(running, worlds.dt, 0))
     return with_ledger(worlds.replace(time=time, steps=worlds.steps + running.astype("int32")), time_residual=residual)
 
 

@@ -16,10 +16,10 @@ from jaxsleep._base.rules import NOT_NEGATIVE, VECTOR
 from jaxsleep._base.status import Status
 from jaxsleep._edits.bodies import apply_impulse, set_body
 from jaxsleep._edits.soft.proxies import is_piece
-from jaxsleep._edits.write import report, resolve
+from jaxsleep._edits.write import report_fault, resolve
 from jaxsleep._geometry.bvh import rows_of
 from jaxsleep._geometry.ray_intervals import Ray
-from jaxsleep._geometry.support import furthest, half_box
+from jaxsleep._geometry.support import aabb_half_extents, support_point
 from jaxsleep._queries.closest_points import tolerance_of
 from jaxsleep._queries.query_world import (
     QueryFilter,
@@ -222,7 +222,7 @@ def _run_phase(
 def _above_feet(view: QueryView, context: _CharacterContext, point: Vec) -> Scalar:
     """Returns the height of a point above the character's lowest point."""
     (solid, pose), down = context.world_shape, unrotate(context.world_shape.pose.orientation, -context.up)
-    sole = furthest(
+    sole = support_point(
         view.kinds, solid._replace(corners=Vec([solid.size] * 3)), down, solid.size * Vec(map(jnp.sign, down))
     )
     return dot(point - pose.position, context.up) + dot(sole, down) + solid.radius
@@ -234,7 +234,7 @@ def _pushing_point(state: State, cast: SweepQuery, way: Vec, sweep_hit: SweepHit
     On a flat face GJK ends at an arbitrary point of contact, so the one opposite the body's centre of mass is taken.
     """
     (solid, pose), (_, _, point, normal) = cast.world_shape, sweep_hit.ray_hit
-    center, half = pose.position + way, half_box(solid, rotation_matrix(pose.orientation))
+    center, half = pose.position + way, aabb_half_extents(solid, rotation_matrix(pose.orientation))
     nearest = center - Vec(map(clip, _motion_at(state, body, center)[2], -half, half))
     return select(sweep_hit.flat, nearest + normal * dot(point - nearest, normal), point)
 
@@ -272,7 +272,7 @@ def _sweep_paths(state: State, slots: Array, velocity: Vec) -> tuple[_CharacterP
 def _move(state: State, handle: Body, velocity: Array, push_factor: Array) -> tuple[State, Move]:
     shape, (state, slots) = handle.index.shape, resolve(state, jax.tree.map(jnp.ravel, handle))
     able = (take(state.bodies.character, slots)[:, 1] >= 0) & finite(unstacked(velocity)) & (push_factor >= 0)
-    state, slots = report(state, Status.INVALID_VALUE, used(slots) & ~able, slots), only(able, slots)
+    state, slots = report_fault(state, Status.INVALID_VALUE, used(slots) & ~able, slots), only(able, slots)
     path, slide_hits, context = _sweep_paths(state, slots, select(used(slots), unstacked(velocity), 0.0))
 
     each = jnp.tile(arange(len(slots)), (_ROUNDS == _SLIDE).sum())

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._base.constants import FEATURE_MARGIN
-from jaxsleep._geometry.bvh import Ball
+from jaxsleep._geometry.bvh import DistanceProbe
 from jaxsleep._geometry.curvature import CurvedSide, turning_normal
 from jaxsleep._geometry.gjk import Separation
 from jaxsleep._geometry.kinds import Kinds, bounding_radius, width
-from jaxsleep._geometry.support import ShapePair, Solid, half_box
-from jaxsleep._geometry.support_faces import kinks, meet
+from jaxsleep._geometry.support import ShapePair, Solid, aabb_half_extents
+from jaxsleep._geometry.support_faces import edge_curvatures, support_faces
 from jaxsleep._queries.query_world import QueryChunk, WorldShape
 from jaxsleep._runtime.math import Vec, compose, conjugate, dot, minimum, rotation_matrix, select
 
@@ -35,9 +35,9 @@ def with_first_shape(shapes: ShapePair, convex: Solid) -> ShapePair:
     return shapes._replace(first=convex)
 
 
-def bounding_probe(solid: Solid, center: Vec, rotation: Vec) -> Ball:
+def bounding_probe(solid: Solid, center: Vec, rotation: Vec) -> DistanceProbe:
     """Makes the BVH probe that bounds a shape by its AABB and its bounding sphere."""
-    return Ball(center, half_box(solid, rotation), bounding_radius(solid.kind, solid.size))
+    return DistanceProbe(center, aabb_half_extents(solid, rotation), bounding_radius(solid.kind, solid.size))
 
 
 class ClosestPoints(NamedTuple):
@@ -64,8 +64,11 @@ def blank_closest(like: Array) -> ClosestPoints:
 def closest_of(chunk: QueryChunk, shapes: ShapePair, row: Array, triangle: Array, found: Separation) -> ClosestPoints:
     """Completes a GJK result with the supporting features, which its derivative needs. Row -1 means a miss."""
     shapes, hit = with_first_shape(shapes, chunk.geometry.triangle(shapes.first, triangle)), row >= 0
-    meeting, outlines = meet(chunk.geometry, shapes, hit, found, smooth=False)
-    point, bends = found.point - meeting.normal * shapes.second.radius, kinks(chunk.geometry, shapes, meeting, outlines)
+    meeting, outlines = support_faces(chunk.geometry, shapes, hit, found, smooth=False)
+    point, bends = (
+        found.point - meeting.normal * shapes.second.radius,
+        edge_curvatures(chunk.geometry, shapes, meeting, outlines),
+    )
     closest = ClosestPoints(row % chunk.colliders, triangle, found.gap, meeting.normal, point, *meeting[1:3], bends)
     return select(hit, closest, blank_closest(found.gap)._replace(collider=row))
 

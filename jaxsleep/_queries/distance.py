@@ -13,7 +13,7 @@ from jaxsleep._geometry.bvh import Items, keep_lowest, rows_of
 from jaxsleep._geometry.distance import CLOSED_FORM, between_planes, signed_distance
 from jaxsleep._geometry.gjk import Separation, least_overlap
 from jaxsleep._geometry.kinds import Kinds, bounding_radius, is_plane, is_scenery, rank
-from jaxsleep._geometry.nearest import nearest_piece
+from jaxsleep._geometry.nearest import nearest_convex
 from jaxsleep._geometry.support import ShapePair, Solid
 from jaxsleep._queries.closest_points import (
     ClosestPoints,
@@ -92,7 +92,7 @@ def _search(chunk: QueryChunk, query: tuple[Array, Array], _: Any) -> tuple[Arra
         radii = sum(bounding_radius(solid.kind, solid.size) for solid in shapes[:2])
         live = used(lane) & ~is_scenery(shapes.second.kind) & (norm(shapes.center) - radii < bound)
         probe = functools.partial(bounding_probe, shapes.second, shapes.center, shapes.rotation)
-        found = nearest_piece(geometry, shapes.first, live, probe, bound, shapes, score_shape)
+        found = nearest_convex(geometry, shapes.first, live, probe, bound, shapes, score_shape)
         return keep_lowest(Items(lane, lane, lane), _NearestParts(found.score, rows[0], rows[1], *found[1:]), kept)
 
     zero, nothing = jnp.zeros(width, query_world.bvh.boxes.dtype), jnp.full(width, -1, "int32")

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxsleep._base.constants import FAR
 from jaxsleep._collision.collider_poses import PosedShape, parts_at
 from jaxsleep._geometry.assets import Assets, TracedAssets
-from jaxsleep._geometry.bvh import BVH, EMPTY, Items, Probe, group_boxes, rows_of, traverse_bvh
+from jaxsleep._geometry.bvh import BVH, EMPTY, Items, Probe, build_bvh, rows_of, traverse_bvh
 from jaxsleep._geometry.kinds import FACET, Kinds, reach
 from jaxsleep._geometry.shapes.capsule import CAPSULE
 from jaxsleep._geometry.support import GeometryContext, Solid
@@ -163,7 +163,7 @@ def query_world_of(state: State, sensors: Any = False, hidden: Array | None = No
         take(bodies.dynamic, body),
         *masks,
         order,
-        jax.tree.map(jnp.asarray, group_boxes(jnp, boxes)),
+        jax.tree.map(jnp.asarray, build_bvh(jnp, boxes)),
     )
 
 

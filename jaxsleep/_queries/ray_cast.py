@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._geometry.bvh import Beam, Items, keep_lowest, rows_of
+from jaxsleep._geometry.bvh import Items, SweptAABB, keep_lowest, rows_of
 from jaxsleep._geometry.kinds import Kinds
 from jaxsleep._geometry.nearest import first_entry
-from jaxsleep._geometry.ray_cast import stretch_in
+from jaxsleep._geometry.ray_cast import ray_interval
 from jaxsleep._geometry.ray_intervals import Ray, below
 from jaxsleep._queries.query_world import QueryChunk, QueryFilter, QueryView, WorldShape
 from jaxsleep._runtime.access import used
@@ -51,7 +51,7 @@ def _search(chunk: QueryChunk, query: tuple[Ray, QueryFilter], blank: _NearestHi
         )
         return keep_lowest(items, _NearestHit(found.score, rows % chunk.colliders, *found[1:]), kept)
 
-    probe = Beam.of(ray.origin, 0 * ray.origin, ray.direction)
+    probe = SweptAABB.of(ray.origin, 0 * ray.origin, ray.direction)
     return chunk.traverse(query_filter, probe, lambda kept: kept.distance, visit, blank)
 
 
@@ -59,7 +59,7 @@ def _differentiable_hit(kinds: Kinds, world_shape: WorldShape, ray: Ray, found: 
     """Recomputes the distance and the normal of a known hit in closed form, for their derivatives."""
     own = _in_frame(kinds, ray, world_shape.pose)
     face = below(own, found.normal, lax.stop_gradient(dot(found.normal, own.at(found.distance))))
-    distance, _, normal = stretch_in(kinds, world_shape.solid, own, face)
+    distance, _, normal = ray_interval(kinds, world_shape.solid, own, face)
     return distance, rotate(world_shape.pose.orientation, unit(normal))
 
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._base.constants import FAR
-from jaxsleep._geometry.bvh import Ball, Beam, Items, keep_lowest, rows_of
+from jaxsleep._geometry.bvh import DistanceProbe, Items, SweptAABB, keep_lowest, rows_of
 from jaxsleep._geometry.curvature import change
 from jaxsleep._geometry.gjk import Separation, gjk, sweep
 from jaxsleep._geometry.kinds import Kinds
-from jaxsleep._geometry.nearest import nearest_piece
-from jaxsleep._geometry.support import ShapePair, Solid, half_box
+from jaxsleep._geometry.nearest import nearest_convex
+from jaxsleep._geometry.support import ShapePair, Solid, aabb_half_extents
 from jaxsleep._queries.closest_points import (
     ClosestPoints,
     blank_closest,
@@ -83,14 +83,16 @@ def _search(chunk: QueryChunk, query: tuple[SweepQuery, Array, QueryFilter], _: 
             jnp.where(take(chunk.query_world.dynamic, rows), own.stuck[1], own.stuck[0]),
         )
 
-        def beam() -> Beam:
-            return Beam.of(shapes.center, half_box(shapes.second, shapes.rotation) + own.skin, direction)
+        def beam() -> SweptAABB:
+            return SweptAABB.of(shapes.center, aabb_half_extents(shapes.second, shapes.rotation) + own.skin, direction)
 
-        found = nearest_piece(geometry, shapes.first, used(items.lane), beam, bound, query, score_shape)
+        found = nearest_convex(geometry, shapes.first, used(items.lane), beam, bound, query, score_shape)
         return keep_lowest(items, _NearestSweepHit(found.score, rows, *found[1:]), kept)
 
     (solid, pose), zero, nothing = cast.world_shape, jnp.zeros_like(limit), jnp.full(limit.shape, -1, "int32")
-    probe = Beam.of(pose.position, half_box(solid, rotation_matrix(pose.orientation)) + cast.skin, cast.direction)
+    probe = SweptAABB.of(
+        pose.position, aabb_half_extents(solid, rotation_matrix(pose.orientation)) + cast.skin, cast.direction
+    )
     blank = _NearestSweepHit(
         jnp.minimum(limit, FAR) + 1e-30, nothing, nothing, Separation(zero, Vec([zero] * 3), Vec([zero] * 3))
     )
@@ -159,10 +161,10 @@ def _search_overlaps(chunk: QueryChunk, query: tuple[WorldShape, QueryFilter], b
     def visit(items: Items, rows: Array, found: Array) -> Array:
         shapes = geometry.run(shape_pair, rows_of(chunk.query_world.shapes, rows), rows_of(world_shape, items.lane))
         probe = functools.partial(bounding_probe, shapes.second, shapes.center, shapes.rotation)
-        gap = nearest_piece(geometry, shapes.first, used(items.lane), probe, touching, shapes, score_shape).score
+        gap = nearest_convex(geometry, shapes.first, used(items.lane), probe, touching, shapes, score_shape).score
         return put(found, only(gap <= 0, items.lane * blank.shape[1] + take(chunk.query_world.body, rows)), True)
 
-    probe: Ball = bounding_probe(
+    probe: DistanceProbe = bounding_probe(
         world_shape.solid, world_shape.pose.position, rotation_matrix(world_shape.pose.orientation)
     )
     return chunk.traverse(query_filter, probe, lambda _: touching, visit, blank.ravel()).reshape(blank.shape)

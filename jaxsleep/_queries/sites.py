@@ -7,7 +7,7 @@ from flax import struct
 from jax import Array
 
 from jaxsleep._edits.joints.articulations import MOTION, gathered
-from jaxsleep._joints.dense import pose_of, upright
+from jaxsleep._joints.dense import or_identity, pose_of
 from jaxsleep._runtime.access import take
 from jaxsleep._runtime.lanes import fused
 from jaxsleep._runtime.math import Pose, Vec, columns, cross, rotate, stacked, unit
@@ -26,7 +26,7 @@ class SiteView(struct.PyTreeNode):
 
 
 def _motion(body: dict[str, Vec], own: Pose) -> tuple[Vec, ...]:
-    frame, spin = Pose(body["position"], unit(upright(body["orientation"]))), body["angular_velocity"]
+    frame, spin = Pose(body["position"], unit(or_identity(body["orientation"]))), body["angular_velocity"]
     lever = rotate(frame.orientation, own.position - body["center_of_mass"])
     return *frame.then(own), body["velocity"] + cross(spin, lever), spin
 

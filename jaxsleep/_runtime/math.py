@@ -362,7 +362,7 @@ def logarithm(q: Vec) -> Vec:
     return axis * select(small, 2 + square / 3, 2 * ratio(lax.atan2(size, abs(q[0])), size))
 
 
-def add_exactly(value: Any, residual: Any, increment: Any) -> tuple[Any, Any]:
+def kahan_add(value: Any, residual: Any, increment: Any) -> tuple[Any, Any]:
     """Adds to the number `value + residual` by Kahan summation, and returns the new value and residual."""
     increment = increment + residual
     result = value + increment

@@ -16,7 +16,7 @@ from jaxsleep._sleep.detect_writes import fingerprint, settings
 from jaxsleep._state.arguments import Values, namespace
 from jaxsleep._state.bodies import Bodies, Colliders
 from jaxsleep._state.joints import Multibody
-from jaxsleep._state.records import Anchor, Load, Manifold, Material
+from jaxsleep._state.records import CachedPose, Load, Manifold, Material
 from jaxsleep._state.state import DynamicBVH, Faults, Ledger, Pairs, State, Static
 
 
@@ -42,7 +42,7 @@ def blank_pairs(count: int, dtype: Any, static: Static, parts: bool) -> Pairs:
         flipped=zeros(dtype=bool),
         colour=zeros(dtype="int8") - 1,
         manifold=zeros(Manifold.size()),
-        anchor=zeros(Anchor.size()),
+        anchor=zeros(CachedPose.size()),
         impact_time=zeros(),
         torque=zeros(3),
         firmness=zeros(),

@@ -26,10 +26,10 @@ from jaxsleep._runtime.math import Pose, columns, wide_floats
 from jaxsleep._scene.body_tables import cast_floats, collider_table, group_tables, most_parts, shape_table
 from jaxsleep._scene.joints.arguments import read_joints, unit_rows
 from jaxsleep._scene.joints.layout import with_joint_tables
-from jaxsleep._scene.joints.plan import UPRIGHT, Naming, Plan
+from jaxsleep._scene.joints.plan import IDENTITY_POSE, JointPlan, Naming
 from jaxsleep._scene.make_state import assemble, default_pairs
 from jaxsleep._scene.models.convert import convert
-from jaxsleep._scene.models.file import File, compile_file
+from jaxsleep._scene.models.file import ModelFile, compile_file
 from jaxsleep._scene.models.model import Model
 from jaxsleep._scene.soft.arguments import piece_keywords, read_soft_body
 from jaxsleep._scene.soft.plan import SoftPlan
@@ -100,7 +100,7 @@ class Scene:
         self._names: dict[str, int] = {}
         self._assets: dict[Asset, int] = {}
         self._registered_groups: list[tuple[int, int]] = []  # (bodies, parts) of each group with a registered shape
-        self._count, self._plan, self._soft = 0, Plan(), SoftPlan()
+        self._count, self._plan, self._soft = 0, JointPlan(), SoftPlan()
         self.models: list[Model] = []
 
     def __repr__(self) -> str:
@@ -301,10 +301,10 @@ class Scene:
         file.warn()
         return self.models[-1]
 
-    def _add_file(self, file: File, position: Any, orientation: Any, prefix: str) -> None:
+    def _add_file(self, file: ModelFile, position: Any, orientation: Any, prefix: str) -> None:
         draft = copy.copy(self)  # a call that raises leaves the scene as it was
         vars(draft).update({name: copy.copy(x) for name, x in vars(self).items() if isinstance(x, list | dict)})
-        draft._plan = Plan(**{name: copy.copy(x) for name, x in vars(self._plan).items()})
+        draft._plan = JointPlan(**{name: copy.copy(x) for name, x in vars(self._plan).items()})
         draft.models.append(convert(file, draft.add_body, draft._plan, position, orientation, prefix))
         vars(self).update(vars(draft))
 
@@ -329,15 +329,15 @@ class Scene:
 
     def _poses(self, slots: np.ndarray) -> Pose:
         """Returns the poses with which these bodies were added, and the identity for the world (-1)."""
-        rows = [UPRIGHT]
+        rows = [IDENTITY_POSE]
         for slot in slots:
             number = bisect.bisect(self._firsts, max(slot, 0)) - 1
             group, row = self._groups[number], max(slot, 0) - self._firsts[number]
             pose = (
                 group["position"][row],
-                unit_rows(group["orientation"][row]) if "orientation" in group else UPRIGHT[3:],
+                unit_rows(group["orientation"][row]) if "orientation" in group else IDENTITY_POSE[3:],
             )
-            rows.append(namespace(pose).concatenate(pose) if slot >= 0 else UPRIGHT)
+            rows.append(namespace(pose).concatenate(pose) if slot >= 0 else IDENTITY_POSE)
         table = columns(namespace(rows).stack(rows)[1:])
         return Pose(table[:3], table[3:])
 

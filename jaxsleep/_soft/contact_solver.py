@@ -31,7 +31,7 @@ from jaxsleep._runtime.math import (
     unrotate,
     vec,
 )
-from jaxsleep._solver.rolling_friction import coefficients, within
+from jaxsleep._solver.rolling_friction import clamp_torque, mixed_resistances
 from jaxsleep._solver.spatial_inverse_mass import SpatialInverseMass
 from jaxsleep._state.flags import has
 from jaxsleep._state.mixing import MIXES
@@ -95,7 +95,7 @@ def load_contact(
     spot, other, attached = (
         SoftContactPoint.unpack(contact.spot),
         Snapshot.unpack(body.snapshot),
-        has(contact.flags, SoftContactFlag.TIED),
+        has(contact.flags, SoftContactFlag.ATTACHED),
     )
     weights = vec(*spot.weights, *select(lane.rigid, 0 * spot.anchor, -spot.anchor))[: len(particle.position)]
     lever, origin = select(lane.rigid, rotate(other.orientation, spot.anchor), 0.0), particle.position[0]
@@ -252,7 +252,7 @@ def resist_rolling(soft_row: Any, surfaces: Any, solver: Any, lane: Any) -> Grou
     # τ ← τ − ω / (s tr I⁻¹), along the normal and two tangents, with the splitting factor s and the angular block I⁻¹
     # of M⁻¹. It is clamped to |τₙ| ≤ μ_torsional λₙ and |τₜ| ≤ μ_rolling λₙ.
     unclamped = soft_row.torque - axes @ solver.twist[3:] * reciprocal(total(response.angular[:3]) * lane.body_shares)
-    torque = within(unclamped, coefficients(surfaces) * maximum(normal_impulse, 0.0))
+    torque = clamp_torque(unclamped, mixed_resistances(surfaces) * maximum(normal_impulse, 0.0))
     wrench = vec(*0 * torque, *axes.T @ (torque - soft_row.torque))
     summed = {"impulse": wrench} if hasattr(solver, "response") else {}
     return {"soft_row": {"torque": torque}, "solver": {"deferred": response.to(wrench)} | summed}

@@ -6,7 +6,7 @@ bounded at any strain, which `chebyshev.py` relies on.
 
 from typing import Any
 
-from jaxsleep._base.constants import FLEETING
+from jaxsleep._base.constants import VISCOUS_FRACTION
 from jaxsleep._runtime.kernel import Groups, kernel
 from jaxsleep._runtime.math import Scalar, Vec, cross, dot, maximum, reciprocal, root, total, unit, vec
 
@@ -51,7 +51,7 @@ def _viscous(columns: Vec, memory: Vec) -> Vec:
     # P = FLEETING F (S − memory) / 2s, where s = max(1 + tr(S + memory) / 2, 1) bounds the stiffness under stretch.
     strain = strain_tensor(columns)
     stretched = maximum(1 + 0.5 * total(strain[i][i] + memory[i][i] for i in range(len(columns))), 1.0)
-    return Vec(dot(columns, row) for row in (strain - memory) * (0.5 * FLEETING * reciprocal(stretched)))
+    return Vec(dot(columns, row) for row in (strain - memory) * (0.5 * VISCOUS_FRACTION * reciprocal(stretched)))
 
 
 @kernel(reads={"corner": "position", "cell": "gradients memory modulus bulk viscous"}, writes={"corner": "force"})

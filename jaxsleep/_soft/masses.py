@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsleep._base.constants import CHEBYSHEV_REACH, FLEETING, SLOW_BENDING, SOLID_MARGIN
+from jaxsleep._base.constants import CHEBYSHEV_REACH, SLOW_BENDING, SOLID_MARGIN, VISCOUS_FRACTION
 
 
 def _scatter_add(xp: Any, size: int, index: Any, values: Any) -> Any:
@@ -51,7 +51,7 @@ def rounds_needed(xp: Any, dimension: int, materials: dict[str, Any], substep: A
     """Returns the Chebyshev rounds that a substep needs, as floats, and whether bending is so stiff as to join them."""
     # n = ⌈ω h / √CHEBYSHEV_REACH⌉, for the bound ω on the highest frequency and the substep h.
     (modulus, bulk), scale = moduli(dimension, materials), substep**2 / materials["mass"]
-    max_modulus = modulus * (SOLID_MARGIN * (bulk + 0.5) + FLEETING if dimension == 3 else 1 + FLEETING)
+    max_modulus = modulus * (SOLID_MARGIN * (bulk + 0.5) + VISCOUS_FRACTION if dimension == 3 else 1 + VISCOUS_FRACTION)
     stretching, bending = (
         x * materials["rates"][..., i] * scale for i, x in enumerate((max_modulus, materials["bending"]))
     )

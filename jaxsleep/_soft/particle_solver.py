@@ -9,10 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._base.constants import CHEBYSHEV_LEAD, FLEETING
+from jaxsleep._base.constants import CHEBYSHEV_LEAD, VISCOUS_FRACTION
 from jaxsleep._runtime.access import take
 from jaxsleep._runtime.kernel import Groups, Kernel, kernel
-from jaxsleep._runtime.math import Vec, add_exactly, columns, reciprocal, stacked, unstacked
+from jaxsleep._runtime.math import Vec, columns, kahan_add, reciprocal, stacked, unstacked
 from jaxsleep._soft.chebyshev import corners_of, join_lanes, mean_forces
 from jaxsleep._soft.fem import deformation_gradient, strain_tensor
 from jaxsleep._state.flags import Health
@@ -147,7 +147,7 @@ def store_particles(
     # x ← x + h travel, by compensated summation. A pin's reaction is −Σ impulses / dt.
     dt, count = _spread(world.dt, lane.moves)[:, None], len(world.dt)
     travel = solver_particle.travel * (dt / substeps)
-    position, residual = add_exactly(particle.position, particle.residual, travel)
+    position, residual = kahan_add(particle.position, particle.residual, travel)
     new = {"position": position, "residual": residual, "velocity": solver_particle.velocity}
     new["reaction"] = jnp.where(particle.pinned[:, None], -solver_particle.total * reciprocal(dt), 0)
 
@@ -156,7 +156,7 @@ def store_particles(
     gradients = unstacked(jnp.moveaxis(join_lanes(fem_mesh.gradients), -1, 0))
     rows = strain_tensor(deformation_gradient(Vec(map(columns, corners)), gradients))
     strain = jnp.moveaxis(jnp.array([list(row) for row in rows]).reshape(len(rows), len(rows), count, -1), 2, 0)
-    decay = jnp.exp(-world.dt * FLEETING / jnp.maximum(soft.internal_damping, 1e-9))[:, None, None, None]
+    decay = jnp.exp(-world.dt * VISCOUS_FRACTION / jnp.maximum(soft.internal_damping, 1e-9))[:, None, None, None]
 
     usable = jnp.isfinite(position + solver_particle.velocity).reshape(count, -1).all(1)
     written, broken = lane.moves & _spread(usable, travel), lane.moves & ~_spread(usable, travel)

@@ -44,7 +44,7 @@ def _plan(worlds: State, pool: Pool, moving: Array) -> SoftSchedule:
         fem_meshes[name] = Rows.of(holds(chosen, index_map.follow(fem_mesh.soft, arange(count), chosen)), width)
 
     def is_solved(rows: Array) -> Array:
-        sides, attached = index_map.sides(rows), has(take(soft.contacts.flags, rows), SoftContactFlag.TIED)
+        sides, attached = index_map.sides(rows), has(take(soft.contacts.flags, rows), SoftContactFlag.ATTACHED)
         obstacle = ~take(worlds.bodies.mobile, sides.body) & (take(soft.proxies.soft, sides.body) < 0)
         return (
             holds(moving, sides.piece)

@@ -46,7 +46,7 @@ from jaxsleep._runtime.math import (
 )
 from jaxsleep._solver.contact_jacobian import ContactJacobian
 from jaxsleep._state.flags import PairFlag, has
-from jaxsleep._state.manifold import Measure, arc_acceleration, measure, touch_margin
+from jaxsleep._state.manifold import WorldManifold, arc_acceleration, measure, touch_margin
 from jaxsleep._state.mixing import MIXES
 from jaxsleep._state.records import Load, Manifold, Material, Snapshot
 
@@ -105,7 +105,7 @@ def _firmness(old: Scalar, impulse: Scalar, a: Snapshot, b: Snapshot, substep: S
     return select(impulse > 0, clip(old + FIRM_CHANGE * (minimum(slenderness / SLENDER, 4.0) - 1 - old), 0.0, 1.0), 0.0)
 
 
-def _rolling_velocity(manifold: Manifold, measured: Measure, spin: Vec, warm: Load) -> Vec:
+def _rolling_velocity(manifold: Manifold, measured: WorldManifold, spin: Vec, warm: Load) -> Vec:
     """Computes the velocity of a round shape's centre of pressure along the plane, relative to its centre of mass.
 
     Forces act where that point will be in the middle of the step. At its present place they would lag, and feed any

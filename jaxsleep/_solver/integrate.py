@@ -10,13 +10,13 @@ from jaxsleep._runtime.math import (
     TINY,
     Scalar,
     Vec,
-    add_exactly,
     clip,
     compose,
     cross,
     dot,
     finite,
     inverse,
+    kahan_add,
     maximum,
     nonzero,
     ratio,
@@ -160,7 +160,7 @@ def store_body(substeps: int, body: Any, solver: Any, world: Any) -> Groups:
     orientation, spin = turned(compose(start, free), turn - spin * time), spin + rotation @ (final - local_spin)
     spin = spin * _energy_ratio(inertia, local_spin, unrotate(orientation, spin))
     origin_shift = rotate(unit(body.orientation), body.center_of_mass) - rotate(orientation, body.center_of_mass)
-    position, residual = add_exactly(body.position, body.residual, travel[:3] + origin_shift)
+    position, residual = kahan_add(body.position, body.residual, travel[:3] + origin_shift)
     new = {"position": position, "residual": residual, "orientation": orientation}
     new |= {"velocity": solver.twist[:3], "angular_velocity": select(body.kind == Kind.DYNAMIC, spin, solver.twist[3:])}
     before = rotation.T @ body.angular_velocity

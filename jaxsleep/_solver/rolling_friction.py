@@ -47,13 +47,13 @@ def resists_rolling(worlds: State, listed: Rows) -> Array:
     return listed.fold(check, found) if worlds.static.hooks.modify_contact else found
 
 
-def within(torque: Vec, limits: Vec) -> Vec:
+def clamp_torque(torque: Vec, limits: Vec) -> Vec:
     """Clamps a torque about the normal and the two tangents to the limits for rolling and for torsion."""
     # |(τ₁, τ₂)| ≤ limits[0],  |τ₀| ≤ limits[1]
     return vec(clip(torque[0], -limits[1], limits[1]), *torque[1:] * minimum(ratio(limits[0], norm(torque[1:])), 1.0))
 
 
-def coefficients(parts: Any) -> Vec:
+def mixed_resistances(parts: Any) -> Vec:
     """Mixes μ_r and μ_t of two colliders by their maximum, so that a ball with either slows down on any floor."""
     return vec(maximum(*parts.rolling_friction), maximum(*parts.torsional_friction))
 
@@ -79,9 +79,9 @@ def load_rolling(
     """Loads a pair's coefficients, and warm starts from the torque of the last substep."""
     # τ = h torque, within (μ_r, μ_t) Σ λ_i,  free ← free − M⁻¹ Jᵀ τ
     jacobian = jacobian_type.unpack(rows.jacobian)
-    resistance = Material.unpack(pair.material).resistance if hasattr(pair, "material") else coefficients(parts)
+    resistance = Material.unpack(pair.material).resistance if hasattr(pair, "material") else mixed_resistances(parts)
     torque = jacobian.axes @ select(pair.flipped, -pair.torque, pair.torque) * (world.dt / substeps)
-    torque = within(torque, resistance * total(ContactImpulses.unpack(rows.impulses).normal))
+    torque = clamp_torque(torque, resistance * total(ContactImpulses.unpack(rows.impulses).normal))
     warm_start = _apply_torque(jacobian, torque)
     return {
         "rows": {"resistance": resistance, "torque": torque},
@@ -104,7 +104,7 @@ def solve_rolling(jacobian_type: type[ContactJacobian], rows: Any, solver: Any) 
     # One mass for both tangents makes the torque oppose the rolling exactly.
     rolling = (normal_twist + normal_rows.kinematic)[1:] * reciprocal(maximum(yy, zz) + abs(yz))
     trial = rows.torque - vec(ratio(slip[2] + friction_rows.kinematic[2], friction_rows.delassus[2]), *rolling)
-    torque = within(trial, rows.resistance * total(ContactImpulses.unpack(rows.impulses).normal))
+    torque = clamp_torque(trial, rows.resistance * total(ContactImpulses.unpack(rows.impulses).normal))
     return {"rows": {"torque": torque}, "solver": _apply_torque(jacobian, torque - rows.torque)}
 
 

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from flax import struct
 from jax import Array
 
 from jaxsleep._base.constants import FAR
 from jaxsleep._base.rules import FRACTION, INERTIA, NOT_NEGATIVE, NUMBER, POSITIVE, QUATERNION, VECTOR
 from jaxsleep._geometry.shapes.box import BOX
-from jaxsleep._state.columns import Wakes, column, columns_of
+from jaxsleep._state.columns import Wakes, column, columns_of, derived
 from jaxsleep._state.flags import Health, Kind
 from jaxsleep._state.node import Node
 from jaxsleep._state.records import Snapshot
@@ -28,7 +27,7 @@ class Bodies(Node):
     island: Array = column(-1, "int32")  # the lowest slot in the island, or -1
     alive: Array = column(False, bool)
     kind: Array = column(Kind.STATIC, "int8", keyword=True, wakes=Wakes.NEIGHBOURS)
-    generation: Array = struct.field()  # how often the slot has been freed; it outlives the body, so it has no default
+    generation: Array = derived()  # how often the slot has been freed; it outlives the body, so it has no default
     center_of_mass: Array = column(_ZERO, keyword=VECTOR, wakes=Wakes.NEIGHBOURS)  # m, in the body frame
     inertia: Array = column((1, 1, 1, 0, 0, 0), keyword=INERTIA)  # m², per unit mass, so that writing a mass is enough
     volume: Array = column(8)  # m³; each part counts by its weight
@@ -51,7 +50,7 @@ class Bodies(Node):
     last_drift: Array = column([0] * 6, since=5)  # the direction of its drift at the last reversal
     health: Array = column(Health.SOUND, "int8")
     pending: Array = column(0, "uint8")  # Pending bits
-    seen: Array = struct.field()  # (14,), the bits of the WRITABLE fields as the library left them
+    seen: Array = derived()  # (14,), the bits of the WRITABLE fields as the library left them
     snapshot: Array = column([0] * Snapshot.size())
     was_awake: Array = column(0, "uint8")  # bit 0 after the last step, and bit 1 after the one before
     # In m: the centre of its volume, its radius about that, and its least width.

@@ -44,6 +44,11 @@ def column(
     return struct.field(metadata=metadata, default=None if only_with_parts else dataclasses.MISSING)
 
 
+def derived() -> Any:
+    """Declares a field of a table that has no default, because it follows from others or outlives its row."""
+    return struct.field()
+
+
 def columns_of(table: type) -> dict[str, Column]:
     """Returns the `Column` of each field that a table declares with `column`."""
     return {field.name: field.metadata["column"] for field in dataclasses.fields(table) if "column" in field.metadata}

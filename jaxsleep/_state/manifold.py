@@ -53,7 +53,7 @@ def time_to_close(gap: Scalar, speed: Scalar, acceleration: Scalar) -> Scalar:
     return ratio(2 * gap, root(speed * speed - 2 * acceleration * gap) - speed)
 
 
-class Measure(NamedTuple):
+class WorldManifold(NamedTuple):
     """Holds a manifold in the world frame, with each point's gap and normal speed at the start of the step."""
 
     normal: Vec
@@ -88,7 +88,7 @@ class Measure(NamedTuple):
         return least(map(when, self.hits(world), self.gaps, self.speeds))
 
 
-def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: Scalar | None = None) -> Measure:
+def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: Scalar | None = None) -> WorldManifold:
     """Evaluates a manifold. With a `lead`, it uses the poses that many seconds into the step, at a time of impact."""
     a, b = (reference, incident) if lead is None else (reference.after(lead), incident.after(lead))
     normal, between, rotation = rotate(a.orientation, manifold.normal), a.to(b), rotation_matrix(b.orientation)
@@ -102,10 +102,10 @@ def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: S
     acceleration = dot(normal, b.acceleration - a.acceleration)
     if lead is not None:
         gaps = gaps - (speeds + 0.5 * acceleration * lead) * lead
-    return Measure(normal, between, levers, gaps, speeds, acceleration, maximum(a.restitution, b.restitution) > 0)
+    return WorldManifold(normal, between, levers, gaps, speeds, acceleration, maximum(a.restitution, b.restitution) > 0)
 
 
-def arc_acceleration(manifold: Manifold, measured: Measure, a: Snapshot, b: Snapshot) -> Vec:
+def arc_acceleration(manifold: Manifold, measured: WorldManifold, a: Snapshot, b: Snapshot) -> Vec:
     """Returns what rotation adds to the acceleration of each gap, in m/s²: a corner moves on an arc, not on a line."""
     normal = measured.normal
     own = cross(b.spin, cross(b.spin, normal))
@@ -133,7 +133,7 @@ def touch_margin(width: Scalar) -> Scalar:
     return minimum(TOUCH_MARGIN * width, TOUCH_MOST)
 
 
-def classify(measured: Measure, a: Snapshot, b: Snapshot, world: Any, probe: Scalar, old: Scalar) -> Scalar:
+def classify(measured: WorldManifold, a: Snapshot, b: Snapshot, world: Any, probe: Scalar, old: Scalar) -> Scalar:
     """Returns the `PairFlag` bits of a live pair that had the `old` ones. Even a probe or a sensor may be a HIT."""
     width, now = minimum(a.width, b.width), least(measured.gaps)
     closest = minimum(now, least(measured.gaps_at(world.dt)))

@@ -50,7 +50,7 @@ class Manifold(Record):
         return Vec(point - normal * radius for point, radius in zip(points, self.radii, strict=True))
 
 
-class Anchor(Record):
+class CachedPose(Record):
     """Holds the pose of a pair's smaller body in the frame of the larger, when their manifold was computed."""
 
     position: Vec = field(3)

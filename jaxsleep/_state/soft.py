@@ -107,7 +107,7 @@ class SoftContactFlag:
     """Names the bits of `SoftContacts.flags`."""
 
     USED = 1
-    TIED = 2  # an attachment
+    ATTACHED = 2  # an attachment
     NEW = 4  # it has not been solved yet, so its force is inherited from another contact
     STALE = 8  # it is freed, unless this step's search renews it
     FRESH = 16  # this step's search found it

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy.spatial.transform import Rotation
 
-from jaxsleep._geometry.bvh import Beam
+from jaxsleep._geometry.bvh import SweptAABB
 from jaxsleep._geometry.bvh_culling import CullingProbe
 from jaxsleep._geometry.kinds import SHAPE_TYPES
 from jaxsleep._geometry.manifolds.box_sat import box_box
@@ -111,7 +111,7 @@ def test_outline_keeps_each_box_that_the_shape_could_reach_and_drops_distant_one
     solid = Solid(
         jax.numpy.full(500, next(x.number for x in SHAPE_TYPES if x.name.lower() == name.lower())), lanes(size), None
     )
-    everything = Beam.of(lanes(center), lanes((9, 9, 9)), lanes(motion))
+    everything = SweptAABB.of(lanes(center), lanes((9, 9, 9)), lanes(motion))
     outline = CullingProbe(
         everything, ShapePair(None, solid, lanes(rotation), lanes(center), None), lanes(motion), lanes(margin)
     )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import jaxsleep as js
-from jaxsleep._scene.soft.mesh import weave
+from jaxsleep._scene.soft.mesh import build_fem_mesh
 
 pytestmark = pytest.mark.xdist_group("soft arguments")
 
@@ -101,8 +101,8 @@ def test_each_connected_part_of_a_mesh_is_a_piece_with_its_own_mass():
 @given(counts=st.tuples(*[st.integers(2, 4)] * 3))
 def test_block_is_filled_once_and_its_faces_point_outwards(counts):
     block = js.SoftSolid.block((0.1, 0.2, 0.3), vertices=counts)
-    woven = weave(*block.mesh)
-    assert woven.lattice["measure"].sum() == approx(0.048)
+    woven = build_fem_mesh(*block.mesh)
+    assert woven.fem_mesh["measure"].sum() == approx(0.048)
     assert np.linalg.det(block.vertices[woven.faces]).sum() / 6 == approx(0.048)
     cubes = np.subtract(counts, 1)
     assert len(woven.faces) == 4 * (cubes * np.roll(cubes, 1)).sum()
@@ -112,14 +112,14 @@ def test_block_is_filled_once_and_its_faces_point_outwards(counts):
 def test_flat_mesh_has_no_bending_energy(seed):
     flat = js.Cloth.sheet(0.5, vertices=4)
     vertices = flat.vertices + np.random.default_rng(seed).uniform(-0.07, 0.07, (16, 3)) * (1, 1, 0)
-    lattice = weave(vertices, flat.faces).lattice
+    lattice = build_fem_mesh(vertices, flat.faces).fem_mesh
     bends = (lattice["hinge_weights"][..., None] * vertices[lattice["members"]][lattice["hinges"]]).sum(0)
     assert len(bends) == 21 and bends == approx(0, abs=1e-9)
 
 
 def test_sheet_on_a_cylinder_has_the_energy_of_a_plate():
     flat = js.Cloth.sheet(0.5, vertices=41)
-    lattice, (x, y, _) = weave(*flat.mesh).lattice, flat.vertices.T
+    lattice, (x, y, _) = build_fem_mesh(*flat.mesh).fem_mesh, flat.vertices.T
     rolled = np.c_[2 * np.sin(x / 2), y, 2 * np.cos(x / 2)][lattice["members"]]
     assert ((lattice["hinge_weights"][..., None] * rolled[lattice["hinges"]]).sum(0) ** 2).sum() == approx(
         1 / 4, rel=0.03

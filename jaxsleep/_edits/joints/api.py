@@ -21,9 +21,9 @@ from jaxsleep._edits.joints.parameters import (
     with_writes,
     wrong_values,
 )
-from jaxsleep._edits.joints.remove import in_model_articulations, remove_rows, stirred
-from jaxsleep._edits.wake import Disturbance, wake_neighbours
-from jaxsleep._edits.write import report
+from jaxsleep._edits.joints.remove import in_model_articulations, remove_rows, wake_bodies
+from jaxsleep._edits.wake import PendingWake, wake_neighbours
+from jaxsleep._edits.write import report_fault
 from jaxsleep._runtime.access import only, put, take, used
 from jaxsleep._runtime.lanes import fused
 from jaxsleep._runtime.lists import arange
@@ -92,7 +92,7 @@ def _resolve(state: State, index: Array) -> tuple[State, Array]:
 
 def _refuse(state: State, wrong: Array, rows: Array) -> tuple[State, Array]:
     child = take(state.multibody.joints.bodies, rows)[:, 1]
-    return report(state, Status.INVALID_VALUE, wrong & used(rows), child), only(~wrong, rows)
+    return report_fault(state, Status.INVALID_VALUE, wrong & used(rows), child), only(~wrong, rows)
 
 
 def _axes_of(rows: Array) -> Array:
@@ -167,7 +167,7 @@ def _rotation_vector(quaternion: Vec) -> Vec:
 
 
 @per_world
-def _set(state: State, index: Array, given: Values, wake: Array) -> tuple[Disturbance, Array]:
+def _set(state: State, index: Array, given: Values, wake: Array) -> tuple[PendingWake, Array]:
     state, rows = _resolve(state, index)
     kind = take(state.multibody.joints.kind, rows).astype("int32")
     state, rows = _refuse(state, wrong_values(jnp, given, kind), rows)
@@ -177,10 +177,10 @@ def _set(state: State, index: Array, given: Values, wake: Array) -> tuple[Distur
     if writes:
         drive = with_writes(before := take(axes.drive, at), writes)
         state = with_multibody(state, axes={"drive": put(axes.drive, at, drive)})
-        state = stirred(
+        state = wake_bodies(
             state, only((used(rows) & wake & differs(drive, before))[:, None], rows_at(joint["bodies"])).ravel()
         )
-    result, held = Disturbance(state, None, None), jnp.zeros(len(rows), bool)
+    result, held = PendingWake(state, None, None), jnp.zeros(len(rows), bool)
     if not moves:
         return result, held
 

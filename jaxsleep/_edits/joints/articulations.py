@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._base.status import Status
-from jaxsleep._edits.body_rows import differs, keep
-from jaxsleep._edits.wake import Disturbance, slots_mask
-from jaxsleep._edits.write import edit, read_rows, report
-from jaxsleep._joints.dense import upright
+from jaxsleep._edits.body_rows import differs, keep_bits
+from jaxsleep._edits.wake import PendingWake, slots_mask
+from jaxsleep._edits.write import edit, read_rows, report_fault
+from jaxsleep._joints.dense import or_identity
 from jaxsleep._joints.kinematics import Skeleton, as_motions, bases_of, with_derived
 from jaxsleep._runtime.access import only, or_zero, put, take
 from jaxsleep._runtime.lanes import fused
@@ -44,11 +44,11 @@ def _skeleton(state: State) -> tuple[Skeleton, Array]:
 
 
 def _base(position: Vec, orientation: Vec, center: Vec) -> tuple[Pose, Vec]:
-    orientation = unit(upright(orientation))
+    orientation = unit(or_identity(orientation))
     return Pose(position, orientation), position + rotate(orientation, center)
 
 
-def place_links(state: State, touched: Array, changed: Array, wake: Array) -> Disturbance:
+def place_links(state: State, touched: Array, changed: Array, wake: Array) -> PendingWake:
     """Recomputes the poses and twists of links from their coordinates. The masks are over the articulations.
 
     One that is `touched` but not `changed` keeps its values bit for bit, and takes only the new derivatives.
@@ -75,11 +75,11 @@ def place_links(state: State, touched: Array, changed: Array, wake: Array) -> Di
     position, rates = skeleton.derived(position)
 
     touched &= articulations.alive
-    twists = keep(jnp, ~changed, twists, articulations.twists[:, :, 0])
+    twists = keep_bits(jnp, ~changed, twists, articulations.twists[:, :, 0])
     rows = only(touched[:, None], rows_at(articulations.axes))
     new = {"position": position, "velocity": with_derived(rates, velocity)}
     new = {
-        name: put(vars(axes)[name], rows, keep(jnp, ~changed, x, take(vars(axes)[name], rows)))
+        name: put(vars(axes)[name], rows, keep_bits(jnp, ~changed, x, take(vars(axes)[name], rows)))
         for name, x in new.items()
     }
     noted = articulations.twists.at[:, :, 0].set(
@@ -90,19 +90,19 @@ def place_links(state: State, touched: Array, changed: Array, wake: Array) -> Di
     links = jnp.where(touched[:, None] & ~floats[..., 0], articulations.links, -1)
     values = origin + stacked(placed.pose.position), stacked(placed.pose.orientation), twists[..., :3], twists[..., 3:]
     given = {
-        name: keep(jnp, ~changed, x, gathered(getattr(bodies, name), links)).reshape(links.size, -1)
+        name: keep_bits(jnp, ~changed, x, gathered(getattr(bodies, name), links)).reshape(links.size, -1)
         for name, x in zip(MOTION, values, strict=True)
     }
-    given["orientation"] = stacked(upright(columns(given["orientation"])))
+    given["orientation"] = stacked(or_identity(columns(given["orientation"])))
     return edit(
         state, Body(links.ravel(), jnp.full(links.size, ANY_GENERATION)), given, jnp.repeat(wake, links.shape[1])
     )
 
 
-def merged(first: Disturbance, second: Disturbance) -> Disturbance:
+def merged(first: PendingWake, second: PendingWake) -> PendingWake:
     """Combines the disturbances of two edits in a row."""
     masks = ([x for x in both if x is not None] for both in zip(first[1:], second[1:], strict=True))
-    return Disturbance(second.state, *(any_of(x) if x else None for x in masks))
+    return PendingWake(second.state, *(any_of(x) if x else None for x in masks))
 
 
 def _changes(state: State, handle: Body, given: Values) -> tuple[Array, dict[str, Array]]:
@@ -111,7 +111,7 @@ def _changes(state: State, handle: Body, given: Values) -> tuple[Array, dict[str
     return rows, {name: differs(given[name], old[name]) for name in (*MOTION, "kind") if name in given}
 
 
-def forces_link(state: State, handle: Body, given: Values) -> Array:
+def breaks_articulation(state: State, handle: Body, given: Values) -> Array:
     """Marks the rows of an edit that would change a link's kind, or move a link other than a floating root."""
     (rows, changes), joints = _changes(state, handle, given), state.multibody.joints
     roots = slots_mask(state.bodies, only(joints.alive & (joints.kind == JointKind.FREE), joints.bodies[:, 1]))
@@ -132,13 +132,13 @@ def articulations_on(state: State, rows: Array) -> Array:
     return holds(slots_mask(state.bodies, rows), rows_at(_skeleton(state)[1])).any(1)
 
 
-def edit_with_articulations(state: State, handle: Body, given: Values, wake: Array) -> Disturbance:
+def edit_with_articulations(state: State, handle: Body, given: Values, wake: Array) -> PendingWake:
     """Applies `edit`, and then moves the links along with any base or floating root that it has moved."""
     if not concerns_articulations(state, given):
         return edit(state, handle, given, wake)
-    wrong = forces_link(state, handle, given)
+    wrong = breaks_articulation(state, handle, given)
     state, handle = (
-        report(state, Status.INVALID_VALUE, wrong, handle.index),
+        report_fault(state, Status.INVALID_VALUE, wrong, handle.index),
         Body(jnp.where(wrong, -1, handle.index), handle.generation),
     )
     (rows, changes), first = _changes(state, handle, given), edit(state, handle, given, wake)

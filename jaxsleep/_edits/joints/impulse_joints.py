@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._edits.joints.articulations import MOTION, gathered, rows_at
-from jaxsleep._edits.wake import Disturbance, slots_mask
+from jaxsleep._edits.wake import PendingWake, slots_mask
 from jaxsleep._edits.write import edit
-from jaxsleep._joints.dense import pose_of, upright
+from jaxsleep._joints.dense import or_identity, pose_of
 from jaxsleep._joints.joint_axes import JointSide, relation
 from jaxsleep._runtime.access import only, put, take, used
 from jaxsleep._runtime.lanes import fused
@@ -37,7 +37,7 @@ from jaxsleep._state.state import State
 
 
 def _side(body: dict[str, Vec], frame: Pose) -> JointSide:
-    orientation, center = unit(upright(body["orientation"])), body["center_of_mass"]
+    orientation, center = unit(or_identity(body["orientation"])), body["center_of_mass"]
     twist = vec(*body["velocity"], *body["angular_velocity"])
     return JointSide(body["position"], rotate(orientation, center), orientation, center, twist, frame)
 
@@ -128,7 +128,7 @@ def _moved_body(body: dict[str, Vec], anchor: Vec, shift: Vec, turn: Vec, twist:
 
 def move_joints(
     state: State, rows: Array, writes: dict[str, tuple[Array, Array]], wake: Array
-) -> tuple[Disturbance, Array]:
+) -> tuple[PendingWake, Array]:
     """Sets the coordinates of one joint at a time, by rigidly moving all that hangs on it.
 
     It also returns a mask of the joints that cannot move, because a loop or an immobile body holds their child.

@@ -54,10 +54,10 @@ def remove_rows(state: State, gone: Array, wake: Array) -> State:
     # The next step looks for the contacts that the joint ruled out, and splits the island.
     pending = slots_mask(state.bodies, only(gone[:, None], ends)).astype("uint8") * (Pending.VISIT | Pending.REFRESH)
     state = with_bodies(state, pending=state.bodies.pending | pending)
-    return stirred(state, only((gone & wake)[:, None], ends).ravel())
+    return wake_bodies(state, only((gone & wake)[:, None], ends).ravel())
 
 
-def stirred(state: State, rows: Array) -> State:
+def wake_bodies(state: State, rows: Array) -> State:
     """Wakes the islands of these slots, and restarts the slots' own sleep timers."""
     time = put(state.bodies.quiet_time, rows, jnp.minimum(take(state.bodies.quiet_time, rows), 0))
     return with_woken(with_bodies(state, quiet_time=time), islands_of(state.bodies, rows))

@@ -16,7 +16,7 @@ from jaxsleep._base.status import Status
 from jaxsleep._edits.body_rows import differs
 from jaxsleep._edits.soft.proxies import PIECE_KEYWORDS, set_attachments
 from jaxsleep._edits.wake import islands_of, wake_neighbours, with_woken
-from jaxsleep._edits.write import edit, report, resolve
+from jaxsleep._edits.write import edit, report_fault, resolve
 from jaxsleep._runtime.access import only, put, take, used
 from jaxsleep._runtime.lists import arange
 from jaxsleep._runtime.math import any_of
@@ -146,7 +146,7 @@ def _edit(number: int, state: State, handle: Body, rows: Array, given: dict[str,
         state, holder = resolve(state, holder)
         bad.append((used(holder) & (take(soft.proxies.soft, holder) >= 0)).any())
     wrong = any_of([jnp.bool_(False), *bad]) & used(slot)
-    state, writes = report(state, Status.INVALID_VALUE, wrong[None], slot[None]), used(slot) & ~wrong
+    state, writes = report_fault(state, Status.INVALID_VALUE, wrong[None], slot[None]), used(slot) & ~wrong
     rows, row = only(writes, rows), only(writes, jnp.int32(number))
 
     old = soft.particles.rows(rows, *vars(soft.particles))

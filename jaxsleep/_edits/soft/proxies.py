@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxsleep._base.status import Status
 from jaxsleep._edits.wake import islands_of, slots_mask, with_woken
-from jaxsleep._edits.write import report
+from jaxsleep._edits.write import report_fault
 from jaxsleep._runtime.access import only, put, take, used
 from jaxsleep._runtime.lists import arange
 from jaxsleep._runtime.math import columns, stacked, unit, unrotate
@@ -42,7 +42,7 @@ def is_piece(state: State, rows: Array) -> Array:
 @per_world
 def _report_pieces(state: State, handle: Body) -> tuple[State, Array]:
     wrong = is_piece(state, only(handle.index >= 0, jnp.asarray(handle.index)))
-    return report(state, Status.INVALID_VALUE, wrong, handle.index), wrong
+    return report_fault(state, Status.INVALID_VALUE, wrong, handle.index), wrong
 
 
 def rigid_only(state: State, handle: Body, reader: Reader, cause: str) -> tuple[State, Body]:
@@ -85,7 +85,7 @@ def set_attachments(state: State, particles: Array, holders: Array) -> State:
     )
     spot = jnp.pad(stacked(lever) - body["center_of_mass"], ((0, 0), (3, 3))).at[:, 0].set(1)
     new = {
-        "flags": jnp.where(attaches, SoftContactFlag.USED | SoftContactFlag.TIED | SoftContactFlag.NEW, 0),
+        "flags": jnp.where(attaches, SoftContactFlag.USED | SoftContactFlag.ATTACHED | SoftContactFlag.NEW, 0),
         "other": holders,
         "facet": -1,
         "pair": -1,
@@ -128,7 +128,7 @@ def release_soft(state: State, rows: Array) -> State:
     )
 
 
-def kick_particles(state: State, change: Array) -> State:
+def add_particle_velocity(state: State, change: Array) -> State:
     """Adds the change of each proxy's velocity to those of its particles that are not pinned."""
     particles = state.soft.particles
     moves = (particles.piece >= 0) & ~particles.pinned

@@ -17,7 +17,7 @@ from jaxsleep._geometry.gjk import Separation, gjk
 from jaxsleep._geometry.kinds import Kinds, has_rim, is_height_field
 from jaxsleep._geometry.manifolds.types import PROBE_DEPTH, LocalManifold
 from jaxsleep._geometry.support import GeometryContext, ShapePair, Solid
-from jaxsleep._geometry.support_faces import FacePair, is_curved, kinks, meet, next_corners
+from jaxsleep._geometry.support_faces import FacePair, edge_curvatures, is_curved, next_corners, support_faces
 from jaxsleep._runtime.math import (
     Record,
     Scalar,
@@ -286,7 +286,7 @@ def find_clipped_contact(
     `differentiable`.
     """
     found = gjk(geometry, shapes, live)
-    face_pair, outlines = meet(geometry, shapes, live, found)
+    face_pair, outlines = support_faces(geometry, shapes, live, found)
     corners = _reduce_to_four(
         geometry, _clip_faces(geometry, shapes, face_pair, outlines, found, differentiable), shapes.tolerance
     )
@@ -294,7 +294,9 @@ def find_clipped_contact(
     if not differentiable:
         return contact, None
     return contact, ContactSensitivity(
-        kinks(geometry, shapes, face_pair, outlines), Vec(c.coupling for c in corners), Vec(c.closest for c in corners)
+        edge_curvatures(geometry, shapes, face_pair, outlines),
+        Vec(c.coupling for c in corners),
+        Vec(c.closest for c in corners),
     )
 
 

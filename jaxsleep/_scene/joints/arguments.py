@@ -20,7 +20,7 @@ def unit_rows(rows: Any) -> Any:
     return rows / (rows * rows).sum(-1, keepdims=True) ** 0.5
 
 
-def facing(axis: Any) -> Any:
+def axis_orientation(axis: Any) -> Any:
     """Returns quaternions that rotate the x axis onto these axes."""
     xp, (x, y, z) = namespace(axis), columns(unit_rows(axis))
     # Half a turn about z comes first for those that point backwards, for which the shortest turn is ill defined.
@@ -75,7 +75,7 @@ def read_joints(
     elif child_anchor is not None:
         raise TypeError(f"{reader.describe(0)} is a {JointKind.NAMES[kind]}, which has one anchor and no child_anchor")
 
-    turn = columns(facing(reader.numbers("axis", getattr(joint, "axis", (1, 0, 0)), _AXIS)))
+    turn = columns(axis_orientation(reader.numbers("axis", getattr(joint, "axis", (1, 0, 0)), _AXIS)))
     frames = [
         packed_pose(Pose(pose.inside(columns(at)), compose(conjugate(pose.orientation), turn)))
         for pose, at in zip(poses, anchors, strict=True)

@@ -9,7 +9,7 @@ from jaxsleep._edits.shape_rows import joined
 from jaxsleep._runtime.graph.forests import groups, padded, spanning
 from jaxsleep._runtime.graph.forests import paths as cover_with_chains
 from jaxsleep._runtime.math import TINY
-from jaxsleep._scene.joints.plan import JointForm, Plan, Tendon, joint_rows
+from jaxsleep._scene.joints.plan import JointForm, JointPlan, Tendon, joint_rows
 from jaxsleep._state.arguments import Values, check_concrete, namespace
 from jaxsleep._state.flags import Kind
 from jaxsleep._state.joints import (
@@ -191,7 +191,7 @@ def _is_closed(chain: list[tuple[int, bool]], edges: list[list[int]], degrees: c
     return all(end < 0 or degrees[end] > 1 for end in (edges[first][not forward], edges[last][onward]))
 
 
-def _lay_out(plan: Plan, dynamic: np.ndarray, dtype: Any) -> tuple[Multibody, list[list[int]]]:
+def _lay_out(plan: JointPlan, dynamic: np.ndarray, dtype: Any) -> tuple[Multibody, list[list[int]]]:
     """Returns the joint tables, and the dynamic bodies of each connected set of joints."""
 
     def edges_of(rows: Values) -> list[list[int]]:
@@ -214,7 +214,7 @@ def _lay_out(plan: Plan, dynamic: np.ndarray, dtype: Any) -> tuple[Multibody, li
         for reserve in (False, True)
         for chain in cover_with_chains(edges, [j for j in removable if (j in in_articulations) == reserve])
     ]
-    exclusions, columns = _exclusions(rows, plan.shunned, len(dynamic))
+    exclusions, columns = _exclusions(rows, plan.excluded_pairs, len(dynamic))
 
     def most(name: str, least: int) -> int:
         return max([least, *(len(getattr(articulation, name)) for articulation in articulations)])
@@ -247,10 +247,10 @@ def _lay_out(plan: Plan, dynamic: np.ndarray, dtype: Any) -> tuple[Multibody, li
     ]
 
 
-def with_joint_tables(plan: Plan, bodies: Values, colliders: Values, dtype: Any) -> tuple[Values, Values, Values]:
+def with_joint_tables(plan: JointPlan, bodies: Values, colliders: Values, dtype: Any) -> tuple[Values, Values, Values]:
     """Returns the body and collider tables as the plan changes them, and the `multibody` and `sites` tables if any."""
     tables: Values = {}
-    if plan.joint_count or plan.shunned:
+    if plan.joint_count or plan.excluded_pairs:
         check_concrete(
             "a scene with joints", bodies["kind"], "The kinds of its bodies decide which form articulations."
         )

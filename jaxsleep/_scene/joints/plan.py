@@ -9,7 +9,7 @@ from jaxsleep._edits.joints.parameters import blank_drives
 from jaxsleep._state.arguments import Values
 from jaxsleep._state.joints import AXES
 
-UPRIGHT = np.array([0.0, 0, 0, 1, 0, 0, 0])  # the identity pose
+IDENTITY_POSE = np.array([0.0, 0, 0, 1, 0, 0, 0])  # the identity pose
 
 
 class JointForm:
@@ -38,7 +38,7 @@ def joint_rows(kind: Any, bodies: Any, form: Any, **given: Any) -> Values:
     bodies = np.asarray(bodies, "int32").reshape(-1, 2)
     count = len(bodies)
     rows = {"kind": np.full(count, kind, "int8"), "bodies": bodies, "form": np.full(count, form, "int8")}
-    rows |= {"frames": np.broadcast_to(UPRIGHT, (count, 2, 7)), "drive": blank_drives(rows["kind"])}
+    rows |= {"frames": np.broadcast_to(IDENTITY_POSE, (count, 2, 7)), "drive": blank_drives(rows["kind"])}
     rows |= {"position": np.zeros((count, AXES)), "follows": np.full(count, -1), "exclusions": np.zeros(count, bool)}
     return rows | given
 
@@ -79,12 +79,12 @@ class Naming:
 
 
 @dataclasses.dataclass
-class Plan:
+class JointPlan:
     """Holds the joints, tendons, sites and collision exclusions that have been added so far."""
 
     joints: list[Values] = dataclasses.field(default_factory=list)
     tendons: list[Tendon] = dataclasses.field(default_factory=list)
-    shunned: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # slots that do not collide
+    excluded_pairs: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # slots that do not collide
     frictionless: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # slots and parts
     sites: list[Values] = dataclasses.field(default_factory=list)
     joint_names: dict[str, int] = dataclasses.field(default_factory=dict)

@@ -16,8 +16,8 @@ from jaxsleep._geometry.shapes.plane import Plane
 from jaxsleep._geometry.shapes.polytopes import ConvexHull, HeightField
 from jaxsleep._geometry.shapes.sphere import Sphere
 from jaxsleep._runtime.math import Vec, rotation_matrix
-from jaxsleep._scene.joints.plan import Plan
-from jaxsleep._scene.models.file import File
+from jaxsleep._scene.joints.plan import JointPlan
+from jaxsleep._scene.models.file import ModelFile
 from jaxsleep._scene.models.optional import require_mujoco
 from jaxsleep._scene.models.poses import composed, pose
 from jaxsleep._scene.models.unsupported import FILTER_BITS, counted, geom_colours, simulated_geoms
@@ -85,7 +85,7 @@ def can_move(m: Any) -> np.ndarray:
     return (m.body_treeid >= 0) | ((m.body_mocapid < 0) & (m.body_mocapid[m.body_rootid] >= 0))
 
 
-def _excluded_pairs(file: File, solid: list[int]) -> list[tuple[int, int]]:
+def _excluded_pairs(file: ModelFile, solid: list[int]) -> list[tuple[int, int]]:
     """Returns the pairs of bodies that MuJoCo does not collide: welded, parent and child, or explicitly excluded."""
     m, welded, moves = file.model, collections.defaultdict(list), can_move(file.model)
     for body in solid:
@@ -98,7 +98,9 @@ def _excluded_pairs(file: File, solid: list[int]) -> list[tuple[int, int]]:
     return sorted({(min(pair), max(pair)) for pair in pairs if moves[list(pair)].any()})
 
 
-def add_bodies(file: File, add_body: Callable[..., Any], plan: Plan, frame: np.ndarray, prefix: str) -> np.ndarray:
+def add_bodies(
+    file: ModelFile, add_body: Callable[..., Any], plan: JointPlan, frame: np.ndarray, prefix: str
+) -> np.ndarray:
     """Adds the model's bodies and returns the slot of each.
 
     The world body gets -1. Each of its geoms becomes a static body, after the others.
@@ -168,6 +170,6 @@ def add_bodies(file: File, add_body: Callable[..., Any], plan: Plan, frame: np.n
         for geom, one in zip(geoms_of(0), geoms_of(0)[:, None], strict=True)
     ]
     for a, b in _excluded_pairs(file, np.unique(m.geom_bodyid[kept & solid]).tolist()):
-        plan.shunned += [(slot, slots[b]) for slot in ([slots[a]] if a else world_slots)]
+        plan.excluded_pairs += [(slot, slots[b]) for slot in ([slots[a]] if a else world_slots)]
     file.ignored.extend(counted("visual geom", dropped))
     return np.array(slots)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxsleep._scene.joints.arguments import unit_rows
-from jaxsleep._scene.joints.plan import Naming, Plan
+from jaxsleep._scene.joints.plan import JointPlan, Naming
 from jaxsleep._scene.models.bodies import add_bodies
-from jaxsleep._scene.models.file import File
+from jaxsleep._scene.models.file import ModelFile
 from jaxsleep._scene.models.joints import KINDS, JointImporter
 from jaxsleep._scene.models.model import CoordinateLayout, JointAddresses, Keyframe, Keyframes, Model
 from jaxsleep._scene.models.poses import composed, pose
@@ -22,7 +22,7 @@ def _claim_names(noun: str, taken: dict[str, int], rows: np.ndarray, names: list
         Naming(noun, taken, row, name if row >= 0 else None).claim(1)
 
 
-def _keyframes(file: File) -> Keyframes:
+def _keyframes(file: ModelFile) -> Keyframes:
     m = file.model
     tables = (
         m.key_qpos,
@@ -37,7 +37,7 @@ def _keyframes(file: File) -> Keyframes:
     )
 
 
-def _converted(file: File, add_body: Callable[..., Any], plan: Plan, frame: np.ndarray, prefix: str) -> Model:
+def _converted(file: ModelFile, add_body: Callable[..., Any], plan: JointPlan, frame: np.ndarray, prefix: str) -> Model:
     m, slots = file.model, add_bodies(file, add_body, plan, frame, prefix)
     ranges = np.where(m.actuator_ctrllimited[:, None], m.actuator_ctrlrange, [-np.inf, np.inf])
     importer = JointImporter(file, plan, slots, frame)
@@ -73,7 +73,7 @@ def _converted(file: File, add_body: Callable[..., Any], plan: Plan, frame: np.n
 
 
 def convert(
-    file: File, add_body: Callable[..., Any], plan: Plan, position: Any, orientation: Any, prefix: str
+    file: ModelFile, add_body: Callable[..., Any], plan: JointPlan, position: Any, orientation: Any, prefix: str
 ) -> Model:
     """Adds the file's contents to a scene, with its world frame at the given pose, and returns their handles."""
     if not isinstance(prefix, str):

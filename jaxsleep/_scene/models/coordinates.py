@@ -11,8 +11,8 @@ from jaxsleep._base.status import Status
 from jaxsleep._edits.body_rows import differs, unless_rounding
 from jaxsleep._edits.joints.api import rotation_vectors
 from jaxsleep._edits.joints.articulations import MOTION, merged, place_links, rows_at
-from jaxsleep._edits.joints.remove import stirred
-from jaxsleep._edits.wake import Disturbance, wake_neighbours
+from jaxsleep._edits.joints.remove import wake_bodies
+from jaxsleep._edits.wake import PendingWake, wake_neighbours
 from jaxsleep._edits.write import edit
 from jaxsleep._runtime.access import only, put, take
 from jaxsleep._runtime.lanes import fused
@@ -110,7 +110,7 @@ def get_coordinates(state: State, model: Model) -> tuple[Array, Array]:
 
 
 @per_world
-def _set(state: State, model: Model, qpos: Array | None, qvel: Array | None, wake: Array) -> Disturbance:
+def _set(state: State, model: Model, qpos: Array | None, qvel: Array | None, wake: Array) -> PendingWake:
     layout, now = model._layout, _get(state, model)
     (scalar, ball, free), given = (
         layout[2:5],
@@ -121,7 +121,7 @@ def _set(state: State, model: Model, qpos: Array | None, qvel: Array | None, wak
     state = with_fault(state, Status.INVALID_VALUE, ~valid)
     qpos, qvel = (jnp.where(valid, x, old) for x, old in zip(given, now, strict=True))
 
-    result, moved = Disturbance(state, None, None), jnp.zeros(0, bool)
+    result, moved = PendingWake(state, None, None), jnp.zeros(0, bool)
     if len(free.rows):
         old = state.bodies.rows(free.rows, *MOTION, "center_of_mass")
         own = map(columns, (old.pop("center_of_mass"), qpos[_span(free.qpos, 7)], qvel[_span(free.qvel, 6)]))
@@ -190,7 +190,9 @@ def _control(state: State, model: Model, control: Array, wake: Array) -> State:
         jnp.where(jnp.isfinite(new), new, old),
     )
     state = with_multibody(state, axes={"drive": drive.at[controls.axis, controls.column].set(new)})
-    return stirred(state, only(wake & (new != old), take(state.multibody.joints.bodies, controls.axis // AXES)[:, 1]))
+    return wake_bodies(
+        state, only(wake & (new != old), take(state.multibody.joints.bodies, controls.axis // AXES)[:, 1])
+    )
 
 
 def set_control(state: State, model: Model, control: Any, *, wake: Any = True) -> State:

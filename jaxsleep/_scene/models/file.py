@@ -9,7 +9,7 @@ from jaxsleep._scene.models.optional import require_mujoco
 from jaxsleep._scene.models.unsupported import unsupported
 
 
-class File(NamedTuple):
+class ModelFile(NamedTuple):
     """Holds a compiled model file and the list of its features that are not simulated."""
 
     path: str
@@ -39,7 +39,7 @@ class File(NamedTuple):
             )
 
 
-def compile_file(path: str | os.PathLike[str]) -> File:
+def compile_file(path: str | os.PathLike[str]) -> ModelFile:
     """Compiles an MJCF or URDF file and lists what in it is not simulated."""
     model, dropped = read_model(path)
-    return File(os.fspath(path), model, unsupported(model) + dropped)
+    return ModelFile(os.fspath(path), model, unsupported(model) + dropped)

@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxsleep._base.constants import FAR
 from jaxsleep._edits.joints.parameters import MAIN, MOVING
-from jaxsleep._scene.joints.arguments import facing
-from jaxsleep._scene.joints.plan import JointForm, Plan, Tendon, joint_rows
+from jaxsleep._scene.joints.arguments import axis_orientation
+from jaxsleep._scene.joints.plan import JointForm, JointPlan, Tendon, joint_rows
 from jaxsleep._scene.models.bodies import can_move
-from jaxsleep._scene.models.file import File
+from jaxsleep._scene.models.file import ModelFile
 from jaxsleep._scene.models.model import ControlMap
 from jaxsleep._scene.models.optional import require_mujoco
 from jaxsleep._scene.models.poses import composed, inverted, pose
@@ -26,7 +26,7 @@ class JointImporter:
     `add_trees` must be called first, because the other methods refer to the rows that it adds.
     """
 
-    def __init__(self, file: File, plan: Plan, slots: np.ndarray, frame: np.ndarray) -> None:
+    def __init__(self, file: ModelFile, plan: JointPlan, slots: np.ndarray, frame: np.ndarray) -> None:
         self._file, self._plan, self._slots, self._frame = file, plan, slots, frame
         self._drives: dict[int, np.ndarray] = {}  # (axis, drive field), shared with the plan
         self.rows = np.full(file.model.njnt, -1)
@@ -58,7 +58,7 @@ class JointImporter:
         m = self._file.model
         kind, body, start = KINDS[m.jnt_type[joint]], m.jnt_bodyid[joint], m.jnt_qposadr[joint]
         scalar, position = kind in (JointKind.HINGE, JointKind.SLIDER), MAIN[kind] * m.qpos0[start]
-        own = pose(m.jnt_pos[joint], facing(m.jnt_axis[joint]) if scalar else pose()[3:])
+        own = pose(m.jnt_pos[joint], axis_orientation(m.jnt_axis[joint]) if scalar else pose()[3:])
         # The file's body poses have the joint at its `ref`, whereas the joint frames must coincide at position 0.
         half = position[3] / 2
         reference = pose(position[:3], (np.cos(half), np.sin(half), 0, 0))

@@ -8,7 +8,7 @@ from jaxsleep._base.constants import CHEBYSHEV_ROUNDS, SOFT_MARGIN
 from jaxsleep._base.rules import VECTOR
 from jaxsleep._edits.soft.api import read_materials, read_vertex_numbers, require_solvable
 from jaxsleep._edits.soft.proxies import PIECE_KEYWORDS
-from jaxsleep._scene.soft.mesh import SoftMesh, weave
+from jaxsleep._scene.soft.mesh import SoftMesh, build_fem_mesh
 from jaxsleep._scene.soft.shapes import SoftShape
 from jaxsleep._soft.masses import lump_masses, rounds_needed
 from jaxsleep._state.arguments import Reader, Values, is_traced, namespace
@@ -49,7 +49,7 @@ def read_soft_body(
     if not isinstance(shape, SoftShape):
         raise TypeError(f"soft must be a Rope, a Cloth or a SoftSolid, got {shape!r}. For a rigid shape, use add_body.")
     vertices, cells = shape.mesh
-    mesh, count, dimension = weave(vertices, cells), len(vertices), cells.shape[1] - 1
+    mesh, count, dimension = build_fem_mesh(vertices, cells), len(vertices), cells.shape[1] - 1
     share, rates = lump_masses(namespace(vertices), mesh.fem_mesh)
     if is_traced(self_collides := reader.flags("self_collision", given.pop("self_collision"))):
         raise TypeError(f"self_collision of {reader.describe(0)} decides what is compiled, so it cannot be traced")

@@ -141,7 +141,7 @@ def lay_out(
         write(
             "contacts",
             row,
-            flags=SoftContactFlag.USED | SoftContactFlag.TIED,
+            flags=SoftContactFlag.USED | SoftContactFlag.ATTACHED,
             other=attachment["holder"],
             spot=np.eye(3)[0],
         )

@@ -73,7 +73,7 @@ def _pieces(count: int, cells: np.ndarray) -> np.ndarray:
     return csgraph.connected_components(coo_array((np.ones(ends.shape[1]), tuple(ends)), (count, count)), False)[1]
 
 
-def weave(vertices: Any, cells: np.ndarray) -> SoftMesh:
+def build_fem_mesh(vertices: Any, cells: np.ndarray) -> SoftMesh:
     """Builds the FEM mesh, the hinges and the surface of a soft body.
 
     Members and faces are sorted spatially, so that clusters are compact, unless the vertices are traced.

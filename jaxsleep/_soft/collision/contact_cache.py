@@ -68,7 +68,10 @@ def _choose(candidate: SoftCandidate, cached: dict[str, Vec]) -> tuple[Scalar, S
         replaces = select(near, ~has(flags, SoftContactFlag.FRESH) | (new.gap < gap), free | stale | (new.gap < gap))
         inherits = (near | (alike & stale)) & ~has(flags, SoftContactFlag.NEW)
         rows.append(
-            (select(has(flags, SoftContactFlag.TIED), -FAR, score), (0 * candidate.other + k, near, replaces, inherits))
+            (
+                select(has(flags, SoftContactFlag.ATTACHED), -FAR, score),
+                (0 * candidate.other + k, near, replaces, inherits),
+            )
         )
     _, (row, near, replaces, inherits) = best(rows)
     adds = near | (~any_of(covered) & (new.gap < candidate.vertex_gap - tolerance))

@@ -7,10 +7,10 @@ from jax import Array
 
 from jaxsleep._base.constants import SOFT_TOUCH
 from jaxsleep._collision.collider_poses import MountedShape, parts_at
-from jaxsleep._geometry.bvh import Ball
+from jaxsleep._geometry.bvh import DistanceProbe
 from jaxsleep._geometry.gjk import Separation, gjk
 from jaxsleep._geometry.kinds import FACET, Kinds, is_height_field, is_mesh, is_round, is_scenery, is_smooth
-from jaxsleep._geometry.nearest import nearest_piece
+from jaxsleep._geometry.nearest import nearest_convex
 from jaxsleep._geometry.support import GeometryContext, ShapePair, Solid
 from jaxsleep._runtime.access import take, used
 from jaxsleep._runtime.math import (
@@ -139,10 +139,10 @@ def closest_to_shape(index_map: IndexMap, corners: Array, collider: Array) -> Fa
         at = gjk(geometry._replace(kinds=(FACET, *geometry.kinds)), shapes._replace(first=first), live, bound, guess)
         return at.gap, at
 
-    def probe() -> Ball:
-        return Ball(shapes.center, shapes.second.size, norm(shapes.second.size))
+    def probe() -> DistanceProbe:
+        return DistanceProbe(shapes.center, shapes.second.size, norm(shapes.second.size))
 
-    nearest = nearest_piece(geometry, shapes.first, used(corners[0]), probe, cutoff, (shapes, guess), run_gjk)
+    nearest = nearest_convex(geometry, shapes.first, used(corners[0]), probe, cutoff, (shapes, guess), run_gjk)
     return geometry.run(_shape_contact, points, shape, shapes, nearest.details._replace(gap=nearest.score), cutoff)
 
 

@@ -113,7 +113,7 @@ def refresh_contacts(index_map: IndexMap, listed: Rows) -> dict[str, Array]:
         sides, flags = index_map.sides(rows), take(tables["flags"], rows)
         measured = _measure_rows(index_map, rows, sides)
         edited = has(take(worlds.bodies.pending, jnp.stack([sides.piece, sides.body])), Pending.REFRESH).any(0)
-        stale = (measured.lost | edited | ~is_current(index_map, sides)) & ~has(flags, SoftContactFlag.TIED)
+        stale = (measured.lost | edited | ~is_current(index_map, sides)) & ~has(flags, SoftContactFlag.ATTACHED)
         new = {
             "flags": flags & (255 - SoftContactFlag.FRESH) | bits_of((stale, SoftContactFlag.STALE)),
             "gap": measured.gap,
@@ -137,11 +137,11 @@ def prune_contacts(index_map: IndexMap, listed: Rows, pairs: Rows, inside: Array
     def visit(rows: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         sides, flags = index_map.sides(rows), take(carry[0], rows)
         measured = _measure_rows(index_map, rows, sides)
-        kept = has(flags, SoftContactFlag.TIED) | ~(has(flags, SoftContactFlag.STALE) | measured.lost)
+        kept = has(flags, SoftContactFlag.ATTACHED) | ~(has(flags, SoftContactFlag.STALE) | measured.lost)
         pair_flags = PairFlag.LIVE | PairFlag.TOUCHING | bits_of((measured.driven, PairFlag.RESTLESS))
         pair = only(kept & measured.touching & holds(worlds.bodies.alive, sides.body), sides.pair)
         flags = flags & (255 - SoftContactFlag.IDLE) | bits_of(
-            (~measured.touching & ~has(flags, SoftContactFlag.TIED), SoftContactFlag.IDLE)
+            (~measured.touching & ~has(flags, SoftContactFlag.ATTACHED), SoftContactFlag.IDLE)
         )
         return put(carry[0], rows, jnp.where(kept, flags, 0)), combine("max", carry[1], pair, pair_flags)
 
