@@ -170,7 +170,7 @@ def test_new_lambda_in_every_call_leaks_no_mappings(call):
 def test_compiling_is_announced_once_on_a_terminal_and_a_later_process_traces_nothing(tmp_path):
     def announcements(bodies, forbidden):
         program = f"""import jaxsleep as js
-from jaxsleep._native import programs
+from jaxsleep._runtime.codegen import programs
 {"programs._trace = None" * forbidden}
 scene = js.Scene()
 scene.add_body(js.Sphere(1), [(3 * k, 0, 0) for k in range({bodies})])
