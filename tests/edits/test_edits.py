@@ -154,6 +154,7 @@ def test_writing_back_what_was_read_wakes_nothing():
     assert not awake(state) and not awake(js.advance(state, 1))
 
 
+@pytest.mark.slow
 def test_tiny_force_in_every_step_moves_a_sleeper():
     state = sleeping_cube(0)
     for _ in range(2400):

@@ -70,6 +70,7 @@ def test_new_shape_between_stages_is_not_lost(done):
 
 
 @pytest.mark.xdist_group("stages")
+@pytest.mark.slow
 def test_profile_times_each_stage_of_a_batch_and_leaves_the_state_usable():
     scene = js.Scene()
     scene.add_body(js.Sphere(0.1))

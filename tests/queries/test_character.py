@@ -54,6 +54,7 @@ def test_crates_get_the_impulse_of_a_plastic_collision_and_the_lightest_goes_fur
     assert travel[0] > 0.5 and travel[0] > travel[1] > travel[2]
 
 
+@pytest.mark.slow
 def test_push_factor_scales_the_impulse_and_zero_leaves_the_crate_asleep():
     log = pushing(20, 3.0)[1]
     assert log["velocity"][(log["move"].collisions.body == 2).any(1).argmax(), 2, 0] == approx(12 / 21, rel=0.02)

@@ -90,6 +90,7 @@ def test_aligned_bodies_are_pulled_straight_together(shape, gap):
     assert all(np.isfinite(x).all() for x in gradients)
 
 
+@pytest.mark.slow
 def test_second_derivative_follows_the_closest_point_along_a_capsule():
     world = World(None)
     world.add(js.Capsule(0.1, 1), (0, 0, 0))

@@ -11,6 +11,7 @@ from support.soft_scenes import SHAPES, G, after, awake, laundry, place, points,
 pytestmark = pytest.mark.xdist_group("laundry")
 
 
+@pytest.mark.slow
 def test_everything_comes_to_rest_and_sleeps():
     assert "swing" in awake(after(2)) and awake(settled()) == set()
     assert not settled().particles.awake.any() and not settled().particles.velocity.any()

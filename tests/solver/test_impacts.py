@@ -104,6 +104,7 @@ def tumbling_cube(seed):
     return world.build()
 
 
+@pytest.mark.slow
 def test_elastic_cube_tumbles_for_half_a_minute_and_keeps_its_energy():
     _, energy = energies(stack([tumbling_cube(seed) for seed in range(12)]), 7200)
     assert (energy[:, -1] > 0.9 * energy[:, 0]).all() and rise(energy).max() < 0.01

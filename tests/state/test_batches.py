@@ -58,6 +58,7 @@ def test_world_alone_agrees_with_the_batch_to_rounding():
 
 
 @pytest.mark.xdist_group("batches")
+@pytest.mark.slow
 def test_every_one_of_1024_worlds_sleeps_within_a_second():
     batch = js.replicate(towers(shapes=(), slots=22), 1024)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(batch)) < 100e6
