@@ -100,6 +100,9 @@ class Assets:
         return made[key]
 
     def facts(self, dtype: Any) -> AssetProperties:
+        return self._table(self._facts, dtype)
+
+    def _facts(self, dtype: Any) -> AssetProperties:
         # The last row serves every other shape, whose asset is -1.
         rows = [(a.center, *(a.hull.facts if a.hull else (1, np.ones(6), 1, 1))) for a in self.items]
         return AssetProperties(
