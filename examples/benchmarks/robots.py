@@ -1,10 +1,11 @@
-"""Times robots in 64 worlds beside MuJoCo and MJX, which load the same files. Prints milliseconds per step.
+"""Times robots beside MuJoCo and MJX, which load the same files. Prints milliseconds per step.
 
-The arm does the whole job of examples/warehouse_robot.py, with a new control every ten steps. MJX, which costs the same
-at any moment, is timed on a part of it. The humanoid flails under random controls, with sleep off.
+The arm does the whole job of examples/warehouse_robot.py. MJX, which costs the same at any moment, is timed on a part
+of it. The humanoid and the Go1 flail under random controls, with sleep off. All get a new control every ten steps.
 """
 
 import functools
+import itertools
 import json
 import statistics
 import sys
@@ -27,7 +28,8 @@ from starts import HUMANOID
 sys.path.append(str(Path(__file__).parents[1]))
 import warehouse_robot as job  # noqa: E402
 
-WORLDS, HOLD, ROUNDS = 64, 10, 3
+WORLDS, BATCH, HOLD, ROUNDS = 64, 256, 10, 5
+GO1 = HUMANOID.parents[1] / "go1" / "go1.xml"
 Timed = Callable[[], float]
 
 
@@ -82,10 +84,43 @@ def warehouse(folder: Path, boxes: int) -> Task:
     return Task(path, qpos, controls, placed)
 
 
-def humanoid() -> Task:
-    qpos = np.tile(mujoco.MjModel.from_xml_path(str(HUMANOID)).qpos0, (WORLDS, 1))
-    controls = np.random.default_rng(0).uniform(-0.4, 0.4, (40, WORLDS, 21))
-    return Task(HUMANOID, qpos, controls, lambda qpos: float(np.mean((qpos[:, 2] > 0) & (qpos[:, 2] < 2))))
+def flailing(path: Path, worlds: int) -> Task:
+    """The controls lie within 0.4 of zero, or of those of the keyframe "home"."""
+    model = mujoco.MjModel.from_xml_path(str(path))
+    qpos, control = (model.key("home").qpos, model.key("home").ctrl) if path == GO1 else (model.qpos0, 0)
+    controls = control + np.random.default_rng(0).uniform(-0.4, 0.4, (40 if worlds > 1 else 400, worlds, model.nu))
+    return Task(path, np.tile(qpos, (worlds, 1)), controls, lambda qpos: float(np.mean(abs(qpos[:, 2] - 1) < 1)))
+
+
+def chain(links: int, reduced: bool, worlds: int) -> tuple[Timed, float]:
+    """Hinged links that are let go level. They collide with nothing."""
+    scene, joint = js.Scene(sleep=js.Sleep(enabled=False)), js.HingeJoint((0, 1, 0), damping=0.01)
+    places = np.arange(links)[:, None] * np.array([0.1, 0, 0])
+    bodies = scene.add_body(js.Box((0.05, 0.01, 0.01)), places + (0.05, 0, 0), mass=0.1, collision_mask=0)
+    for i in range(links):
+        scene.add_joint(joint, bodies[i - 1] if i else None, bodies[i], anchor=places[i], reduced=reduced)
+    start = js.replicate(scene.build(), worlds)
+    reach = np.linalg.norm(js.advance(start, 240).bodies.position, axis=-1).max(1)
+    return functools.partial(milliseconds, lambda: js.advance(start, 240), 240), float(np.mean(reach < 0.1 * links))
+
+
+def differentiated(task: Task) -> dict[str, tuple[Timed, float]]:
+    """The gradient of the final heights in all controls, and the same run without it."""
+    with warnings.catch_warnings(action="ignore"):
+        scene = js.load_model(task.path, sleep=js.Sleep(enabled=False))
+    model, start = scene.models[0], js.replicate(scene.build(), len(task.qpos))
+
+    def height(controls: jax.Array, batch: js.State) -> jax.Array:
+        def hold(batch: js.State, control: jax.Array) -> tuple[js.State, None]:
+            return js.advance(jax.vmap(js.set_control, (0, None, 0))(batch, model, control), HOLD), None
+
+        return js.get_coordinates(jax.lax.scan(hold, batch, controls)[0], model)[0][:, 2].sum()
+
+    def case(function: Any) -> tuple[Timed, float]:
+        run = functools.partial(jax.jit(function), task.controls[:24], start)
+        return functools.partial(milliseconds, run, 24 * HOLD), float(np.isfinite(run()).mean())
+
+    return {"humanoid, forward": case(height), "humanoid, gradient": case(jax.grad(height))}
 
 
 def in_jaxsleep(task: Task, sleep: bool = True) -> tuple[Timed, float]:
@@ -110,7 +145,7 @@ def in_jaxsleep(task: Task, sleep: bool = True) -> tuple[Timed, float]:
 
 def in_mujoco(task: Task, sleep: bool = True) -> tuple[Timed, float]:
     flags = int(mujoco.mjtEnableBit.mjENBL_SLEEP) * sleep
-    batch = Batch(task.model(enableflags=flags), WORLDS, nthread=2, persistent=True)
+    batch = Batch(task.model(enableflags=flags), len(task.qpos), nthread=min(len(task.qpos), 2), persistent=True)
     control = batch.bind("ctrl")
 
     def work() -> None:
@@ -139,7 +174,7 @@ def in_mjx(task: Task, holds: int, iterations: int, searches: int) -> tuple[Time
         return (data.qpos, data.qvel, data.qacc_warmstart), None
 
     run = jax.jit(lambda *arguments: jax.lax.scan(jax.vmap(step), *arguments)[0][0])
-    arguments = (task.qpos, *np.zeros((2, WORLDS, source.nv), "float32")), task.controls[:holds].repeat(HOLD, 0)
+    arguments = (task.qpos, *np.zeros((2, len(task.qpos), source.nv), "float32")), task.controls[:holds].repeat(HOLD, 0)
     return lambda: milliseconds(lambda: run(*arguments), holds * HOLD), task.verify(np.asarray(run(*arguments)))
 
 
@@ -149,10 +184,14 @@ def main() -> None:
         cases = {"300 boxes": in_jaxsleep(large), "300 boxes, MuJoCo": in_mujoco(large)}
         cases |= {"30 boxes": in_jaxsleep(small), "30 boxes, MuJoCo": in_mujoco(small)}
         cases["30 boxes, MJX"] = in_mjx(small, 1, 4, 8)[0], float("nan")  # with fewer iterations stacks explode
+    for links, how, worlds in itertools.product((10, 100), ("reduced", "impulses"), (1, WORLDS)):
+        cases[f"{links} links in {worlds}, {how}"] = chain(links, how == "reduced", worlds)
     if HUMANOID.exists():
-        task = humanoid()
-        cases |= {"humanoid": in_jaxsleep(task, sleep=False), "humanoid, MuJoCo": in_mujoco(task, sleep=False)}
-        cases |= {"humanoid, MJX": in_mjx(task, 40, 4, 8), "humanoid, MJX with one iteration": in_mjx(task, 40, 1, 4)}
+        for (name, path), worlds in itertools.product({"humanoid": HUMANOID, "Go1": GO1}.items(), (BATCH, 1)):
+            task, name = flailing(path, worlds), f"{name} in {worlds}"
+            cases |= {name: in_jaxsleep(task, sleep=False), f"{name}, MuJoCo": in_mujoco(task, sleep=False)}
+        task = flailing(HUMANOID, WORLDS)
+        cases |= {"humanoid in 64, MJX": in_mjx(task, 10, 4, 8)} | differentiated(task)
     print("Worlds that ended as they should:", {name: share for name, (_, share) in cases.items()})
     rounds = [{name: timed() for name, (timed, _) in cases.items()} for _ in range(ROUNDS)]
     print(json.dumps({name: statistics.median(times[name] for times in rounds) for name in cases}))

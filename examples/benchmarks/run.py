@@ -129,10 +129,16 @@ def terrain() -> Iterator[Row]:
 
 def robots() -> Iterator[Row]:
     ms = run("robots.py")
-    yield "arm among 300 boxes / MuJoCo's", ms["300 boxes"] / ms["300 boxes, MuJoCo"], 2
+    yield "arm among 300 boxes / MuJoCo's", ms["300 boxes"] / ms["300 boxes, MuJoCo"], 0.5
     yield "arm among 30 boxes / MJX's", ms["30 boxes"] / ms["30 boxes, MJX"], 0.1
-    if "humanoid" in ms:
-        yield "humanoid / MJX's", ms["humanoid"] / ms["humanoid, MJX"], 1
+    for case in (f"links in {worlds}, {how}" for worlds in (1, 64) for how in ("reduced", "impulses")):
+        yield f"100 {case} / 10", ms[f"100 {case}"] / ms[f"10 {case}"], 12
+    if HUMANOID.exists():
+        for name, (worlds, limit) in itertools.product(("humanoid", "Go1"), {256: 0.7, 1: 4}.items()):
+            case = f"{name} in {worlds}"
+            yield f"{case} / MuJoCo's", ms[case] / ms[f"{case}, MuJoCo"], limit
+        yield "humanoid in 64 / MJX's", ms["humanoid, forward"] / ms["humanoid in 64, MJX"], 1
+        yield "humanoid's gradient / forward run", ms["humanoid, gradient"] / ms["humanoid, forward"], 8
 
 
 def cloth() -> Iterator[Row]:

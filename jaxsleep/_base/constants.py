@@ -76,7 +76,12 @@ JOINT_RATE = 0.2  # fraction of the position error of a locked axis that is corr
 ROUNDING_SLACK = 1e-6
 LOOP_SLACK = 1e-4  # the same for a chain that is held at both ends, and so may have redundant rows
 LINK_SLACK = 2e-3  # fraction of a link's compliance that is added in the directions in which it cannot move
-LIMIT_MARGIN = 0.02  # rad or m; axes this close to a limit share the work of a sweep
+LIMIT_MARGIN = 0.02  # rad; a ball joint this close to its limit turns its axes towards that
+TENDON_SLACK = 1e-5  # fraction of a locked tendon's compliance that regularises it, since others may lock it too
+MODE_ROUNDS = 12  # the most iterations of the active set of limits, friction and motors in one sweep
+RELEASING_ROUNDS = 5  # the first of those, after which an axis may only become stiffer
+MODE_TOLERANCE = 1e-4  # rad/s or m/s, and as a fraction of the speed; a smaller violation changes no active set
+CATCH_UP_TIME = 0.02  # s; the time constant with which a joint follows a kinematic body that jumped, as in MuJoCo
 MOTOR_REST = 5e-4  # rad or m; a motor that would still move further than this keeps its island awake
 JOINT_STRAIN = 0.01  # rad or m; a locked axis with a larger error keeps its island awake
 

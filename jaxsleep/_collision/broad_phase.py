@@ -122,7 +122,11 @@ def _add_new(worlds: State, pool: Pool, table: PairTable, movers: Rows, now: Arr
     def query(rows: Array, table: PairTable) -> PairTable:
         return search(pool, bvh, rows, leaf_boxes(pool, bvh, rows), admit, table)
 
-    return movers.fold(query, table)
+    def collides(rows: Array) -> Array:
+        return (take(now, rows)[:, :2] != 0).all(1)
+
+    # Many links of a robot have shapes only to be drawn.
+    return (movers if worlds.multibody is None else movers.filter(collides)).fold(query, table)
 
 
 def update_pairs(worlds: State, pool: Pool, active: Active) -> tuple[State, Active]:

@@ -4,29 +4,30 @@ Each lane is a chain, and the second axis of each array is the place of a joint 
 M⁻¹ Jᵀ couples each joint to its two neighbours only. So the solve takes linear time, and a light chain does not stretch
 under a heavy load. Chains that meet at a body split its mass.
 
-Below, h is the substep, V the bodies' twists, u the axes' speeds, and C the diagonal compliance of the rows. The
-*direct* impulses λ are those of the locked axes and linear drives. The table `held` has the bounded ones.
+Below, h is the substep, V the bodies' twists, u the axes' speeds, λ their impulses, and C the diagonal compliance of
+the rows. All six axes of a joint are rows, and C follows from their modes; see `active_set`.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsleep._base.constants import BIAS_SPEED, JOINT_RATE, JOINT_STRAIN, LOOP_SLACK, ROUNDING_SLACK
-from jaxsleep._joints import limits_motors
+from jaxsleep._base.constants import CATCH_UP_TIME, JOINT_STRAIN, LOOP_SLACK, ROUNDING_SLACK
+from jaxsleep._joints.active_set import AxisLaw, Mode
 from jaxsleep._joints.dense import diagonal, inverse_cholesky, or_identity, pose_of, product, times
+from jaxsleep._joints.drives import drive_along, is_driven, limit_axes, stabilised, stabilising_armature
 from jaxsleep._joints.joint_axes import JointSide, Relation, relation
-from jaxsleep._joints.limits_motors import Bounded, SweepKind
-from jaxsleep._runtime.kernel import Groups, kernel
+from jaxsleep._runtime.kernel import Groups, Kernel, kernel
 from jaxsleep._runtime.lanes import fused
 from jaxsleep._runtime.math import (
     Scalar,
     Vec,
-    clip,
     columns,
     cross,
+    maximum,
     nonzero,
     norm,
     reciprocal,
@@ -36,31 +37,45 @@ from jaxsleep._runtime.math import (
     vec,
 )
 from jaxsleep._solver.impact_solver import Wave
-from jaxsleep._solver.spatial_inverse_mass import ENTRIES
-from jaxsleep._state.flags import Kind
-from jaxsleep._state.joints import AXES, DERIVED, TURN, Chains, Drive, JointKind
+from jaxsleep._solver.spatial import ENTRIES
+from jaxsleep._state.flags import Kind, Pending, has
+from jaxsleep._state.joints import DERIVED, TURN, Chains, Drive, JointKind
 from jaxsleep._state.records import Snapshot
 
 _PLACES = np.array([[ENTRIES.index((min(i, j), max(i, j))) for j in range(6)] for i in range(6)], "int32")
 _LIGHTEST = 1e-6  # of its effective mass; the least drive mass of an axis, which keeps its compliance finite
-_FASTEST = 4 * BIAS_SPEED  # m/s or rad/s; the fastest that a position error is corrected
 
 
 def scratch_shapes(chains: Chains) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each scratch table, for one lane."""
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("jacobian", "answers"), (2, 6, 6))
     shapes |= dict.fromkeys(("own", "lower", "factor", "pivot"), (6, 6))
-    shapes |= dict.fromkeys(("give", "curvature", "drift", "speed", "pull", "direct"), (6,))
-    shapes |= dict.fromkeys(("position", "compliance", "saturates", "wanted"), (AXES,))
-    shapes |= {"drive": (AXES, Drive.size()), "substep": (1,), "tilt": (3,), "total": (6,)}
-    shapes |= dict.fromkeys(("held", "impact_impulses"), (AXES, 3))
-    return {name: (chains.joints.shape[-1], *shape) for name, shape in shapes.items()}
+    shapes |= dict.fromkeys(("scale", "slack", "give", "curvature", "drift", "position", "initial", "speed"), (6,))
+    shapes |= dict.fromkeys(("impulse", "impact_impulse", "total"), (6,))
+    shapes |= {"drive": (6, Drive.size()), "law": (6, AxisLaw.size()), "mode": (6, Mode.size())}
+    shapes |= {"substep": (1,), "axes": (3, 3), "kept": (6, 2)}
+    return {name: (chains.joints.shape[-1], *shape) for name, shape in shapes.items()} | {"unsettled": ()}
 
 
-def _relations(kind: Scalar, a: JointSide, b: JointSide, angle: Scalar, lead: Scalar) -> Relation:
-    """Returns the present coordinates, with the axes of the moment at which the substeps' forces act on average."""
-    later = relation(kind, a.after(lead), b.after(lead), angle)
-    return later._replace(position=relation(kind, a, b, angle).position)
+def _measure(
+    kind: Scalar, a: JointSide, b: JointSide, angle: Scalar, drives: list[Drive], dt: Scalar, lead: Scalar
+) -> tuple[Relation, list[Drive], Vec]:
+    """Returns the present coordinates, with the axes of the moment at which the substeps' forces act on average.
+
+    The turning axes of a ball joint near its limit are turned, so it also returns their drives and that rotation.
+    """
+    related, position = relation(kind, a.after(lead), b.after(lead), angle), relation(kind, a, b, angle).position
+    turns, whole = drives[TURN:DERIVED], drives[DERIVED]
+    near, axes = limit_axes(whole, position[TURN:DERIVED], related.turning @ (b.twist[3:] - a.twist[3:]), dt)
+    near, uppers = near & (kind == JointKind.BALL), (whole.upper, turns[1].upper, turns[2].upper)
+    along = [drive_along(axes[i], turns[i], turns, uppers[i]) for i in range(3)]
+    axes = select(near, axes, Vec(Vec(0 * dt + float(i == j) for j in range(3)) for i in range(3)))
+    related = related._replace(
+        position=vec(*position[:TURN], *axes @ position[TURN:DERIVED]),
+        turning=Vec(related.turning.T @ axis for axis in axes),
+        curvature=vec(*related.curvature[:TURN], *axes @ related.curvature[TURN:]),
+    )
+    return related, drives[:TURN] + select(near, along, turns), axes
 
 
 def _jacobian(related: Relation) -> Array:
@@ -93,25 +108,31 @@ def _scan_chain(body: Any, *arrays: Array, reverse: bool = False) -> Array:
     return lax.scan(visit, jnp.zeros_like(items[0][0]), items, reverse=reverse)[1].swapaxes(0, 1)
 
 
-def _substitute(system: Any, speeds: Array) -> Array:
+def _factorised(chain: Any, give: Array) -> tuple[Array, Array]:
+    """Factorises A + C, and returns the pivots P and the factors F."""
+
+    # Block-tridiagonal Cholesky: Lᵢ Lᵢᵀ = Dᵢ + Cᵢ − (Bᵢ Pᵢ₋₁ᵀ) (Bᵢ Pᵢ₋₁ᵀ)ᵀ, with Pᵢ = Lᵢ⁻¹ and Fᵢ = Pᵢ Bᵢ Pᵢ₋₁ᵀ.
+    def factorise(last: Array, block: Array, low: Array, least: Array) -> Array:
+        return inverse_cholesky(block - product(part := product(low, last.mT), part.mT), least)
+
+    pivot = _scan_chain(factorise, chain.own + diagonal(give), chain.lower, give)
+    return pivot, product(pivot, product(chain.lower, _before(pivot).mT))
+
+
+def _substitute(pivot: Array, factor: Array, speeds: Array) -> Array:
     """Solves (A + C) x = `speeds` for the impulses x, by block forward and back substitution."""
 
-    # With Pᵢ = `pivot` and Fᵢ = `factor`: yᵢ = Pᵢ bᵢ − Fᵢ yᵢ₋₁, then zᵢ = yᵢ − Fᵢ₊₁ᵀ zᵢ₊₁, and xᵢ = Pᵢᵀ zᵢ.
+    # yᵢ = Pᵢ bᵢ − Fᵢ yᵢ₋₁, then zᵢ = yᵢ − Fᵢ₊₁ᵀ zᵢ₊₁, and xᵢ = Pᵢᵀ zᵢ.
     def eliminate(previous: Array, own: Array, factor: Array) -> Array:
         return own - times(factor, previous)
 
-    forward = _scan_chain(eliminate, times(system.pivot, speeds), system.factor)
-    return times(system.pivot.mT, _scan_chain(eliminate, forward, _after(system.factor).mT, reverse=True))
+    forward = _scan_chain(eliminate, times(pivot, speeds), factor)
+    return times(pivot.mT, _scan_chain(eliminate, forward, _after(factor).mT, reverse=True))
 
 
-def _with_derived(tilt: Array, values: Array) -> Array:
-    """Appends the derived axis to values of the other six."""
-    return jnp.concatenate([values, jnp.sum(tilt * values[..., TURN:], -1)[..., None]], -1)
-
-
-def _on_rows(tilt: Array, impulses: Array) -> Array:
-    """Maps impulses on all seven axes to the six rows of the matrix. It is the transpose of `_with_derived`."""
-    return impulses[..., :DERIVED] + jnp.concatenate([0 * tilt, tilt * impulses[..., DERIVED:]], -1)
+def _turned(axes: Array, values: Array) -> Array:
+    """Rotates the last three of six values."""
+    return jnp.concatenate([values[..., :TURN], times(axes, values[..., TURN:])], -1)
 
 
 def _speeds(jacobian: Array, twists: Array) -> Array:
@@ -124,57 +145,52 @@ def _on_sides(matrices: Array, impulses: Array) -> Array:
     return jnp.sum(matrices * impulses[:, :, None, :, None], 3)
 
 
-class _AxisRows(NamedTuple):
-    """Holds the linear drives of the six axes that are rows of the matrix."""
-
-    locked: Array
-    pull: Array
-    inertia: Array
-    mass: Array
-
-    @classmethod
-    def of(cls, drive: Drive, position: Array, substep: Array, saturates: Array) -> "_AxisRows":
-        spring, motor = limits_motors.spring(drive, position, substep), limits_motors.motor(drive, position, substep)
-        pull = select(motor.mass > 0, motor.pull, limits_motors.within_force(drive, motor.pull, substep))
-        own = [(spring.pull, pull), (spring.inertia, motor.inertia), (spring.mass, motor.mass)]
-        return cls(
-            *(x[..., :DERIVED] for x in (drive.lower == drive.upper, *(a + select(saturates, 0.0, b) for a, b in own)))
-        )
-
-
 def _least_armature(kind: Array, related: Relation, moves: Array, force: Array, own: Array, dt: Array) -> Array:
     """Returns the least armature of each axis that keeps it stable under the joint's last reaction force."""
     levers = total(select(moves[..., i], norm(lever), 0.0) for i, lever in enumerate(related.levers))
     across = select(kind == JointKind.DISTANCE, 4 * reciprocal(related.position[0], 1e-4), 0.0)
     lengths = stacked(vec(0 * across, across, across, levers, levers, levers))
-    lacking = limits_motors.stabilising_armature(
-        norm(columns(force))[..., None], lengths, dt[..., None], reciprocal(own)
-    )
-    return jnp.pad(lacking, ((0, 0), (0, 0), (0, 1)))
+    return stabilising_armature(norm(columns(force))[..., None], lengths, dt[..., None], reciprocal(own))
+
+
+def _catching_up(
+    drive: Drive, position: Scalar, last: Scalar, speed: Scalar, placed: Scalar, dt: Scalar
+) -> tuple[Scalar, Scalar, Vec]:
+    """Lets a locked axis follow a kinematic body that was `placed` elsewhere, as a critically damped spring would.
+
+    The bias would close that gap without any velocity, so friction could not take along what the other body holds. It
+    returns the lag that the axis may have, its speed during this step, and the position and speed to store.
+    """
+    locked, error, lag = drive.lower == drive.upper, position - drive.lower, last - drive.lower
+    lag = select(placed, error, select(lag * error > 0, select(abs(lag) < abs(error), lag, error), 0.0))
+    lag, speed = select(locked, (lag, speed), 0.0)
+    # x(t) = (x + (v + x / τ) t) exp(−t / τ)
+    rate = reciprocal(maximum(2 * dt, CATCH_UP_TIME))
+    decay, push = lax.exp(-rate * dt), speed + lag * rate
+    later = (lag + push * dt) * decay
+    kept = vec(select(locked, drive.lower + later, position), (speed - push * rate * dt) * decay)
+    return lag, (later - lag) * reciprocal(dt), kept
 
 
 @kernel(
     reads={
         "joint": "kind frames reaction",
-        "axis": "drive position warm",
-        "sides": "snapshot center_of_mass kind",
-        "body": "push",
+        "axis": "drive position velocity warm",
+        "sides": "snapshot center_of_mass kind pending",
         "solver": "response",
         "world": "dt",
         "lane": "active moves forward closed shares struck",
     },
     writes={
-        "chain": "jacobian answers own lower factor pivot give curvature drift speed direct position compliance "
-        "saturates drive substep tilt held",
+        "chain": "jacobian answers own lower scale slack curvature drift position initial speed impulse drive mode "
+        "substep axes kept",
         "joint": "restless",
     },
     adds={"solver": "free impulse"},
     whole=True,
 )
-def load_chain(
-    substeps: int, joint: Any, axis: Any, sides: Any, body: Any, solver: Any, world: Any, lane: Any
-) -> Groups:
-    """Assembles and factorises each chain's matrix, and warm starts its joints."""
+def load_chain(substeps: int, joint: Any, axis: Any, sides: Any, solver: Any, world: Any, lane: Any) -> Groups:
+    """Assembles each chain's matrix, and warm starts its joints."""
     dt, now = jnp.broadcast_to(world.dt[:, None], lane.active.shape), Snapshot.unpack(columns(sides.snapshot))
     twists = select((sides.kind != Kind.STATIC)[..., None], stacked(vec(*now.velocity, *now.spin)), 0.0)
     substep, struck = (dt / substeps)[..., None], lane.struck[..., None]
@@ -184,7 +200,9 @@ def load_chain(
         center, frame = columns(sides.center_of_mass[:, :, i]), pose_of(joint.frames[:, :, i])
         return JointSide(position, offset, or_identity(orientation), center, columns(twists[:, :, i]), frame)
 
-    related = fused(_relations, joint.kind, side(0), side(1), axis.position[..., TURN], (dt - dt / substeps) / 2)
+    drives = [Drive.unpack(columns(axis.drive[:, :, i])) for i in range(DERIVED + 1)]
+    angle, lead = axis.position[..., TURN], (dt - dt / substeps) / 2
+    related, drives, turn = fused(_measure, joint.kind, side(0), side(1), angle, drives, dt, lead)
     jacobian = select(lane.active[:, :, None, None, None], _jacobian(related), 0.0)
     # `answers` is J M⁻¹. With s chains at a body, the Delassus blocks of joint i are
     #   own: Dᵢ = Σ s Jᵢ M⁻¹ Jᵢᵀ, over its two bodies
@@ -196,66 +214,41 @@ def load_chain(
     leaving = _before(select(forward, jacobian[:, :, 1], jacobian[:, :, 0]))
     lower = product(select(forward, shared[:, :, 0], shared[:, :, 1]), leaving.mT)
 
-    position, tilt, scale = stacked(related.position), stacked(related.tilt), jnp.diagonal(own, axis1=2, axis2=3)
-    drive, speed = Drive.unpack(columns(axis.drive)), _speeds(jacobian, twists)
+    position, scale = stacked(related.position), jnp.diagonal(own, axis1=2, axis2=3)
+    drive, speed = jax.tree.map(lambda *x: jnp.stack(x, -1), *drives), _speeds(jacobian, twists)
     lacking = _least_armature(joint.kind, related, lane.moves, joint.reaction[..., :3], scale, dt)
-    drive, speeds = drive.replace(armature=jnp.maximum(drive.armature, lacking)), _with_derived(tilt, speed)
-    saturates = limits_motors.may_saturate(
-        drive, position, speeds, substep, struck | (body.push != 0).any((2, 3))[..., None]
-    )
-    rows, scale = _AxisRows.of(drive, position, substep, saturates), select(scale > 0, scale, 1.0)
+    drive, scale = stabilised(drive, lacking, dt[..., None]), select(scale > 0, scale, 1.0)
     central = jnp.concatenate([jnp.sum(solver.response[..., :3], 2), scale[..., TURN:]], -1)  # without what levers add
-    slack = ROUNDING_SLACK * scale + select(lane.closed[:, None, None], LOOP_SLACK * central, 0.0)
-    # `give` is C: a small regularisation for a locked axis, and that plus 1 / (the drive's mass) for any other.
-    give = select(rows.locked, slack, slack + scale * reciprocal(jnp.maximum(rows.mass * scale, _LIGHTEST)))
-    matrix = own + diagonal(give)
-
-    # Block-tridiagonal Cholesky: Lᵢ Lᵢᵀ = Dᵢ + Cᵢ − (Bᵢ Pᵢ₋₁ᵀ) (Bᵢ Pᵢ₋₁ᵀ)ᵀ, with Pᵢ = Lᵢ⁻¹ and Fᵢ = Pᵢ Bᵢ Pᵢ₋₁ᵀ.
-    def factorise(last: Array, block: Array, low: Array, least: Array) -> Array:
-        return inverse_cholesky(block - product(part := product(low, last.mT), part.mT), least)
-
-    pivot, local = _scan_chain(factorise, matrix, lower, give), inverse_cholesky(matrix, give)
-
-    # A bounded axis sees the compliance C (D + C)⁻¹ D, which includes the response of the other axes of its joint.
-    # Neighbouring joints may push at the same time, so that compliance is doubled if there are any.
-    alone = give[..., None] * product(local.mT, product(local, own))
-    alone = _with_derived(tilt[:, :, None], _with_derived(tilt[:, :, None], alone).mT)
-    crowd = 1 + (_before(lane.active) | _after(lane.active)).astype(dt.dtype)[..., None]
-    opens = drive.lower != drive.upper
-    busy = opens & limits_motors.is_busy(drive, position, speeds, dt[..., None], saturates)
-    actuation = limits_motors.within_force(
-        drive, limits_motors.motor(drive, position, substep).explicit(speeds), substep
-    )
-    limit, friction, _, direct = columns(axis.warm * substep[..., None])
-    held = select(opens[..., None], stacked(vec(limit, friction, select(saturates, actuation, 0.0))), 0.0)
-    direct = direct[..., :DERIVED]
     # Warm start: the rigid solver applies `twist − free`, so M⁻¹ Jᵀ times these impulses is taken from `free`.
-    impulses = direct + _on_rows(tilt, held.sum(-1))
+    (*forces, warm), axes = columns(axis.warm[:, :, :DERIVED]), jnp.stack(list(map(stacked, turn)), -2)
+    impulses = _turned(axes, warm * substep)
+    placed = (has(sides.pending, Pending.REFRESH) & (sides.kind == Kind.KINEMATIC)).any(-1)[..., None]
+    last = axis.position[..., :DERIVED], axis.velocity[..., :DERIVED]
+    lag, closing, kept = fused(_catching_up, drive, position, *last, placed, dt[..., None])
     system = {
+        "kept": stacked(kept),
         "jacobian": jacobian,
         "answers": answers,
         "own": own,
         "lower": lower,
-        "factor": product(pivot, product(lower, _before(pivot).mT)),
-        "pivot": pivot,
-        "give": give,
+        "scale": scale,
+        "slack": ROUNDING_SLACK * scale + select(lane.closed[:, None, None], LOOP_SLACK * central, 0.0),
         "curvature": select(struck, 0.0, stacked(related.curvature) * substep),
-        "drift": _speeds(jacobian, select(lane.moves[..., None], 0.0, twists)),
+        "drift": _speeds(jacobian, select(lane.moves[..., None], 0.0, twists)) - closing,
+        "position": position - lag,
+        "initial": speed,
         "speed": speed,
-        "direct": direct,
-        "position": position,
-        "compliance": select(opens, limits_motors.shared_compliance(alone, busy) * crowd, 0.0),
-        "saturates": saturates.astype(dt.dtype),
+        "impulse": impulses,
         "drive": stacked(drive.pack()),
+        "mode": lax.stop_gradient(stacked(Mode.of_forces(drive, *forces).pack())),
         "substep": substep,
-        "tilt": tilt,
-        "held": held,
+        "axes": axes,
     }
-    strained = (~opens & (abs(position - drive.lower) > JOINT_STRAIN)).any(-1)
+    strained = ((drive.lower == drive.upper) & (abs(position - drive.lower) > JOINT_STRAIN)).any(-1)
     carried = (~lane.moves & nonzero(columns(twists))).any(-1)
     return {
         "chain": system,
-        "joint": {"restless": strained | carried | limits_motors.is_driven(drive, speeds).any(-1)},
+        "joint": {"restless": strained | carried | is_driven(drive, speed).any(-1)},
         "solver": {"free": -_on_sides(answers, impulses), "impulse": _on_sides(jacobian, impulses)},
     }
 
@@ -265,134 +258,110 @@ def _positions(substeps: int, chain: Any, travel: Array, elapsed: Array) -> Arra
     # After k of n substeps, q = q₀ + h (J travel + k drift + k (k − n + 1) curvature / 2). `drift` is the speed from
     # bodies that the solver does not move, and `curvature` is the change of speed per substep at constant twists.
     bend = chain.curvature * (0.5 * elapsed * (elapsed - (substeps - 1)))
-    way = _speeds(chain.jacobian, travel) + chain.drift * elapsed + bend
-    return chain.position + _with_derived(chain.tilt, way) * chain.substep
+    return chain.position + (_speeds(chain.jacobian, travel) + chain.drift * elapsed + bend) * chain.substep
 
 
-_SYSTEM = (
-    "jacobian answers own lower factor pivot give curvature drift position compliance saturates drive substep tilt"
-)
-
-
-def _solve_and_sweep(
-    sweep: SweepKind, dense: bool, chain: Any, wanted: Array, position: Array, speed: Array, lacking: Array, held: Array
-) -> tuple[Array, ...]:
-    """Solves for the speed changes that are `lacking`, and then sweeps the bounded axes once.
-
-    It returns the change of all impulses, the change of the direct ones, the new bounded impulses, and the new speeds.
-    """
-
-    def caused(impulses: Array) -> Array:
-        return (
-            times(chain.own, impulses) + times(chain.lower, _before(impulses)) + _after(times(chain.lower.mT, impulses))
-        )
-
-    # Δ = (A + C)⁻¹ lacking. The bounded axes are then swept at the speeds u + A Δ, and their impulses change by e.
-    change = _substitute(chain, lacking)
-    bounded = Bounded(Drive.unpack(columns(chain.drive)), chain.compliance, chain.saturates > 0, wanted, chain.substep)
-    new = stacked(
-        fused(
-            limits_motors.SWEEPS[sweep],
-            bounded,
-            position,
-            _with_derived(chain.tilt, speed + caused(change)),
-            columns(held),
-        )
-    )
-    new = select((chain.compliance > 0)[..., None], new, 0.0)
-    extra = _on_rows(chain.tilt, (new - held).sum(-1))
-    # The direct impulses respond to e, so what remains of it is e − (A + C)⁻¹ A e = (A + C)⁻¹ C e.
-    left = chain.give * extra
-    change += (
-        _substitute(chain, left)
-        if dense
-        else lax.cond((left != 0).any(), lambda x: _substitute(chain, x), lambda x: x, left)
-    )
-    return change, change - extra, new, speed + caused(change)
+def _unpacked(chain: Any) -> tuple[AxisLaw, Mode]:
+    return AxisLaw.unpack(columns(chain.law)), Mode.unpack(columns(chain.mode))
 
 
 @kernel(
-    reads={"chain": _SYSTEM + " speed impact_impulses total", "solver": "twist", "island": "wave"},
-    writes={"chain": "speed impact_impulses total"},
-    adds={"solver": "deferred impact_impulse"},
+    reads={"chain": "jacobian drift position initial drive mode substep", "solver": "twist", "island": "wave"},
+    writes={"chain": "law mode speed unsettled"},
     whole=True,
 )
-def solve_chain_impact(dense: bool, chain: Any, solver: Any, island: Any) -> Groups:
-    """Passes an impact wave through the locked axes and the limits of the chains in its island."""
-    drive, struck = Drive.unpack(columns(chain.drive)), Wave.unpack(columns(island.wave)).weight[..., None] > 0
-    # (A + C) Δ = −u on the locked axes and 0 on the others, with u = J V + drift. Then V ← V + M⁻¹ Jᵀ Δ, deferred.
-    speed = _speeds(chain.jacobian, solver.twist) + chain.drift
-    lacking = select(struck & (drive.lower == drive.upper)[..., :DERIVED], -speed, 0.0)
-    change, _, impact_impulses, speed = _solve_and_sweep(
-        SweepKind.IMPACT, dense, chain, chain.position, chain.position, speed, lacking, chain.impact_impulses
-    )
-    change = select(struck, change, 0.0)
-    return {
-        "chain": {
-            "speed": select(struck, speed, chain.speed),
-            "impact_impulses": select(struck[..., None], impact_impulses, chain.impact_impulses),
-            "total": chain.total + change,
-        },
-        "solver": {"deferred": _on_sides(chain.answers, change), "impact_impulse": _on_sides(chain.jacobian, change)},
-    }
+def prepare_impact(chain: Any, solver: Any, island: Any) -> Groups:
+    """Prepares a sweep that passes an impact wave through the chains of its island."""
+    law = fused(AxisLaw.of_impact, Drive.unpack(columns(chain.drive)), chain.position, chain.initial, chain.substep)
+    new = {"law": stacked(law.pack()), "mode": stacked(law.plausible(Mode.unpack(columns(chain.mode))).pack())}
+    new["unsettled"] = (Wave.unpack(columns(island.wave)).weight > 0).any(1).astype(chain.drift.dtype)
+    return {"chain": new | {"speed": _speeds(chain.jacobian, solver.twist) + chain.drift}}
 
 
 @kernel(
-    reads={"chain": _SYSTEM + " speed pull wanted direct held total", "solver": "twist travel", "lane": "elapsed"},
-    writes={"chain": "speed pull wanted direct held total"},
-    adds={"solver": "deferred impulse"},
+    reads={
+        "chain": "jacobian slack curvature drift position speed impulse total drive law mode substep",
+        "solver": "twist travel",
+        "lane": "elapsed",
+    },
+    writes={"chain": "law mode speed total unsettled"},
     whole=True,
 )
-def sweep_chain(sweep: SweepKind, substeps: int, dense: bool, chain: Any, solver: Any, lane: Any) -> Groups:
-    """Runs the biased or the relaxation sweep of one substep over each chain."""
-    drive, elapsed, pushes = Drive.unpack(columns(chain.drive)), lane.elapsed[:, None, None], sweep is SweepKind.BIASED
-    position = _positions(substeps, chain, solver.travel, elapsed)
+def prepare_sweep(biased: bool, substeps: int, chain: Any, solver: Any, lane: Any) -> Groups:
+    """Prepares the biased or the relaxation sweep of one substep."""
+    drive, elapsed, (law, mode) = Drive.unpack(columns(chain.drive)), lane.elapsed[:, None, None], _unpacked(chain)
+    position, so_far = _positions(substeps, chain, solver.travel, elapsed), chain.total
     # A velocity is that of the middle of the substep which it moves the body through.
-    moment = elapsed + (0.5 if pushes else -0.5) - (substeps - 1) / 2
-    rows = _AxisRows.of(drive, position, chain.substep, chain.saturates > 0)
-    speed = _speeds(chain.jacobian, solver.twist) + chain.drift
-    bent = speed + chain.curvature * moment
-    # (A + C) Δ = r, and V ← V + M⁻¹ Jᵀ Δ, deferred. With u = J V + drift, the rows of r are
-    #   locked: −(u + curvature × moment + error), where error = 0 when relaxing, and when biased
-    #     error = clamp(JOINT_RATE (q − lower) / h, ±_FASTEST) + C λ
-    #   others: C (pull − mass u − λ), where `pull` includes inertia × the speed after the last substep; see `Linear`
-    pull, wanted, error = chain.pull, chain.wanted, 0.0
-    if pushes:
-        pull = rows.pull + rows.inertia * chain.speed
-        wanted = limits_motors.motor(drive, position, chain.substep).wanted(_with_derived(chain.tilt, chain.speed))
-        error = (position - drive.lower)[..., :DERIVED] * (JOINT_RATE * reciprocal(chain.substep))
-        error = clip(error, -_FASTEST, _FASTEST) + chain.give * chain.direct
-    lacking = select(rows.locked, -(bent + error), (pull - rows.mass * speed - chain.direct) * chain.give)
-    change, direct, held, after = _solve_and_sweep(sweep, dense, chain, wanted, position, bent, lacking, chain.held)
-    direct += chain.direct
-    new = {"speed": chain.speed, "pull": pull, "wanted": wanted, "direct": direct, "held": held, "total": chain.total}
-    if not pushes:
-        new |= {"speed": after - bent + speed, "total": chain.total + direct + _on_rows(chain.tilt, held.sum(-1))}
+    offset = chain.curvature * (elapsed + (0.5 if biased else -0.5) - (substeps - 1) / 2)
+    if biased:
+        law = fused(AxisLaw.of_substep, drive, position, chain.speed, chain.substep)
+        # The slack bounds the stress in redundant rows.
+        offset += select(drive.lower == drive.upper, chain.slack * chain.impulse, 0.0)
+        mode, so_far = law.plausible(mode), so_far + select(elapsed > 0, chain.impulse, 0.0)
+    else:
+        law = fused(AxisLaw.relaxed, law, drive, position, chain.substep)
+    law = law.replace(least=law.least - offset, most=law.most - offset)
+    new = {"law": stacked(law.pack()), "mode": stacked(mode.pack()), "total": so_far}
+    new |= {"speed": _speeds(chain.jacobian, solver.twist) + chain.drift, "unsettled": jnp.ones_like(lane.elapsed)}
+    return {"chain": new}
+
+
+def _row(law: AxisLaw, mode: Mode, scale: Scalar, speed: Scalar, impulse: Scalar) -> tuple[Scalar, Scalar]:
+    """Returns the compliance of an axis's piece, and the change of speed that it lacks."""
+    # A locked piece lacks target − Δ. Any other, λ = a − m Δ, has the compliance 1 / m and lacks (a − m Δ − λ) / m.
+    piece, change = law.piece(mode), speed + law.stop
+    give = select(piece.locked, 0.0, scale * reciprocal(maximum(piece.mass * scale, _LIGHTEST)))
+    return give, select(piece.locked, piece.target - change, (piece.impulse - piece.mass * change - impulse) * give)
+
+
+def _solve(table: str, chain: Any, lane: Any) -> Groups:
+    (law, mode), impulses, unsettled = _unpacked(chain), getattr(chain, table), chain.unsettled[:, None, None] > 0
+    give, lacking = fused(_row, law, mode, chain.scale, chain.speed, impulses)
+    give += chain.slack
+    pivot, factor = lax.cond(
+        (give != chain.give).any(), lambda: _factorised(chain, give), lambda: (chain.pivot, chain.factor)
+    )
+    # (A + C) Δλ = lacking,  u ← u + A Δλ,  V ← V + M⁻¹ Jᵀ Δλ, deferred
+    change = select(unsettled, _substitute(pivot, factor, lacking), 0.0)
+    caused = times(chain.own, change) + times(chain.lower, _before(change)) + _after(times(chain.lower.mT, change))
+    new = {"give": give, "pivot": pivot, "factor": factor, "speed": chain.speed + caused, table: impulses + change}
+    found = lax.stop_gradient((law, mode, reciprocal(chain.scale), new["speed"] + law.stop, new[table]))
+    after = stacked(fused(AxisLaw.checked, *found, lane.releases[:, None, None]).pack())
+    new["mode"] = select(unsettled[..., None], after, chain.mode)
+    new["unsettled"] = (new["mode"] != chain.mode).any((1, 2, 3)).astype(give.dtype)
     return {
         "chain": new,
-        "solver": {"deferred": _on_sides(chain.answers, change), "impulse": _on_sides(chain.jacobian, change)},
+        "solver": {"deferred": _on_sides(chain.answers, change), table: _on_sides(chain.jacobian, change)},
     }
 
 
+def solve_chain(table: str) -> Kernel:
+    """Makes the pass that solves the unsettled chains in their modes and checks those. `table` sums the impulses."""
+    changed = f"give pivot factor speed mode unsettled {table}"
+    reads = {"chain": f"jacobian answers own lower scale slack law {changed}", "lane": "releases"}
+    return kernel(reads=reads, writes={"chain": changed}, adds={"solver": f"deferred {table}"}, whole=True)(
+        _solve
+    ).given(table)
+
+
 @kernel(
-    reads={"chain": "jacobian position drive substep saturates speed tilt wanted direct held total", "world": "dt"},
-    writes={"axis": "position warm", "joint": "reaction"},
+    reads={"chain": "jacobian kept substep axes speed law mode impulse impact_impulse total", "world": "dt"},
+    writes={"axis": "position velocity warm", "joint": "reaction"},
     whole=True,
 )
 def store_chain(chain: Any, world: Any) -> Groups:
     """Writes back the joint coordinates, the forces for the next warm start, and the reactions."""
-    # warm = the last impulses / h. The reaction is Σ impulses / dt over the step, turned into the world frame. A motor
-    # that does not saturate is part of λ, so its impulse is recovered as wanted − mass u.
-    drive, (limit, friction, bounded) = Drive.unpack(columns(chain.drive)), columns(chain.held)
-    actuation = chain.wanted - limits_motors.motor(drive, chain.position, chain.substep).mass * _with_derived(
-        chain.tilt, chain.speed
-    )
-    actuation = select(chain.saturates > 0, bounded, limits_motors.within_force(drive, actuation, chain.substep))
-    warm = vec(limit, friction, actuation, jnp.pad(chain.direct, ((0, 0), (0, 0), (0, 1)))) * reciprocal(chain.substep)
-    forces, child = chain.total * reciprocal(world.dt)[:, None, None], chain.jacobian[:, :, 1]
+    # warm = the last impulses / h. The reaction is Σ impulses / dt over the step, turned into the world frame.
+    law, mode = _unpacked(chain)
+    parts = fused(AxisLaw.split, law, mode, chain.speed + law.stop, chain.impulse)
+    warm = stacked(vec(*parts, _turned(chain.axes.mT, chain.impulse)) * reciprocal(chain.substep))
+    forces = (chain.total + chain.impulse + chain.impact_impulse) * reciprocal(world.dt)[:, None, None]
+    child = chain.jacobian[:, :, 1]
     reaction = [times(child[..., at, at].mT, forces[..., at]) for at in (slice(TURN), slice(TURN, None))]
+    derived = [(0, 0), (0, 0), (0, 1), (0, 0)]
+    position, velocity = columns(jnp.pad(chain.kept, derived))
     new = {
-        "axis": {"position": chain.position, "warm": stacked(warm)},
+        "axis": {"position": position, "velocity": velocity, "warm": jnp.pad(warm, derived)},
         "joint": {"reaction": jnp.concatenate(reaction, -1)},
     }
     return {key: {name: select(jnp.isfinite(x), x, 0.0) for name, x in group.items()} for key, group in new.items()}

@@ -1,11 +1,9 @@
 """Provides batched linear algebra for small dense matrices, and packs poses."""
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxsleep._runtime.lanes import fused
-from jaxsleep._runtime.lists import arange, count_up
 from jaxsleep._runtime.math import Pose, Vec, columns, maximum, reciprocal, root, select, stacked, total, vec
 
 
@@ -20,52 +18,14 @@ def times(matrix: Array, vector: Array) -> Array:
     return contract("...ij,...j->...i", matrix, vector)
 
 
-def combined(weights: Array, rows: Array) -> Array:
-    """Returns the weighted sum of a matrix's rows."""
-    return contract("...i,...ij->...j", weights, rows)
-
-
 def product(a: Array, b: Array) -> Array:
     """Multiplies matrices by matrices."""
     return contract("...ij,...jk->...ik", a, b)
 
 
 def diagonal(entries: Array) -> Array:
-    return entries[..., None] * identity(entries.shape[:-1], entries.shape[-1], entries.dtype)
-
-
-def identity(batch: tuple[int, ...], size: int, dtype: jnp.dtype) -> Array:
-    return jnp.broadcast_to(jnp.eye(size, dtype=dtype), (*batch, size, size))
-
-
-@jax.custom_jvp
-def inverted(matrix: Array) -> Array:
-    """Inverts (lane, n, n) symmetric positive definite matrices as LᵀL, where L is the inverse of the Cholesky factor.
-
-    Eliminating each column from the rows below it turns the identity into L. Rounding cannot make a pivot negative.
-    """
-    rows = arange(matrix.shape[-1])
-    least = jnp.finfo(matrix.dtype).eps * jnp.diagonal(matrix, axis1=1, axis2=2)
-
-    def eliminate(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        own, done, floor = (
-            lax.dynamic_index_in_dim(x, j, 1, False, allow_negative_indices=False) for x in (*carry, least)
-        )
-        scale = reciprocal(
-            root(maximum(lax.dynamic_index_in_dim(own, j, 1, allow_negative_indices=False), floor[:, None]))
-        )
-        below, done = jnp.where((rows > j)[None], own * scale, 0), done * scale
-        rest, lower = carry[0] - below[..., None] * below[:, None], carry[1] - below[..., None] * done[:, None]
-        return rest, lax.dynamic_update_index_in_dim(lower, done, j, 1, allow_negative_indices=False)
-
-    _, lower = count_up(len(rows), eliminate, (matrix, identity(matrix.shape[:1], len(rows), matrix.dtype)))
-    return product(lower.mT, lower)
-
-
-@inverted.defjvp
-def _inverted_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    inverse = inverted(*primals)
-    return inverse, -product(inverse, product(*tangents, inverse))
+    size = entries.shape[-1]
+    return entries[..., None] * jnp.broadcast_to(jnp.eye(size, dtype=entries.dtype), (*entries.shape, size))
 
 
 def _inverse_cholesky(matrix: Vec, least: Vec) -> Vec:

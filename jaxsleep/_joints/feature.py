@@ -61,8 +61,12 @@ class JointFeature(Feature):
         return joint_passes(worlds, pool, solver)
 
     def with_solution(self, worlds: State, tables: Groups) -> State:
+        worlds = with_multibody(worlds, joints=tables["joint"], axes=tables["axis"])
+        if not has_articulations(worlds):
+            return worlds
+        twists = tables["noted"]["twist"]
         return with_multibody(
-            worlds, joints=tables["joint"], axes=tables["axis"], articulations=tables.get("articulation", {})
+            worlds, articulations={"twists": twists.reshape(worlds.multibody.articulations.twists.shape)}
         )
 
 

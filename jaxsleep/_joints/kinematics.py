@@ -7,6 +7,7 @@ at the articulation's origin, so that motions add from parent to child.
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsleep._joints.dense import contract, packed, picked, pose_of, times
@@ -21,8 +22,6 @@ from jaxsleep._runtime.math import (
     cross,
     exponential,
     logarithm,
-    norm,
-    reciprocal,
     rotate,
     rotation_matrix,
     select,
@@ -30,9 +29,8 @@ from jaxsleep._runtime.math import (
     unit,
     vec,
 )
+from jaxsleep._solver.spatial import moved_twist
 from jaxsleep._state.joints import AXES, DERIVED, JointKind
-
-LAYOUT = "links above ancestry coordinates axes coupling curved curve"
 
 
 class LinkFrames(NamedTuple):
@@ -54,28 +52,23 @@ def _joined(follows: Scalar, before: Pose, pose: Pose) -> Pose:
     return select(follows, before.then(pose), pose)
 
 
-def _placed(kind: Scalar, pose: Pose, frame: Pose, center: Vec) -> LinkFrames:
+def link_frames(kind: Scalar, pose: Pose, frame: Pose, center: Vec) -> LinkFrames:
     pose, free = pose._replace(orientation=unit(pose.orientation)), kind == JointKind.FREE
     center, joint = pose.position + rotate(pose.orientation, center), pose.then(frame)
     axes = rotation_matrix(select(free, vec(1.0, 0.0, 0.0, 0.0), joint.orientation)).T
     return LinkFrames(pose, center, select(free, center, joint.position), axes)
 
 
-def _moved(kind: Scalar, position: Vec, travel: Vec) -> Vec:
+def moved_axes(kind: Scalar, position: Vec, travel: Vec) -> Vec:
     """Advances a node's coordinates by `travel`. A ball joint composes its rotation vectors."""
     turn = logarithm(compose(exponential(position[3:]), exponential(travel[3:])))
     moved = select(kind == JointKind.BALL, vec(*position[:3], *turn), position + travel)
     return select(kind == JointKind.FREE, 0 * moved, moved)  # its pose is that of its body
 
 
-def shifted(twist: Vec, lever: Vec) -> Vec:
-    """Returns the same rigid motion, with its linear part taken at the point at this lever."""
-    return vec(*twist[:3] + cross(twist[3:], lever), *twist[3:])
-
-
 def as_motions(twists: Array, centers: Vec) -> Array:
     """Converts twists about these centres to motions about the articulation's origin."""
-    return stacked(shifted(columns(twists), -centers))
+    return stacked(moved_twist(columns(twists), -centers))
 
 
 class Skeleton(NamedTuple):
@@ -114,15 +107,6 @@ class Skeleton(NamedTuple):
         """Sums values over each node and its ancestors."""
         return contract("tkm,tmc->tkc", self.articulation.ancestry.astype(self.dtype), values)
 
-    def upwards(self, values: Array) -> Array:
-        """Sums values over each node and its descendants."""
-        return contract("tkm,tkc->tmc", self.articulation.ancestry.astype(self.dtype), values)
-
-    def moved(self, position: Array, travel: Array) -> Array:
-        """Advances the positions of the DOFs by `travel`."""
-        both = (columns(self.by_node(x)) for x in (position, travel))
-        return self.by_dof(stacked(fused(_moved, self.joint.kind, *both)))
-
     def origin(self, bases: Array) -> Array:
         """Returns a point near each articulation, so that float32 works far from the world's origin.
 
@@ -141,7 +125,7 @@ class Skeleton(NamedTuple):
         for _ in range((above.shape[1] - 1).bit_length()):
             pose = fused(_joined, above >= 0, pose_of(picked(packed(pose), above)), pose)
             above = picked(above + 1, above) - 1
-        return fused(_placed, self.joint.kind, pose, frames[1], columns(centers))
+        return fused(link_frames, self.joint.kind, pose, frames[1], columns(centers))
 
     def motions(self, placed: LinkFrames) -> Array:
         """Returns the (articulation, DOF, 6) motion subspace, which is the motion of each DOF at unit speed."""
@@ -157,7 +141,7 @@ class Skeleton(NamedTuple):
 
     def twists(self, placed: LinkFrames, own_motions: Array) -> Array:
         """Returns each link's twist about its centre of mass, from the relative motions of the nodes."""
-        return stacked(shifted(columns(self.downwards(own_motions)), placed.center))
+        return stacked(moved_twist(columns(self.downwards(own_motions)), placed.center))
 
     def derived(self, position: Array) -> tuple[Array, Array]:
         """Returns the positions of all coordinates, and the Jacobian of the derived ones with respect to the DOFs."""
@@ -171,12 +155,7 @@ class Skeleton(NamedTuple):
         rates = articulation.coupling - select(
             articulation.curved[..., None] == arange(self.dofs)[None, None], slope[..., None], 0.0
         )
-
-        balls = articulation.coordinates[:, self.dofs :] // AXES
-        angle = picked(norm(columns(self.by_node(position)[..., 3:])), balls)
-        own = (balls[..., None] == self.nodes[:, None]) & (balls >= 0)[..., None]
-        tilt = select(own, position[:, None] * reciprocal(angle)[..., None], 0.0)
-        return jnp.concatenate([position, length + angle], 1), rates + tilt
+        return jnp.concatenate([position, length], 1), rates
 
 
 def with_derived(rates: Array, values: Array) -> Array:
@@ -184,12 +163,13 @@ def with_derived(rates: Array, values: Array) -> Array:
     return jnp.concatenate([values, times(rates, values)], 1)
 
 
-def on_dofs(rates: Array, impulses: Array) -> Array:
-    """Maps impulses on all coordinates to the DOFs. It is the transpose of `with_derived`."""
-    dofs = rates.shape[-1]
-    return impulses[:, :dofs] + contract("txn,tx->tn", rates, impulses[:, dofs:])
-
-
 def bases_of(above: Array, kind: Array, bodies: Array) -> Array:
     """Returns the slot whose pose each root node starts from, and -1 for other nodes. A floating root uses its own."""
     return jnp.where(above < 0, jnp.where(kind == JointKind.FREE, bodies[..., 1], bodies[..., 0]), -1)
+
+
+def carriers_of(ancestry: np.ndarray, coordinates: np.ndarray, dofs: int) -> np.ndarray:
+    """Computes `Articulations.carriers`. Parents come first, so a node's last moving DOF is the nearest."""
+    nodes = coordinates[..., None, :dofs] // AXES
+    moves = np.take_along_axis(ancestry, np.maximum(nodes, 0), -1) & (nodes >= 0)
+    return np.where(moves, np.arange(dofs, dtype="int32"), np.int32(-1)).max(-1)

@@ -1,4 +1,4 @@
-"""Packs the articulations and chains that move into chunks, and places their kernels among the solver's passes."""
+"""Packs the chains that move into chunks, and places the kernels of all joints among the solver's passes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsleep._joints import articulation_solver, chain_solver
-from jaxsleep._joints.kinematics import bases_of
-from jaxsleep._joints.limits_motors import SweepKind
+from jaxsleep._base.constants import MODE_ROUNDS
+from jaxsleep._joints import chain_solver
+from jaxsleep._joints.active_set import releasing, until_settled
+from jaxsleep._joints.articulation.passes import articulation_passes
 from jaxsleep._runtime.access import Block, combine, only, put, scratch, take, used
 from jaxsleep._runtime.kernel import Kernel
 from jaxsleep._runtime.lists import Rows, arange, ceil_divide, count_up
@@ -17,18 +18,18 @@ from jaxsleep._runtime.loop import Pass, Visit
 from jaxsleep._runtime.math import any_of
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._solver import integrate
-from jaxsleep._solver.spatial_inverse_mass import SpatialInverseMass
+from jaxsleep._solver.spatial import SpatialMatrix
 from jaxsleep._state.active import holds, island_rows, pair_ends, pooled_rows, world_of
 from jaxsleep._state.feature import SolverContext, SolverPasses
 from jaxsleep._state.joints import AXES
 from jaxsleep._state.state import State, has_articulations
 
-# In native code, a larger articulation or chain gets a chunk to itself, because idle lanes would cost too much.
-_MOST_NODES = 48
+# In native code, a longer chain gets a chunk to itself, because idle lanes would cost too much.
+_MOST_JOINTS = 48
 
 
 class _Chunks(NamedTuple):
-    """Holds, for each chunk of articulations or chains, its rows in each group of tables and its values per lane."""
+    """Holds, for each chunk of chains, its rows in each group of tables and its values per lane."""
 
     group: str  # of the scratch tables
     chunks: Array
@@ -51,20 +52,20 @@ class _Chunks(NamedTuple):
             name: scratch((*self.rows["world"].shape, *shape), dtype, self.chunks) for name, shape in shapes.items()
         }
 
-    def run(self, kernel: Kernel, moved: int = 0) -> Pass:
+    def run(self, kernel: Kernel, moved: int = 0, rounds: int = 1) -> Pass:
         group = self.group
 
-        def locate(context: Any, k: Array, substep: Array) -> Visit:
+        def locate(context: Any, k: Array, turn: Array) -> Visit:
             rows, lane = jax.tree.map(lambda table: take(table, Block(k)), context)
-            elapsed = jnp.full(rows["world"].shape, substep + moved, lane["shares"].dtype)
-            return Visit(rows | {group: Block(k)}, lane | {"elapsed": elapsed})
+            elapsed = jnp.full(rows["world"].shape, turn + moved, lane["shares"].dtype)
+            return Visit(rows | {group: Block(k)}, lane | {"elapsed": elapsed} | releasing(turn, rounds, elapsed))
 
         return Pass(kernel, locate, (self.rows, self.lane), self.chunks, self.rows["world"].shape[0])
 
 
-def _listed(pool: Pool, mask: Array, nodes: int) -> Rows:
+def _listed(pool: Pool, mask: Array, joints: int) -> Rows:
     if pool.mode.native:
-        return Rows.of(mask, pool.width if nodes <= _MOST_NODES else 1)
+        return Rows.of(mask, pool.width if joints <= _MOST_JOINTS else 1)
     return Rows.of(mask, ceil_divide(len(mask), ceil_divide(len(mask), pool.width)))
 
 
@@ -125,78 +126,32 @@ class _Finder(NamedTuple):
             "active": used(joints),
             "moves": used(self.seats(ends)),
         }
-        index: dict[str, Any] = {"joint": joints, "axis": axes, "sides": ends, "body": ends, "world": world}
+        index: dict[str, Any] = {"joint": joints, "axis": axes, "sides": ends, "world": world}
         island, shares = self.struck_island(ends), take(visits, ends).astype(self.worlds.dt.dtype)
         return Visit(
             index | {"solver": self.seats(ends), "island": island}, lane | {"struck": used(island), "shares": shares}
         )
 
-    def articulation(self, held: Array, rows: Array) -> Visit:
-        """Returns the rows and lane values for a chunk of articulations. Constraints act on the `held` bodies."""
-        multibody, slots = self.worlds.multibody, self.pool.slots
-        joints, links = (
-            self.follow(multibody.articulations.joints, rows, multibody.joints.kind),
-            self.follow(multibody.articulations.links, rows, held),
-        )
-        world, island = (
-            world_of(rows, multibody.articulations.alive.shape[0] // self.pool.worlds),
-            self.struck_island(links),
-        )
-        bases = bases_of(
-            take(multibody.articulations.above, rows),
-            take(multibody.joints.kind, joints),
-            take(multibody.joints.bodies, joints),
-        )
-        index: dict[str, Any] = {
-            "articulation": rows,
-            "joint": joints,
-            "axis": self.follow(multibody.articulations.axes, rows, multibody.axes.position),
-        }
-        index |= {"sides": links, "body": links, "solver": self.seats(links), "world": world, "island": island}
-        index["base"] = only(used(joints) & (bases >= 0), world[:, None] * slots + bases)
-        shares = jnp.maximum(holds(held, links).sum(1), 1).astype(self.worlds.dt.dtype)
-        return Visit(index, {"struck": used(island), "shares": shares})
-
 
 def _chain_passes(finder: _Finder) -> tuple[SolverPasses, Array]:
     """Returns the passes of the chains, and a mask of the bodies that they act on."""
     worlds, pool, context = finder
-    table, substeps, dense = worlds.multibody.chains, worlds.static.substeps, pool.mode.dense
+    table, substeps = worlds.multibody.chains, worlds.static.substeps
     listed = _listed(pool, used(finder.chain_joints(arange(table.closed.shape[0]))).any(1), table.joints.shape[1])
     visits = finder.visits(listed)
     chunks = _Chunks.of("chain", listed, lambda rows: finder.chain(visits, rows))
 
-    def sweep(kernel: Kernel, moved: int = 0) -> tuple[Pass, ...]:
-        return chunks.run(kernel, moved), context.each_body(integrate.apply_deferred).only_if(listed.count > 0)
-
+    apply = context.each_body(integrate.apply_deferred).only_if(listed.count > 0)
+    settle = until_settled("chain", listed.chunks, chunks.run(chain_solver.solve_chain("impulse"), rounds=MODE_ROUNDS))
     work = SolverPasses(
         {"chain": chunks.blank(chain_solver.scratch_shapes(table), worlds.dt.dtype)},
         load=(chunks.run(chain_solver.load_chain.given(substeps)),),
-        impact=sweep(chain_solver.solve_chain_impact.given(dense)),
-        biased=sweep(chain_solver.sweep_chain.given(SweepKind.BIASED, substeps, dense)),
-        relax=sweep(chain_solver.sweep_chain.given(SweepKind.RELAX, substeps, dense), moved=1),
+        impact=(chunks.run(chain_solver.prepare_impact), chunks.run(chain_solver.solve_chain("impact_impulse")), apply),
+        biased=(chunks.run(chain_solver.prepare_sweep.given(True, substeps)), settle, apply),
+        relax=(chunks.run(chain_solver.prepare_sweep.given(False, substeps), moved=1), settle, apply),
         store=(chunks.run(chain_solver.store_chain),),
     )
     return work, visits > 0
-
-
-def _articulation_passes(finder: _Finder, held: Array) -> SolverPasses:
-    worlds, pool, context = finder
-    table = worlds.multibody.articulations
-    lead = pooled_rows(table.links.max(1), arange(table.alive.shape[0]), pool.worlds, pool.slots)
-    listed = _listed(pool, table.alive & used(finder.seats(lead)), table.links.shape[1])
-    held = context.pairs.fold(lambda rows, held: put(held, pair_ends(pool, worlds.pairs.bodies, rows), True), held)
-    chunks = _Chunks.of("system", listed, lambda rows: finder.articulation(held, rows))
-    return SolverPasses(
-        {"system": chunks.blank(articulation_solver.scratch_shapes(table), worlds.dt.dtype)},
-        load=(chunks.run(articulation_solver.load_articulation.given(worlds.static.substeps)),),
-        impact=(chunks.run(articulation_solver.solve_articulation_impact),),
-        rewind=(chunks.run(articulation_solver.rewind_articulation),),
-        accelerate=(chunks.run(articulation_solver.accelerate_articulation),),
-        biased=(chunks.run(articulation_solver.sweep_articulation.given(SweepKind.BIASED)),),
-        relax=(chunks.run(articulation_solver.sweep_articulation.given(SweepKind.RELAX)),),
-        store=(chunks.run(articulation_solver.store_articulation),),
-    )
 
 
 def joint_passes(worlds: State, pool: Pool, context: SolverContext) -> SolverPasses:
@@ -210,18 +165,22 @@ def joint_passes(worlds: State, pool: Pool, context: SolverContext) -> SolverPas
     tables = {
         "joint": multibody.joints.tables(),
         "axis": multibody.axes.tables(),
-        "articulation": multibody.articulations.tables(),
     }
     tables |= {
-        "base": worlds.bodies.tables(),
-        "solver": solver | {"response": body_table(SpatialInverseMass.size())},
+        "solver": solver | {"response": body_table(SpatialMatrix.size())},
     }
     by_chains = by_articulations = SolverPasses({})
     held = jnp.zeros(pool.size, bool)
     if multibody.chains.closed.size:
         by_chains, held = _chain_passes(finder)
     if has_articulations(worlds):
-        by_articulations = _articulation_passes(finder, any_of([held, *context.held]))
+
+        def mark(rows: Array, marked: Array) -> Array:
+            return put(marked, pair_ends(pool, worlds.pairs.bodies, rows), True)
+
+        by_articulations = articulation_passes(
+            worlds, pool, context, context.pairs.fold(mark, any_of([held, *context.held]))
+        )
     passes = (
         SolverPasses(tables, jointed=(held | (multibody.links.articulation >= 0),))
         .then(by_chains)

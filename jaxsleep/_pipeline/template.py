@@ -41,10 +41,23 @@ def _row_names(state: State) -> dict[int, str]:
     return {id(x): name for name, own in tables.items() for x in jax.tree.leaves(own)}
 
 
+def _articulation_shapes(state: State) -> dict[int, Dimensions]:
+    """Maps the `id` of each table of the articulations to its shape, so that one program serves robots of any size."""
+    if not has_articulations(state):
+        return {}
+    table = state.multibody.articulations
+    tendons = table.coupling.shape[-2]
+    shapes: dict[str, Dimensions] = dict.fromkeys(("joints", "links", "above", "carriers"), ("nodes",))
+    shapes |= dict.fromkeys(("coordinates", "axes"), (f"dofs+{tendons}",))
+    shapes |= {"ancestry": ("nodes", "nodes"), "coupling": (tendons, "dofs"), "twists": ("nodes", 2, 6)}
+    return {id(getattr(table, name)): ("articulations", *shape) for name, shape in shapes.items()}
+
+
 def _groups(state: State, skips: bool) -> WorldGroups:
     """Chooses how many worlds the native code steps together.
 
-    A group has a fixed cost, so it grows as fewer bodies are awake. With articulations it fills the lanes of a chunk.
+    A group has a fixed cost, so it grows as fewer bodies are awake. With articulations it fills the lanes of a chunk,
+    and a link needs about twice the cache of a body.
     """
     worlds, slots = state.bodies.awake.shape
     load = slots + (state.soft.particles.soft.shape[1] if has_soft(state) else 0)
@@ -52,7 +65,7 @@ def _groups(state: State, skips: bool) -> WorldGroups:
         max(ceil_divide(worlds, _GROUPS), ceil_divide(_LEAST, load)), ceil_divide(_MOST if skips else _AWAKE, load)
     )
     if has_articulations(state):
-        return WorldGroups(ceil_divide(min(most, ceil_divide(_AWAKE, load)), WORD) * WORD)
+        return WorldGroups(ceil_divide(min(most, ceil_divide(_AWAKE // 2, load)), WORD) * WORD)
     return WorldGroups(most, _AWAKE, next(i for i, x in enumerate(jax.tree.leaves(state)) if x is state.bodies.awake))
 
 
@@ -61,9 +74,11 @@ def state_template(title: str, state: State, notes: Any, rows: Any, modes: Seque
 
     For each of the `notes`, `rows` holds the state's table with as many rows, if there is one.
     """
-    names, static = _row_names(state), state.static
+    names, whole, static = _row_names(state), _articulation_shapes(state), state.static
 
     def shape(x: Array, like: Array) -> Dimensions:
+        if id(like) in whole:
+            return whole[id(like)]
         return (names[id(like)], *x.shape[2:]) if id(like) in names and x.shape[1] else x.shape[1:]
 
     def restore(tree: tuple[State, Any], shared: Sequence[Array]) -> tuple[State, Any]:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxsleep._runtime.primitives.make import make_primitive
 
 NOWHERE = 2**31 - 1
+_WITHIN: dict[str, Any] = {"mode": "clip", "unique_indices": True, "wrap_negative_indices": False}
 _SCATTERS = {"set": lax.scatter, "add": lax.scatter_add, "min": lax.scatter_min, "max": lax.scatter_max}
 
 
@@ -30,7 +31,39 @@ class Block(NamedTuple):
     chunk: Array
 
 
-Index = Array | Span | Block  # an array of row numbers is (lane,), or (side, lane) for several rows per lane
+class LaneBlocks(NamedTuple):
+    """Addresses a table like a `Block`, but with an entry of its own for each lane."""
+
+    chunks: Array  # (lane,)
+    alike: Array | None  # whether all lanes have the same one, which is much quicker; `None` never tries that
+
+
+def _each_lane(index: LaneBlocks) -> tuple[Any, ...]:
+    return index.chunks, ..., lax.iota(jnp.int32, len(index.chunks))
+
+
+def _take_by_lane(table: Array, index: LaneBlocks) -> Array:
+    def slowly() -> Array:
+        return jnp.moveaxis(table.at[_each_lane(index)].get(**_WITHIN), 0, -1)
+
+    return (
+        slowly() if index.alike is None else lax.cond(index.alike, lambda: take(table, Block(index.chunks[0])), slowly)
+    )
+
+
+def _add_by_lane(table: Array, index: LaneBlocks, rows: Array) -> Array:
+    def slowly(table: Array) -> Array:
+        return table.at[_each_lane(index)].add(jnp.moveaxis(rows, -1, 0), **_WITHIN)
+
+    if index.alike is None:
+        return slowly(table)
+    # Native code updates a table in place only if one branch leaves it alone.
+    table = lax.cond(index.alike, lambda x: add(x, Block(index.chunks[0]), rows), lambda x: x, table)
+    return lax.cond(index.alike, lambda x: x, slowly, table)
+
+
+# An array of row numbers is (lane,), or (side, lane) for several rows per lane.
+Index = Array | Span | Block | LaneBlocks
 
 
 def _filled(rows: Array, *, shape: tuple[int, ...], dtype: Any, fill: int) -> list[Array]:
@@ -52,11 +85,13 @@ def integer(size: Any) -> Any:
 
 def lane_axis(index: Index) -> int:
     """Returns the axis along which the lanes lie in the result of `take`."""
-    return -1 if isinstance(index, Block) else 0 if isinstance(index, Span) else index.ndim - 1
+    return -1 if isinstance(index, Block | LaneBlocks) else 0 if isinstance(index, Span) else index.ndim - 1
 
 
 def take(table: Array, index: Index) -> Array:
     """Gathers rows, and clamps indices that are out of range."""
+    if isinstance(index, LaneBlocks):
+        return _take_by_lane(table, index)
     if isinstance(index, Block):
         return lax.dynamic_index_in_dim(table, index.chunk, keepdims=False, allow_negative_indices=False)
     if isinstance(index, Span):
@@ -71,6 +106,8 @@ def _window_axes(table: Array, index: Array) -> tuple[int, ...]:
 
 def put(table: Array, index: Index, rows: Any) -> Array:
     """Overwrites rows. A row number that is out of range is dropped."""
+    if isinstance(index, LaneBlocks):
+        raise TypeError("blocks of lanes can only be read and added to")
     if isinstance(index, Block | Span):
         start, rows = (index.chunk, lax.expand_dims(rows, (0,))) if isinstance(index, Block) else (index.start, rows)
         return lax.dynamic_update_slice_in_dim(table, rows, start, 0, allow_negative_indices=False)
@@ -79,6 +116,8 @@ def put(table: Array, index: Index, rows: Any) -> Array:
 
 def add(table: Array, index: Index, rows: Any) -> Array:
     """Adds to rows. Repeated row numbers accumulate, and those out of range are dropped."""
+    if isinstance(index, LaneBlocks):
+        return _add_by_lane(table, index, rows)
     if isinstance(index, Block | Span):
         return put(table, index, take(table, index) + rows)
     return combine("add", table, index, rows)

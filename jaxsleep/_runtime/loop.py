@@ -42,6 +42,8 @@ class Pass(struct.PyTreeNode):
     single: bool = struct.field(pytree_node=False, default=False)  # see `Rows`
     grain: int = struct.field(pytree_node=False, default=0)  # see `count_up`
     clashes: bool = struct.field(pytree_node=False, default=False)  # several lanes may add to one row
+    # Further names for groups, as (alias, group), so that a kernel can address other rows of the same tables.
+    aliases: tuple[tuple[str, str], ...] = struct.field(pytree_node=False, default=())
 
     def only_if(self, condition: Array) -> "Pass":
         """Returns a pass that runs no chunks unless the condition holds."""
@@ -55,27 +57,42 @@ class Pass(struct.PyTreeNode):
     def changes(self) -> Names:
         return self.kernel.writes + self.kernel.adds
 
+    def resolved(self, names: Names) -> Names:
+        return tuple((dict(self.aliases).get(key, key), name) for key, name in names)
+
+    def view(self, groups: Groups) -> Groups:
+        """Returns the groups under their aliases too."""
+        return groups | {alias: groups[key] for alias, key in self.aliases if key in groups}
+
 
 class Rounds(struct.PyTreeNode):
     """Repeats a sequence of passes, or of nested `Rounds`, `count` times."""
 
     count: int = struct.field(pytree_node=False)
     work: tuple["Pass | Rounds", ...]
-    needed: Any = None  # traced flag that skips all rounds if false; read only if nested or with `continues`
+    # This traced flag skips all rounds if it is false. It is read only if nested or with `continues`, which decides
+    # about the first round too if there is no flag.
+    needed: Any = None
     # This predicate of the context and the changed tables decides whether another round runs, so `count` is only a
-    # bound. Rounds that have one cannot be nested in others.
+    # bound.
     continues: Callable[[Any, Groups], Array] | None = struct.field(pytree_node=False, default=None)
     context: Any = None
-    later: int = struct.field(pytree_node=False, default=0)  # if nested, the count after the first outer round
+    # If nested, this is the count after the first outer round.
+    later: int | None = struct.field(pytree_node=False, default=None)
+    # Each round overwrites all that the one before has computed, apart from choices without derivatives. So only the
+    # last is taped, and its passes are told the number of the round. It must be nested, and have `continues`.
+    afresh: bool = struct.field(pytree_node=False, default=False)
 
     def iterations(self, outer: Any) -> Any:
-        """Returns how many rounds it runs in total during `outer` rounds of the enclosing loop."""
-        return self.count + (outer - 1) * (self.later or self.count)
+        """Returns how many rounds it tapes in total during `outer` rounds of the enclosing loop."""
+        if self.afresh:
+            return outer
+        return self.count + (outer - 1) * (self.count if self.later is None else self.later)
 
     def within(self, outer: Array) -> tuple[Array, Any]:
         """Returns how many rounds it has run before round `outer` of the enclosing loop, and how many it runs in it."""
         before = jnp.where(outer > 0, self.iterations(outer), 0)
-        count = jnp.where(outer > 0, self.later, self.count) if self.later else self.count
+        count = self.count if self.later is None else jnp.where(outer > 0, self.later, self.count)
         return before, count if self.needed is None else jnp.where(self.needed, count, 0)
 
     @property
@@ -107,11 +124,13 @@ def _zero_unused(rows: Groups, visit: Visit) -> Groups:
     return {key: {name: or_zero(x, visit.rows[key]) for name, x in group.items()} for key, group in rows.items()}
 
 
-def _scatter(tables: Groups, visit: Visit, rows: Groups, adds: Names, adder: Any = add) -> Groups:
-    def write(key: str, name: str) -> Array:
-        return (adder if (key, name) in adds else put)(tables[key][name], visit.rows[key], rows[key][name])
-
-    return merged(tables, {key: {name: write(key, name) for name in group} for key, group in rows.items()})
+def _scatter(step: Pass, tables: Groups, visit: Visit, rows: Groups, adds: Names, adder: Any = add) -> Groups:
+    """Writes aliases last, since the cotangent of a row that was read under one may join that of an overwritten row."""
+    aliases = dict(step.aliases)
+    for key, name in sorted(_names(rows), key=lambda name: name[0] in aliases):
+        real, write = aliases.get(key, key), adder if (key, name) in adds else put
+        tables = merged(tables, {real: {name: write(tables[real][name], visit.rows[key], rows[key][name])}})
+    return tables
 
 
 def _layout(visit: Visit) -> dict[str, int]:
@@ -147,11 +166,11 @@ def _repeat(rounds: Any, body: Callable[[Array, Any], Any], carry: Any) -> Any:
 
 
 def _changed_by(phases: Sequence[Rounds]) -> Names:
-    return tuple(name for phase in phases for step in phase.passes for name in step.changes)
+    return tuple(name for phase in phases for step in phase.passes for name in step.resolved(step.changes))
 
 
 def _touched_by(phases: Sequence[Rounds]) -> Names:
-    return tuple(name for phase in phases for step in phase.passes for name in step.reads + step.changes)
+    return tuple(name for phase in phases for step in phase.passes for name in step.resolved(step.reads + step.changes))
 
 
 def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, tuple[list[Any], Any]]:
@@ -163,46 +182,59 @@ def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, tup
 
     def blank_tape(item: Pass | Rounds, iterations: int) -> Any:
         if isinstance(item, Rounds):
-            return [blank_tape(inner, item.iterations(iterations)) for inner in item.work]
+            inner = [blank_tape(part, item.iterations(iterations)) for part in item.work]
+            nested = item.continues is not None and item is not phase
+            return (inner, scratch((iterations,), "int32") if taped else None) if nested else inner
 
         def read(context: Any, tables: Groups) -> Groups:
             return _gather(tables, item.locate(context, jnp.int32(0), jnp.int32(0)))
 
-        wanted = _pick(_pick(tables, taped), item.reads)
+        wanted = _pick(item.view(_pick(tables, taped)), item.reads)
         rows = jax.eval_shape(read, item.context, wanted) if wanted else {}
         return jax.tree.map(lambda x: scratch((iterations * item.limit, *x.shape), x.dtype), rows)
 
-    def run_chunk(step: Pass, iteration: Array, k: Array, carry: tuple[Groups, Groups]) -> tuple[Groups, Groups]:
+    def run_chunk(step: Pass, iteration: Array, turn: Array, k: Array, carry: tuple[Groups, Groups]) -> Any:
         changing, tape = carry
-        visit, entry = step.locate(step.context, k, iteration), Block(iteration * step.limit + k)
-        rows = _gather(_pick(merged(tables, changing), step.reads), visit)
+        visit, entry = step.locate(step.context, k, turn), Block(iteration * step.limit + k)
+        rows = _gather(_pick(step.view(merged(tables, changing)), step.reads), visit)
         tape = jax.tree.map(lambda t, x: put(t, entry, x), tape, _pick(rows, _names(tape)))
         results = _apply(step, visit, rows)
-        return _scatter(changing, visit, results, step.kernel.adds, add_by_lane if step.clashes else add), tape
+        return _scatter(step, changing, visit, results, step.kernel.adds, add_by_lane if step.clashes else add), tape
 
     def run_round(rounds: Rounds, first: Any, i: Array, carry: tuple[Groups, list[Any]]) -> tuple[Groups, list[Any]]:
-        changing, tapes, iteration = carry[0], [], first + i
+        changing, tapes, iteration = carry[0], [], first if rounds.afresh else first + i
         for item, tape in zip(rounds.work, carry[1], strict=True):
-            if isinstance(item, Rounds):
+            if isinstance(item, Rounds) and item.continues is not None:
+                done, (changing, inner) = run_until(item, item.within(iteration)[0], (changing, tape[0]))
+                tape = (
+                    inner,
+                    put(tape[1], Block(iteration), jnp.minimum(done, 1) if item.afresh else done) if taped else None,
+                )
+            elif isinstance(item, Rounds):
                 before, count = item.within(iteration)
                 changing, tape = _repeat(count, functools.partial(run_round, item, before), (changing, tape))
             else:
                 with jax.named_scope(item.kernel.function.__name__):
-                    run = functools.partial(run_chunk, item, iteration)
+                    run = functools.partial(run_chunk, item, iteration, i if rounds.afresh else iteration)
                     changing, tape = count_chunks(item.single, item.chunks, run, (changing, tape), item.grain)
             tapes.append(tape)
         return changing, tapes
 
-    def run_another(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
-        assert phase.continues is not None
-        done, carry = state[1] + 1, run_round(phase, 0, *state[1:])
-        return (done < phase.count) & phase.continues(phase.context, carry[0]), done, carry
+    def run_until(rounds: Rounds, first: Any, carry: Any) -> tuple[Array, Any]:
+        def run_another(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+            assert rounds.continues is not None
+            done, carry = state[1] + 1, run_round(rounds, first, *state[1:])
+            return (done < rounds.count) & rounds.continues(rounds.context, carry[0]), done, carry
+
+        assert rounds.continues is not None
+        needed = rounds.continues(rounds.context, carry[0]) if rounds.needed is None else rounds.needed
+        return lax.while_loop(lambda state: state[0], run_another, (needed, jnp.int32(0), carry))[1:]
 
     start, done = (_pick(tables, _changed_by([phase])), blank_tape(phase, 1)), None
     if phase.continues is None:
         changing, tapes = _repeat(phase.count, functools.partial(run_round, phase, 0), start)
     else:
-        _, done, (changing, tapes) = lax.while_loop(lambda x: x[0], run_another, (phase.needed, jnp.int32(0), start))
+        done, (changing, tapes) = run_until(phase, 0, start)
     return merged(tables, changing), (tapes, done)
 
 
@@ -221,27 +253,30 @@ def _reverse_phase(phase: Rounds, final: Groups, tapes: list[Any], done: Any, co
     def reverse_chunk(step: Pass, tape: Groups, iteration: Array, i: Array, cotangents: Groups) -> Groups:
         k, writes = step.chunks - 1 - i, step.kernel.writes
         visit, entry = step.locate(step.context, k, iteration), Block(iteration * step.limit + k)
-        rows = _gather(_without(_pick(final, step.reads), _names(tape)), visit)
+        rows = _gather(_without(_pick(step.view(final), step.reads), _names(tape)), visit)
         rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
         # A dropped write has no cotangent, but the clamped gather would give it that of the last row.
-        incoming = _zero_unused(_gather(_pick(cotangents, step.changes), visit), visit)
+        incoming = _zero_unused(_gather(_pick(step.view(cotangents), step.changes), visit), visit)
         cleared = _without(_pick(incoming, writes), step.reads)
-        pulled = _pick(_pull_back(step, visit, rows, incoming), _names(cotangents))
+        pulled = _pick(_pull_back(step, visit, rows, incoming), _names(step.view(cotangents)))
         # The cotangent of an overwritten row is replaced by the kernel's VJP. All other rows accumulate it.
         results = merged(jax.tree.map(jnp.zeros_like, cleared), pulled)
-        return _scatter(cotangents, visit, results, _names(_without(pulled, writes)))
+        return _scatter(step, cotangents, visit, results, _names(_without(pulled, writes)))
 
     def reverse_round(rounds: Rounds, tapes: list[Any], last: Any, i: Array, cotangents: Groups) -> Groups:
         iteration = last - i
         for item, tape in reversed(list(zip(rounds.work, tapes, strict=True))):
             if isinstance(item, Rounds):
                 before, count = item.within(iteration)
+                if item.continues is not None:
+                    tape, count = tape[0], take(tape[1], Block(iteration))
                 cotangents = _repeat(
                     count, functools.partial(reverse_round, item, tape, before + count - 1), cotangents
                 )
             else:
-                reverse = functools.partial(reverse_chunk, item, tape, iteration)
-                cotangents = count_chunks(item.single, item.chunks, reverse, cotangents)
+                with jax.named_scope(f"{item.kernel.function.__name__}_reverse"):
+                    reverse = functools.partial(reverse_chunk, item, tape, iteration)
+                    cotangents = count_chunks(item.single, item.chunks, reverse, cotangents)
         return cotangents
 
     count = phase.count if done is None else done

@@ -347,10 +347,15 @@ def turned(q: Vec, angle: Vec) -> Vec:
 
 def exponential(angle: Vec) -> Vec:
     """Converts a rotation vector of any length to a unit quaternion, by the exponential map."""
-    square = dot(angle, angle)
-    small, size = square < 1e-6, root(square)
-    cosine, sine = lax.cos(0.5 * size), lax.sin(0.5 * size)
-    return vec(select(small, 1 - square / 8, cosine), *angle * select(small, 0.5 - square / 48, ratio(sine, size)))
+    # Whole turns are taken off, and the rest is a Taylor series, since a library's sine is not vectorised.
+    size = norm(angle)
+    turns = lax.floor(size / (2 * math.pi) + 0.5)
+    half = angle * (0.5 - ratio(math.pi * turns, size))
+    square, cosine, sine = dot(half, half), 1.0, 1.0
+    for k in range(11 if size.dtype == "float64" else 6, 0, -1):
+        cosine = 1 - square * cosine * (1 / (2 * k * (2 * k - 1)))
+        sine = 1 - square * sine * (1 / (2 * k * (2 * k + 1)))
+    return vec(cosine, *half * sine) * (1 - 2 * turns + 4 * lax.floor(0.5 * turns))
 
 
 def logarithm(q: Vec) -> Vec:

@@ -32,7 +32,7 @@ from jaxsleep._runtime.math import (
     vec,
 )
 from jaxsleep._solver.rolling_friction import clamp_torque, mixed_resistances
-from jaxsleep._solver.spatial_inverse_mass import SpatialInverseMass
+from jaxsleep._solver.spatial import SpatialMatrix
 from jaxsleep._state.flags import has
 from jaxsleep._state.mixing import MIXES
 from jaxsleep._state.records import Snapshot
@@ -112,14 +112,14 @@ def load_contact(
     surface_velocity = select(lane.rigid & ~lane.moves, other.velocity + cross(other.spin, lever), 0.0)
 
     free, jointed = (
-        SpatialInverseMass.of_free_body(other.inverse_mass, solver.inverse_inertia),
+        SpatialMatrix.of_free_body(other.inverse_mass, solver.inverse_inertia),
         hasattr(solver, "response"),
     )
-    response = select(lane.moves, SpatialInverseMass.unpack(solver.response) if jointed else free, 0.0)
+    response = select(lane.moves, SpatialMatrix.unpack(solver.response) if jointed else free, 0.0)
 
     def body_term(direction: Vec) -> Scalar:
         row = vec(*direction, *cross(lever, direction))
-        return dot(row, response.to(row)) * lane.body_shares
+        return dot(row, response.times(row)) * lane.body_shares
 
     # With mass splitting, the inverse effective mass along a direction d is
     #   k(d) = Σ |wᵢ| sᵢ / mᵢ + s J(d) M⁻¹ J(d)ᵀ, where J(d) = (d, lever × d).
@@ -159,7 +159,7 @@ def load_contact(
             "impulse": impulse,
         },
         "solver_particle": {"impulse": Vec(impulse * w for w in weights), "attached_mass": weights * attached_mass},
-        "solver": {"free": -response.to(wrench)} | ({"impulse": wrench} if jointed else {}),
+        "solver": {"free": -response.times(wrench)} | ({"impulse": wrench} if jointed else {}),
     }
 
 
@@ -208,7 +208,7 @@ def _sweep_contact(
     return {
         "soft_row": {"impulse": impulse} | ({} if biased else {"separation": separation, "total": impulse}),
         "solver_particle": {"deferred_impulse": Vec(change * w for w in soft_row.weights)},
-        "solver": {"deferred": SpatialInverseMass.unpack(soft_row.response).to(wrench)}
+        "solver": {"deferred": SpatialMatrix.unpack(soft_row.response).times(wrench)}
         | ({"impulse": wrench} if articulated else {}),
     }
 
@@ -244,7 +244,7 @@ def sweep_contact(biased: bool, articulated: bool) -> Kernel:
 )
 def resist_rolling(soft_row: Any, surfaces: Any, solver: Any, lane: Any) -> Groups:
     """Applies rolling and torsional friction to the rigid body. The soft body is taken not to turn."""
-    constraint, response = SoftConstraint.unpack(soft_row.constraint), SpatialInverseMass.unpack(soft_row.response)
+    constraint, response = SoftConstraint.unpack(soft_row.constraint), SpatialMatrix.unpack(soft_row.response)
     axes, normal_impulse = (
         basis(constraint.normal),
         select(constraint.friction < 0, 0 * constraint.friction, dot(constraint.normal, soft_row.impulse)),
@@ -255,7 +255,7 @@ def resist_rolling(soft_row: Any, surfaces: Any, solver: Any, lane: Any) -> Grou
     torque = clamp_torque(unclamped, mixed_resistances(surfaces) * maximum(normal_impulse, 0.0))
     wrench = vec(*0 * torque, *axes.T @ (torque - soft_row.torque))
     summed = {"impulse": wrench} if hasattr(solver, "response") else {}
-    return {"soft_row": {"torque": torque}, "solver": {"deferred": response.to(wrench)} | summed}
+    return {"soft_row": {"torque": torque}, "solver": {"deferred": response.times(wrench)} | summed}
 
 
 @kernel(reads={"soft_row": "impulse total", "contact": "flags", "world": "dt"}, writes={"contact": "flags warm load"})

@@ -18,7 +18,7 @@ from jaxsleep._soft import contact_solver, particle_solver
 from jaxsleep._soft.collision.refresh import is_current
 from jaxsleep._soft.indexing import IndexMap
 from jaxsleep._solver import integrate
-from jaxsleep._solver.spatial_inverse_mass import SpatialInverseMass
+from jaxsleep._solver.spatial import SpatialMatrix
 from jaxsleep._state.active import holds, world_of
 from jaxsleep._state.feature import SolverContext, SolverPasses
 from jaxsleep._state.flags import has
@@ -191,7 +191,7 @@ def soft_passes(worlds: State, pool: Pool, solver: SolverContext) -> SolverPasse
     solver_particles |= {name: jnp.zeros(starts[-1] + 1, dtype) for name in particle_solver.PARTICLE_SCALARS}
     sizes_of = {
         "constraint": contact_solver.SoftConstraint.size(),
-        "response": SpatialInverseMass.size(),
+        "response": SpatialMatrix.size(),
         "weights": indices[0]["solver_particle"].shape[1],
     }
     sizes_of |= dict.fromkeys(("separation", "impulse", "total", "torque"), 3)

@@ -8,7 +8,7 @@ t₁, about t₂) and a *friction part* (along t₁, along t₂, about n).
 from typing import Any, Self
 
 from jaxsleep._runtime.math import UPPER, Record, Scalar, Vec, cross, dot, field, symmetric, vec
-from jaxsleep._solver.spatial_inverse_mass import SpatialInverseMass
+from jaxsleep._solver.spatial import SpatialMatrix
 from jaxsleep._state.records import Snapshot
 
 _ORDER = (0, 4, 5, 1, 2, 3)  # of three forces and three moments along the axes: the normal part comes first
@@ -81,7 +81,7 @@ class FreeJacobian(_ContactFrame):
 class ArticulatedJacobian(_ContactFrame):
     """Couples two bodies with full 6 × 6 inverse inertias, so that either may be a link of an articulation."""
 
-    responses: Vec = field(2, SpatialInverseMass.size())
+    responses: Vec = field(2, SpatialMatrix.size())
 
     @classmethod
     def of(cls, axes: Vec, levers: Vec, a: Snapshot, b: Snapshot, solver: Any) -> Self:
@@ -92,7 +92,7 @@ class ArticulatedJacobian(_ContactFrame):
         a, b = self.wrenches(normal_part, friction_part)
         wrenches = vec(-a, b)
         return {
-            "twist": Vec(map(SpatialInverseMass.to, map(SpatialInverseMass.unpack, self.responses), wrenches)),
+            "twist": Vec(map(SpatialMatrix.times, map(SpatialMatrix.unpack, self.responses), wrenches)),
             impulse_table: wrenches,
         }
 
@@ -101,7 +101,7 @@ class ArticulatedJacobian(_ContactFrame):
 
         def side(lever: Vec, response: Vec, split: Scalar) -> dict[tuple[int, int], Scalar]:
             rows = [*(vec(*axis, *cross(lever, axis)) for axis in self.axes), *(vec(*0 * x, *x) for x in self.axes)]
-            responses = [SpatialInverseMass.unpack(response * split).to(row) for row in rows]
+            responses = [SpatialMatrix.unpack(response * split).times(row) for row in rows]
             return {(i, j): dot(rows[_ORDER[i]], responses[_ORDER[j]]) for i in range(6) for j in range(i, 6)}
 
         return _blocks(list(map(side, self.levers, self.responses, splits)))

@@ -32,7 +32,7 @@ from jaxsleep._runtime.math import (
     unrotate,
     vec,
 )
-from jaxsleep._solver.spatial_inverse_mass import SpatialInverseMass
+from jaxsleep._solver.spatial import SpatialMatrix
 from jaxsleep._state.flags import Health, Kind
 from jaxsleep._state.records import Snapshot
 
@@ -89,7 +89,7 @@ def load_response(body: Any, solver: Any) -> Groups:
     """Sets each body's `response` to that of a free body. Articulations then overwrite those of their links."""
     # M⁻¹ = diag(1 / m, 1 / m, 1 / m, I⁻¹)
     now = Snapshot.unpack(body.snapshot)
-    return {"solver": {"response": SpatialInverseMass.of_free_body(now.inverse_mass, solver.inverse_inertia).pack()}}
+    return {"solver": {"response": SpatialMatrix.of_free_body(now.inverse_mass, solver.inverse_inertia).pack()}}
 
 
 @kernel(reads={"solver": "twist free gain decay"}, writes={"solver": "twist free"}, elementwise=True)
@@ -142,10 +142,11 @@ _MOTION = "position residual orientation velocity angular_velocity health"
         "body": _MOTION + " center_of_mass inertia kind mass torque push",
         "solver": "twist travel turn gain",
         "world": "dt",
+        "lane": "jointed",
     },
     writes={"body": _MOTION + " push excess"},
 )
-def store_body(substeps: int, body: Any, solver: Any, world: Any) -> Groups:
+def store_body(substeps: int, body: Any, solver: Any, world: Any, lane: Any) -> Groups:
     """Writes a body's new pose and twist. If they are not finite, it keeps the old ones and is marked as broken."""
     # The centre of mass moves by h travel[:3]. The rotation after the first impact is θ = h travel[3:] − turn, of which
     # the final spin ω accounts for the time T = clip(θ·ω / |ω|², 0, dt):
@@ -168,6 +169,7 @@ def store_body(substeps: int, body: Any, solver: Any, world: Any) -> Groups:
     excess = lax.stop_gradient(
         _excess(substeps, body, solver, travel, world.dt, gained, 0.5 * dot(local_spin, inertia @ local_spin))
     )
+    excess = select(lane.jointed, 0.0, excess)  # its component is exempt
     usable = finite((new, travel)) & nonzero(body.orientation)
     new = select(usable, new, {name: getattr(body, name) for name in new})
     return {

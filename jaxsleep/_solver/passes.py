@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsleep._base.constants import COLOURS, FIRM_SWEEPS, IMPACT_WAVES
-from jaxsleep._runtime.access import Block, Span, only, put, scratch, take, used
+from jaxsleep._runtime.access import Block, Index, Span, only, put, scratch, take, used
 from jaxsleep._runtime.kernel import Kernel
-from jaxsleep._runtime.lists import count_up
+from jaxsleep._runtime.lists import arange, count_up
 from jaxsleep._runtime.loop import Pass, Visit
 from jaxsleep._runtime.math import any_of
 from jaxsleep._runtime.pool import Pool
@@ -75,7 +75,10 @@ class PassBuilder(NamedTuple):
 
         def locate(context: Any, k: Array, wave: Array) -> Visit:
             schedule, island, jointed = context
+            solver_rows: Index
             rows, solver_rows = schedule.bodies.chunk(k), Span(k * pool.width, pool.width)
+            if pool.mode.native and not kernel.elementwise:  # gathers and scatters transpose faster than slices do
+                solver_rows = k * pool.width + arange(pool.width)
             label = island_rows(pool, island, rows)
             hit = only(used(label), take(schedule.first_hit, label))
             index = {"body": rows, "first_hit": hit, "world": world_of(rows, pool.slots), "solver": solver_rows}

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxsleep._runtime.kernel import Groups, Kernel, merged
 from jaxsleep._runtime.lists import Rows
-from jaxsleep._runtime.loop import Pass
+from jaxsleep._runtime.loop import Pass, Rounds
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._state.state import State
 
@@ -36,13 +36,13 @@ class SolverPasses(NamedTuple):
     """Holds the tables that a feature adds to the solver, and its passes for each of the solver's phases."""
 
     tables: Groups
-    load: tuple[Pass, ...] = ()  # once, before the contacts are prepared
-    impact: tuple[Pass, ...] = ()  # after each sweep of an impact wave
-    rewind: tuple[Pass, ...] = ()  # after each impact wave
-    accelerate: tuple[Pass, ...] = ()  # at the start of each substep
-    biased: tuple[Pass, ...] = ()  # after the biased sweep of each substep
-    relax: tuple[Pass, ...] = ()  # after the relaxation sweep of each substep
-    store: tuple[Pass, ...] = ()  # once, after the bodies are stored
+    load: tuple[Pass | Rounds, ...] = ()  # once, before the contacts are prepared
+    impact: tuple[Pass | Rounds, ...] = ()  # after each sweep of an impact wave
+    rewind: tuple[Pass | Rounds, ...] = ()  # after each impact wave
+    accelerate: tuple[Pass | Rounds, ...] = ()  # at the start of each substep
+    biased: tuple[Pass | Rounds, ...] = ()  # after the biased sweep of each substep
+    relax: tuple[Pass | Rounds, ...] = ()  # after the relaxation sweep of each substep
+    store: tuple[Pass | Rounds, ...] = ()  # once, after the bodies are stored
     held: tuple[Array, ...] = ()  # masks of the bodies that these passes act on
     jointed: tuple[Array, ...] = ()  # masks of the bodies that joints hold
 

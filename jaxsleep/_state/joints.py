@@ -65,18 +65,19 @@ class Axes(Node):
     """Has `AXES` consecutive rows for each joint."""
 
     drive: Array  # (axis, Drive)
-    position: Array  # (axis,); a ball joint's is a rotation vector. With impulses it only counts a hinge's turns.
-    velocity: Array  # (axis,), in an articulation
-    # (axis, 4), forces of the last substep: of the limit, the friction and the motor; and of a chain's equation, or of
-    # all joints and contacts of an articulation
+    # A ball joint's position is a rotation vector. With impulses, these two only count a hinge's turns, and hold the
+    # lag of a locked axis behind a kinematic body.
+    position: Array  # (axis,)
+    velocity: Array  # (axis,)
+    # (axis, 4), forces of the last substep: of the limit, the friction and the motor; and that of a chain's equation,
+    # or the acceleration of an axis in an articulation
     warm: Array
 
 
 class Articulations(Node):
     """Holds the joints in reduced coordinates. Each is a *node*, and articulations that a tendon couples share a row.
 
-    The *coordinates* are the axes that an articulation uses: first its degrees of freedom (DOFs), and then derived
-    ones.
+    The *coordinates* are the axes that an articulation uses: first its degrees of freedom (DOFs), and then tendons.
     """
 
     alive: Array  # (articulation,)
@@ -85,6 +86,7 @@ class Articulations(Node):
     links: Array  # (articulation, node), the slot that each carries; -1 if another joint of that body follows
     above: Array  # (articulation, node), the node before it
     ancestry: Array  # (articulation, node, node), whether the second moves the first
+    carriers: Array  # (articulation, node), the last DOF that moves it
     coordinates: Array  # (articulation, coordinate), node * AXES + axis; -1 for a tendon
     axes: Array  # (articulation, coordinate), their rows
     coupling: Array  # (articulation, derived, DOF); a tendon's length is this sum,

@@ -9,8 +9,10 @@ import numpy as np
 from jaxsleep._collision.filters import CONVEX, DYNAMIC, MOVABLE
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._geometry.mass import shape_mass
+from jaxsleep._joints.kinematics import carriers_of
 from jaxsleep._state.bodies import BODY_COLUMNS, COLLIDER_COLUMNS
 from jaxsleep._state.flags import Kind
+from jaxsleep._state.joints import AXES
 
 Header = dict[str, Any]
 Members = Callable[[str], np.ndarray]
@@ -79,7 +81,16 @@ def _from_version_4(header: Header, read: Members) -> tuple[Header, Members]:
     def member(name: str) -> np.ndarray:
         if name == "data/ledger.chosen.npy":
             return np.full(read("data/steps.npy").shape, chosen)
+        if name == "data/multibody.articulations.carriers.npy":
+            ancestry, coordinates = (read(f"data/rig.trees.{x}.npy") for x in ("ancestry", "coordinates"))
+            return carriers_of(ancestry, coordinates, header["rig"]["freedoms"])
         array = read(re.sub(r"\w+", lambda word: _NAMES_IN_VERSION_4.get(word[0], word[0]), name))
+        if name == "data/multibody.axes.warm.npy":  # the last column of an articulation's axis was a force
+            reduced = np.repeat(read("data/rig.joints.tree.npy") >= 0, AXES, -1)
+            return np.where(reduced[..., None] & (np.arange(4) == 3), np.zeros((), array.dtype), array)
+        if name == "data/multibody.articulations.axes.npy":  # ball joints had derived coordinates
+            derived = np.arange(array.shape[-1]) >= header["rig"]["freedoms"]
+            return np.where(derived & (read("data/rig.trees.coordinates.npy") >= 0), np.int32(-1), array)
         if name == "cache/pairs.manifold.npy":  # its points had one radius
             return array[..., np.r_[:16, 16, 16, 16, 16:21]]
         return np.concatenate([array, 0 * array[..., :2]], -1) if name == "cache/pairs.material.npy" else array

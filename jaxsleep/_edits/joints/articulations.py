@@ -13,11 +13,11 @@ from jaxsleep._joints.dense import or_identity
 from jaxsleep._joints.kinematics import Skeleton, as_motions, bases_of, with_derived
 from jaxsleep._runtime.access import only, or_zero, put, take
 from jaxsleep._runtime.lanes import fused
-from jaxsleep._runtime.math import Pose, Vec, any_of, columns, rotate, stacked, unit
+from jaxsleep._runtime.math import Pose, Vec, any_of, columns, dot, norm, rotate, stacked, unit
 from jaxsleep._state.active import holds
 from jaxsleep._state.arguments import Values
 from jaxsleep._state.handles import ANY_GENERATION, Body, look_up
-from jaxsleep._state.joints import JointKind
+from jaxsleep._state.joints import AXES, DERIVED, TURN, JointKind
 from jaxsleep._state.state import State, has_articulations, with_multibody
 
 MOTION = "position", "orientation", "velocity", "angular_velocity"
@@ -76,8 +76,13 @@ def place_links(state: State, touched: Array, changed: Array, wake: Array) -> Pe
 
     touched &= articulations.alive
     twists = keep_bits(jnp, ~changed, twists, articulations.twists[:, :, 0])
-    rows = only(touched[:, None], rows_at(articulations.axes))
-    new = {"position": position, "velocity": with_derived(rates, velocity)}
+    angle, spin = (columns(skeleton.by_node(x[:, : skeleton.dofs])[..., TURN:]) for x in (position, velocity))
+    balls = jnp.where(skeleton.joint.kind == JointKind.BALL, articulations.joints * AXES + DERIVED, -1)
+    rows = only(touched[:, None], rows_at(jnp.concatenate([articulations.axes, balls], 1)))
+    new = {
+        "position": jnp.concatenate([position, norm(angle)], 1),
+        "velocity": jnp.concatenate([with_derived(rates, velocity), dot(unit(angle), spin)], 1),
+    }
     new = {
         name: put(vars(axes)[name], rows, keep_bits(jnp, ~changed, x, take(vars(axes)[name], rows)))
         for name, x in new.items()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsleep._edits.shape_rows import joined
+from jaxsleep._joints.kinematics import carriers_of
 from jaxsleep._runtime.graph.forests import groups, padded, spanning
 from jaxsleep._runtime.graph.forests import paths as cover_with_chains
 from jaxsleep._runtime.math import TINY
@@ -83,7 +84,7 @@ def blank_multibody(sizes: Sizes, slots: int, dtype: Any) -> Multibody:
         Articulations(
             alive=~zeros(articulations, dtype=bool),
             breakable=zeros(articulations, dtype=bool),
-            **{name: none(articulations, nodes) for name in ("joints", "links", "above")},
+            **{name: none(articulations, nodes) for name in ("joints", "links", "above", "carriers")},
             ancestry=zeros(articulations, nodes, nodes, dtype=bool),
             **{name: none(articulations, dofs + derived) for name in ("coordinates", "axes")},
             coupling=zeros(articulations, derived, dofs),
@@ -137,7 +138,7 @@ class _ArticulationPlan(NamedTuple):
         for joint in joints:
             joints += below[joint]
         dofs = [joint * AXES + axis for joint in joints for axis in JointKind.MOVING[kind[joint]]]
-        derived = [j * AXES + DERIVED for j in joints + ties if kind[j] == JointKind.BALL or j in tendons]
+        derived = [j * AXES + DERIVED for j in ties if j in tendons]
         return cls(joints, [joints.index(before[j]) if before[j] >= 0 else -1 for j in joints], dofs, derived, ties)
 
     def write(self, multibody: Any, row: int, rows: Values, tendons: dict[int, Tendon]) -> None:
@@ -161,6 +162,7 @@ class _ArticulationPlan(NamedTuple):
             table.axes[row, place] = axis
             if axis // AXES in self.joints:
                 table.coordinates[row, place] = self.joints.index(axis // AXES) * AXES + axis % AXES
+        table.carriers[row] = carriers_of(table.ancestry[row], table.coordinates[row], first_derived)
         dof_of = {axis // AXES: place for place, axis in enumerate(self.dofs)}
         for place, axis in enumerate(self.derived):
             if tendon := tendons.get(axis // AXES):

@@ -1,0 +1,204 @@
+"""Places the kernels of articulations among the solver's passes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsleep._base.constants import MODE_ROUNDS
+from jaxsleep._joints.active_set import if_unsettled, releasing, until_settled
+from jaxsleep._joints.articulation import aba, coupling, load, records, store, tendons
+from jaxsleep._joints.articulation.schedule import ArticulationSchedule, schedule_articulations
+from jaxsleep._runtime.access import Block, Index, LaneBlocks, Span, integer, only, scratch, take, used
+from jaxsleep._runtime.kernel import Groups, Kernel
+from jaxsleep._runtime.lists import arange
+from jaxsleep._runtime.loop import Pass, Rounds, Visit
+from jaxsleep._runtime.pool import Pool
+from jaxsleep._state.feature import SolverContext, SolverPasses
+from jaxsleep._state.joints import AXES, DERIVED, TURN
+from jaxsleep._state.state import State
+
+_ALIASES = ("above", "node"), ("parent", "dof")
+
+
+class _Place(NamedTuple):
+    """One chunk: a row of the tables of nodes or of DOFs, and the group that it belongs to."""
+
+    row: Array
+    group: Array
+    own: dict[str, Array]  # that row of the schedule
+    system: dict[str, Array]
+    native: bool
+
+    def other(self, name: str, table: dict[str, Array]) -> LaneBlocks:
+        """Addresses the row of a table that each lane names, which is the last for nowhere."""
+        last = jnp.asarray(next(iter(table.values())).shape[0], "int32")
+        return LaneBlocks(jnp.minimum(self.own[name], last), self.system["alike"] if self.native else None)
+
+
+def _at_node(schedule: ArticulationSchedule, at: _Place, variant: str) -> Visit:
+    own = at.own
+    rows: dict[str, Index] = {"node": Block(at.row), "dof": at.other("carrier", schedule.dof)}
+    rows |= {"above": at.other("above" if variant == "backward" else "source", schedule.node)}
+    rows |= {
+        "joint": own["joint"],
+        "noted": only(used(own["noted"]), own["noted"] + int(variant == "base")),
+        "solver": own["solver"],
+        "body": own["link"],
+    }
+    rows |= {
+        "sides": own["base" if variant == "base" else "link"],
+        "world": only(used(own["joint"]), at.system["world"]),
+    }
+    rows |= {"axis": only(used(own["wide"])[None], own["wide"][None] * AXES + arange(AXES)[:, None])}
+    lane = {
+        "has_link": used(own["link"]),
+        "has_base": used(own["base"]),
+        "is_root": own["is_root"],
+        "held": own["held"],
+    }
+    return Visit(rows, lane)
+
+
+def _at_dof(schedule: ArticulationSchedule, at: _Place, variant: str) -> Visit:
+    own, axis = at.own, at.own["axis"]
+    rows: dict[str, Index] = {"dof": Block(at.row), "parent": at.other("parent", schedule.dof), "axis": axis}
+    rows |= {
+        "node": at.other("owner", schedule.node),
+        "system": Block(at.group),
+        "joint": only(used(axis), axis // AXES),
+    }
+    rows |= {"world": at.system["world"], "island": at.system["island"]}
+    if variant == "ball":
+        first = axis - own["number"] + TURN
+        rows["axis"] = only(own["ball"][None], first[None] + arange(DERIVED - TURN + 1)[:, None])
+    lane = {name: x for name, x in own.items() if name in ("ball", "first", "turns", "coupling", "curve")}
+    lane |= {"active": used(axis), "axis": own["number"], "substep": at.system["substep"]}
+    return Visit(rows, lane | {"struck": used(at.system["island"])})
+
+
+class _Maker(NamedTuple):
+    """Makes the passes for one schedule."""
+
+    schedule: ArticulationSchedule
+    native: bool
+    nodes: int  # in each group
+    dofs: int
+    tendons: int
+
+    def over(self, listed: str, kernel: Kernel, variant: str = "", rounds: int = 1) -> Pass:
+        """Visits a list with the parents first, or with the children first if its variant is "backward"."""
+        of_nodes, native = listed in ("nodes", "roots", "held", "wide"), self.native
+        size, visit = (self.nodes, _at_node) if of_nodes else (self.dofs + self.tendons, _at_dof)
+
+        def locate(schedule: ArticulationSchedule, k: Array, turn: Array) -> Visit:
+            order = schedule.lists[listed]
+            row = take(order.index, Block(order.count - 1 - k if variant == "backward" else k))
+            group = lax.div(row, integer(size))
+            own = {name: take(x, Block(row)) for name, x in (schedule.node if of_nodes else schedule.dof).items()}
+            system = {name: take(x, Block(group)) for name, x in schedule.system.items()}
+            rows, lane, _ = visit(schedule, _Place(row, group, own, system, native), variant)
+            begins = {"begins": jnp.full(system["world"].shape, turn == 0)}
+            return Visit(rows, (lane or {}) | begins | releasing(turn, rounds, system["world"]))
+
+        order = self.schedule.lists[listed]
+        return Pass(kernel, locate, self.schedule, order.count, order.limit, aliases=_ALIASES)
+
+    def each_group(self, kernel: Kernel, rounds: int = 1) -> Pass:
+        """Visits whole articulations, with the rows of all their tendons."""
+        size, first, count = self.dofs + self.tendons, self.dofs, self.tendons
+
+        def locate(islands: Array, k: Array, turn: Array) -> Visit:
+            island = take(islands, Block(k))
+            rows: dict[str, Index] = {
+                "system": Block(k),
+                "dof": Span(k * integer(size) + integer(first), count),
+                "island": island,
+            }
+            return Visit(rows, {"struck": used(island)} | releasing(turn, rounds, island))
+
+        islands = self.schedule.system["island"]
+        return Pass(kernel, locate, islands, self.schedule.groups, islands.shape[0])
+
+    def solve(self, loading: bool = False, impact: bool = False, rounds: int = 1) -> tuple[Pass | Rounds, ...]:
+        """Runs the articulated-body algorithm once, in the present modes."""
+        factors: Any = (self.over("dofs", aba.factorise(loading), "backward"),)
+        if not loading:
+            factors = (if_unsettled("system", self.schedule.groups, self.each_group(aba.begin_factorising), *factors),)
+        pulls = (self.each_group(tendons.solve_tendons(loading, impact), rounds),) if self.tendons else ()
+        up, down = aba.eliminate.given(loading), aba.propagate_response if loading else aba.propagate(impact)
+        return *factors, self.over("dofs", up, "backward"), *pulls, self.over("dofs", down, rounds=rounds)
+
+    def settle(self, **how: bool) -> tuple[Pass | Rounds, ...]:
+        """Takes in the impulses on the held links, solves until no mode changes, and gives those links their twists."""
+        rounds = until_settled("system", self.schedule.groups, *self.solve(rounds=MODE_ROUNDS)).replace(afresh=True)
+        return (
+            self.over("held", coupling.take_impulse("impulse", **how)),
+            rounds,
+            self.over("held", coupling.give_twist),
+        )
+
+    def tables(self, dtype: Any) -> Groups:
+        schedule = self.schedule
+        limit, width = schedule.system["world"].shape
+
+        def blank(shapes: records.Shapes, size: int, zeroed: bool) -> dict[str, Array]:
+            rows = schedule.groups * integer(size) if zeroed else 0
+            return {name: scratch((limit * size + 1, *shape, width), dtype, rows) for name, shape in shapes.items()}
+
+        return {
+            "node": blank(records.NODE_TABLES, self.nodes, False) | blank(records.NODE_SUMS, self.nodes, True),
+            "dof": blank(records.dof_tables(self.tendons), self.dofs + self.tendons, False),
+            "system": blank(records.system_tables(self.tendons), 1, True),
+        }
+
+
+def articulation_passes(worlds: State, pool: Pool, solver: SolverContext, held: Array) -> SolverPasses:
+    """`held` marks the bodies that other constraints act on."""
+    table, substeps = worlds.multibody.articulations, worlds.static.substeps
+    schedule = schedule_articulations(lax.stop_gradient(worlds), pool, solver, held)
+    make = _Maker(schedule, pool.mode.native, table.above.shape[1], *table.coupling.shape[:0:-1])
+    over = make.over
+
+    def with_tendons(passes: Callable[[], tuple[Pass, ...]]) -> tuple[Pass, ...]:
+        return passes() if make.tendons else ()
+
+    warm_start, *solve = make.settle(fresh=True)
+    return SolverPasses(
+        make.tables(worlds.dt.dtype) | {"noted": {"twist": table.twists.reshape(-1, 6)}},
+        load=(
+            over("coordinates", load.gather_axis),
+            over("balls", load.align_ball, "ball"),
+            over("roots", load.load_base.given(substeps), "base"),
+            over("nodes", load.load_link.given(substeps)),
+            over("dofs", load.orient_dof),
+            *with_tendons(lambda: (over("dofs", tendons.measure_tendons), make.each_group(tendons.load_tendons))),
+            over("coordinates", load.prepare_impacts),
+            *make.solve(loading=True),
+            over("held", coupling.give_response),
+            over("held", coupling.give_twist),
+        ),
+        impact=(
+            make.each_group(coupling.note_wave),
+            over("held", coupling.take_impulse("impact_impulse", final=True)),
+            *make.solve(impact=True),
+            over("held", coupling.give_twist),
+        ),
+        rewind=(over("coordinates", coupling.rewind_axis),),
+        # In later substeps, the solver's warm start predicts the twists of the links well enough for one sweep.
+        accelerate=(over("coordinates", aba.prepare_substep), warm_start, Rounds(1, tuple(solve), later=0)),
+        biased=(*make.settle(), over("coordinates", aba.prepare_relaxation)),
+        relax=make.settle(final=True),
+        store=(
+            over("coordinates", store.store_axis.given(substeps)),
+            *with_tendons(lambda: (over("tendons", store.store_tendon),)),
+            over("roots", store.move_base, "base"),
+            over("roots", store.note_moving_base),
+            over("nodes", store.move_link.given(substeps)),
+            over("nodes", store.sum_subtree, "backward"),
+            over("roots", store.find_correction),
+            over("nodes", store.store_link),
+            over("wide", store.store_wide_joint),
+        ),
+    )
