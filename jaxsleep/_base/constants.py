@@ -82,6 +82,7 @@ MODE_ROUNDS = 12  # the most iterations of the active set of limits, friction an
 RELEASING_ROUNDS = 5  # the first of those, after which an axis may only become stiffer
 MODE_TOLERANCE = 1e-4  # rad/s or m/s, and as a fraction of the speed; a smaller violation changes no active set
 CATCH_UP_TIME = 0.02  # s; the time constant with which a joint follows a kinematic body that jumped, as in MuJoCo
+WHIP_TURN = 0.15  # rad per step, as a root sum of squares over links; in a slower tree, errors of energy cancel
 MOTOR_REST = 5e-4  # rad or m; a motor that would still move further than this keeps its island awake
 JOINT_STRAIN = 0.01  # rad or m; a locked axis with a larger error keeps its island awake
 

@@ -161,6 +161,17 @@ def test_random_tree_moves_freely_as_in_mujoco(tmp_path, seed):
 
 
 @both_ways
+@pytest.mark.parametrize("joint", [js.HingeJoint((0, 1, 0)), js.BallJoint()], ids=["hinges", "balls"])
+def test_whip_gains_no_energy(joint, reduced):
+    scene = js.Scene()
+    links, _ = links_in_a_row(scene, joint, 0.1, [0.1] * 12, reduced)
+    state = scene.build()
+    for _ in range(150):
+        view = jax.device_get(js.get_body(state := js.advance(state, 16), links))
+        assert (G * view.position[:, 2] + (view.velocity**2).sum(1) / 2).mean() < 0.01 * G
+
+
+@both_ways
 @pytest.mark.parametrize("seed", range(6))
 def test_random_row_of_links_keeps_its_limits_and_gains_no_energy(seed, reduced):
     random, scene = np.random.default_rng(seed), js.Scene()

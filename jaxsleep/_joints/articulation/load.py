@@ -182,7 +182,8 @@ def load_link(
     applied = vec(*applied[:3], *applied[3:] + body.torque + body.push[3:])
     own_spin = rotate(now.orientation, symmetric(body.inertia) @ unrotate(now.orientation, now.spin))
     kick, start = inertia.times(moving - noted.twist - jolt), (now.position - parent.origin) + now.offset
-    loads = LinkLoads(applied, bias, kick, start, vec(*now.velocity, *own_spin) * body.mass)
+    momentum = vec(*now.velocity, *own_spin) * body.mass
+    loads = LinkLoads(applied, bias, kick, start, momentum, 0.5 * dot(momentum, moving))
 
     lever, length = center - pivot, select(lane.is_root, 0 * dt, norm(geometry.reach)) + norm(geometry.arm)
     own = {"state": state.pack(), "geometry": geometry.pack(), "inertia": inertia.pack(), "loads": loads.pack()}

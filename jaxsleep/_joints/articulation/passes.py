@@ -199,6 +199,7 @@ def articulation_passes(worlds: State, pool: Pool, solver: SolverContext, held: 
             over("nodes", store.sum_subtree, "backward"),
             over("roots", store.find_correction),
             over("nodes", store.store_link),
+            over("dofs", store.scale_axis),
             over("wide", store.store_wide_joint),
         ),
     )

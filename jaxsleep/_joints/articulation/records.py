@@ -53,6 +53,7 @@ class LinkLoads(Record):
     kick: Vec = field(6)  # N s and N m s; whatever changed its twist since the last step was this impulse
     center: Vec = field(3)  # m, at the start
     momentum: Vec = field(6)  # at the start, about that centre
+    energy: Scalar  # J, kinetic, at the start
 
 
 class LinkEnd(Record):
@@ -74,9 +75,21 @@ class Balance(Record):
     centers: Vec = field(3, 3)  # kg m: Σ m c at the start, in the middle and at the end
     momenta: Vec = field(3, 3)  # kg m/s: at the start, from outside, and at the end
     lacking_spin: Vec = field(3)  # kg m²/s: the first two of those, less the third
+    spin: Vec = field(3)  # kg m²/s, at the end
     tensor: Vec = field(6)  # kg m², at the end
     travel: Vec = field(3)  # kg m, that the momentum accounts for
     way: Scalar  # kg m, the mass times a bound on its travel
+    energy: Scalar  # J, kinetic, at the end
+    excess: Scalar  # J, the part of that which neither the start nor the work of any force accounts for
+    turning: Scalar  # rad², Σ |rotation in this step|²
+
+
+class Correction(Record):
+    """Changes a whole tree at the end of the step."""
+
+    shift: Vec = field(3)  # m
+    scale: Scalar  # of all its speeds,
+    twist: Vec = field(6)  # to which this twist at the origin is then added
 
 
 class Factor(Record):
@@ -97,7 +110,7 @@ NODE_TABLES: Shapes = {
     "loads": (LinkLoads.size(),),
     "end": (LinkEnd.size(),),
     "balance": (Balance.size(),),
-    "correction": (9,),  # a shift, and a twist at the origin, of the whole tree
+    "correction": (Correction.size(),),
     "lever": (3,),  # m, from the pivot to the centre of mass
     "shift": (3,),  # m, from the parent's pivot to its own
     "armature": (),  # kg m², that its turning axes need at least

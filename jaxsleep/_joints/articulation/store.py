@@ -2,15 +2,25 @@
 
 Integrating the joints conserves momentum only to second order, so a robot that flails would swim through empty space.
 A floating tree is therefore moved as a whole, so that its centre of mass and momenta follow from the outer impulses.
+Bias forces are explicit, so links that whip would gain energy without bound. A tree's speeds are scaled to remove that.
 """
 
 from typing import Any
 
 from jax import lax
 
+from jaxsleep._base.constants import ROUNDING_WORK, WHIP_TURN
 from jaxsleep._joints.active_set import AxisLaw, Mode
 from jaxsleep._joints.articulation.load import base_pose, placed_link, zeros
-from jaxsleep._joints.articulation.records import Balance, Base, JointGeometry, LinkEnd, LinkLoads, LinkState
+from jaxsleep._joints.articulation.records import (
+    Balance,
+    Base,
+    Correction,
+    JointGeometry,
+    LinkEnd,
+    LinkLoads,
+    LinkState,
+)
 from jaxsleep._joints.drives import is_driven
 from jaxsleep._joints.kinematics import moved_axes
 from jaxsleep._runtime.kernel import Groups, kernel
@@ -27,7 +37,9 @@ from jaxsleep._runtime.math import (
     minimum,
     nonzero,
     norm,
+    ratio,
     reciprocal,
+    root,
     select,
     symmetric,
     unit,
@@ -114,15 +126,20 @@ def move_link(substeps: int, node: Any, above: Any, joint: Any, sides: Any, worl
     centers = vec(loads.center, state.center, center)
     momenta = Vec(map(moved_wrench, (loads.momentum, gained, final.times(end.twist)), centers))
     offset = loads.momentum[:3] - state.twist[:3] * mass - loads.kick[:3]
+    energy, work = 0.5 * dot(end.twist, final.times(end.twist)), 0.5 * dot(gained, end.solved_twist + state.twist)
     balance = Balance(
         reaction=moved_wrench((gained - node.received) * reciprocal(dt) - loads.applied, state.center),
         mass=mass,
         centers=centers * mass,
         momenta=Vec(x[:3] for x in momenta),
         lacking_spin=(momenta[0] + momenta[1] - momenta[2])[3:],
+        spin=momenta[2][3:],
         tensor=final.tensor_about(center),
         travel=end.solved_travel[:3] * mass + (loads.bias[:3] * (dt * (0.5 + 0.5 / substeps)) + offset) * dt,
         way=(norm(end.solved_travel[:3]) + norm(end.solved_travel[3:]) * (norm(center) + norm(solved.arm))) * mass,
+        energy=energy,
+        excess=energy - loads.energy - work,
+        turning=dot(end.solved_travel[3:], end.solved_travel[3:]),
     )
     return {"node": {"end": end.pack(), "balance": balance.pack()}}
 
@@ -133,22 +150,34 @@ def sum_subtree(node: Any) -> Groups:
     return {"above": {"balance": node.balance}}
 
 
-@kernel(reads={"node": "balance", "joint": "kind"}, writes={"node": "correction"})
-def find_correction(node: Any, joint: Any) -> Groups:
-    """Finds the shift and the twist that give a floating tree its true centre of mass and its true momenta."""
-    sums = Balance.unpack(node.balance)
+@kernel(reads={"node": "balance base", "joint": "kind", "world": "dt"}, writes={"node": "correction"})
+def find_correction(node: Any, joint: Any, world: Any) -> Groups:
+    """Gives a floating tree its true centre of mass and momenta, and takes any gain of energy out of its joints."""
+    sums, base, floats = Balance.unpack(node.balance), Base.unpack(node.base), joint.kind == JointKind.FREE
     centers, (start, gained, end) = sums.centers * reciprocal(sums.mass), sums.momenta
+    inertia = LinkInertia(sums.mass, LinkInertia(-sums.mass, sums.tensor).tensor_about(centers[2]))
+
+    def twist_of(momentum: Vec) -> Vec:
+        return vec(*momentum[:3] * reciprocal(sums.mass), *inverse(symmetric(inertia.tensor)) @ momentum[3:])
+
+    # All twists and momenta below are taken at the centre of mass.
     shift = sums.centers[0] - sums.centers[2] + sums.travel
     spin = sums.lacking_spin - cross(centers[0], start) - cross(centers[1], gained) + cross(centers[2], end)
-    tensor = LinkInertia(-sums.mass, sums.tensor).tensor_about(centers[2])
-    twist = vec(*(start + gained - end) * reciprocal(sums.mass), *inverse(symmetric(tensor)) @ spin)
     # The shift is of second order in the travel. A larger one is rounding at rest, or links that were out of place.
-    applies = (joint.kind == JointKind.FREE) & (norm(shift) < sums.way)
-    return {
-        "node": {
-            "correction": select(applies, vec(*shift * reciprocal(sums.mass), *moved_twist(twist, -centers[2])), 0.0)
-        }
-    }
+    shift, lacking = select(floats & (norm(shift) < sums.way), (shift, vec(*start + gained - end, *spin)), 0.0)
+    momentum, change = vec(*end, *sums.spin - cross(centers[2], end)), twist_of(lacking)
+
+    # Only the motion relative to the twist T of the base, or to the mean twist, is scaled. Its energy is
+    # E − T · P + T · I T / 2.
+    rigid = select(
+        floats, twist_of(momentum), moved_twist(base.twist, centers[2] - base.center - base.twist[:3] * world.dt)
+    )
+    relative = sums.energy - dot(rigid, momentum - inertia.times(rigid) * 0.5)
+    excess = sums.excess + dot(change, momentum + lacking * 0.5) - ROUNDING_WORK * sums.energy
+    weight = clip(sums.turning / WHIP_TURN**2 - 1, 0.0, 1.0)
+    scale = root(1 - clip(ratio(weight * excess, maximum(relative, 0.0)), 0.0, 1.0))
+    twist = moved_twist(change + rigid * (1 - scale), -centers[2])
+    return {"node": {"correction": Correction(shift * reciprocal(sums.mass), scale, twist).pack()}}
 
 
 _MOTION = "position residual orientation velocity angular_velocity"
@@ -160,8 +189,9 @@ _MOTION = "position residual orientation velocity angular_velocity"
 )
 def store_link(node: Any, above: Any, body: Any) -> Groups:
     state, end = LinkState.unpack(node.state), LinkEnd.unpack(node.end)
-    twist = end.twist + moved_twist(above.correction[3:], end.center)
-    position, residual = kahan_add(state.origin, 0.0, end.position + above.correction[:3])
+    correction = Correction.unpack(above.correction)
+    twist = end.twist * correction.scale + moved_twist(correction.twist, end.center)
+    position, residual = kahan_add(state.origin, 0.0, end.position + correction.shift)
     new = dict(zip(_MOTION.split(), (position, residual, end.orientation, twist[:3], twist[3:]), strict=True))
     anchor = state.center - JointGeometry.unpack(node.geometry).arm
     reaction = moved_wrench(Balance.unpack(node.balance).reaction, -anchor)
@@ -175,6 +205,13 @@ def store_link(node: Any, above: Any, body: Any) -> Groups:
     }
 
 
+@kernel(reads={"axis": "velocity", "node": "correction"}, writes={"axis": "velocity"})
+def scale_axis(axis: Any, node: Any) -> Groups:
+    """Applies the correction of its tree to the speed of a DOF."""
+    scale = Correction.unpack(node.correction).scale
+    return {"axis": {"velocity": axis.velocity * select(finite(scale), scale, 1.0)}}
+
+
 @kernel(reads={"node": "base restless"}, adds={"node": "restless"})
 def note_moving_base(node: Any) -> Groups:
     return {"node": {"restless": nonzero(Base.unpack(node.base).twist).astype(node.restless.dtype)}}
@@ -183,9 +220,9 @@ def note_moving_base(node: Any) -> Groups:
 @kernel(reads={"node": "start final end correction", "joint": "kind"}, writes={"axis": "position velocity"})
 def store_wide_joint(node: Any, joint: Any) -> Groups:
     """Overwrites the axes of a ball joint or a floating root, which do not move one by one."""
-    speeds, travel = node.final
-    position = moved_axes(joint.kind, node.start[0], travel)
-    corrected = speeds + moved_twist(node.correction[3:], LinkEnd.unpack(node.end).center)
+    correction = Correction.unpack(node.correction)
+    speeds, position = node.final[0] * correction.scale, moved_axes(joint.kind, node.start[0], node.final[1])
+    corrected = speeds + moved_twist(correction.twist, LinkEnd.unpack(node.end).center)
     speeds, angle = select(joint.kind == JointKind.FREE, corrected, speeds), position[TURN:]
     new = {"position": vec(*position, norm(angle)), "velocity": vec(*speeds, dot(unit(angle), speeds[TURN:]))}
     kept = {"position": vec(*node.start[0], norm(node.start[0][TURN:])), "velocity": zeros(speeds[0], 7)}
