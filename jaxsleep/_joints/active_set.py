@@ -1,6 +1,6 @@
 """The primal-dual active-set method for the limits, dry friction and bounded motors of joint axes.
 
-An axis applies an impulse τ(Δ) that is piecewise linear in its change of speed Δ. Its `Mode` picks one piece, in which
+An axis applies an impulse τ(Δ) that is piecewise linear in its change of speed Δ. Its mode picks one piece, in which
 it is either locked at a known Δ or applies τ = impulse − mass Δ. A direct solve takes in all such pieces exactly, at
 any ratio of masses or gains. Then each axis checks its piece, and the solve is repeated until none changes.
 """
@@ -19,7 +19,7 @@ from jaxsleep._runtime.math import Record, Scalar, clip, maximum, minimum, ratio
 from jaxsleep._state.joints import Drive
 
 
-class Mode(Record):
+class AxisMode(Record):
     """Holds the sign of each bounded impulse of an axis, or zero."""
 
     limit: Scalar  # 1 at the lower limit, and -1 at the upper one; half of that if it only stands still near one
@@ -27,7 +27,7 @@ class Mode(Record):
     motor: Scalar  # 0 unless it is saturated
 
     @classmethod
-    def of_forces(cls, drive: Drive, limit: Scalar, friction: Scalar, motor: Scalar) -> "Mode":
+    def of_forces(cls, drive: Drive, limit: Scalar, friction: Scalar, motor: Scalar) -> "AxisMode":
         """Recovers the mode from the forces of the last step."""
         slack = 1e-4 * abs(motor)
         return cls(
@@ -97,7 +97,7 @@ class AxisLaw(Record):
         least, most = _limits(drive, position, -self.stop, substep, False)
         return self.replace(least=least, most=most)
 
-    def plausible(self, mode: Mode) -> Mode:
+    def plausible(self, mode: AxisMode) -> AxisMode:
         """Releases a limit that would pull the axis towards itself, as after a jump of the position."""
         towards = select(mode.limit > 0, -self.least, self.most)
         return mode.replace(
@@ -107,7 +107,7 @@ class AxisLaw(Record):
     def motor_impulse(self, change: Scalar) -> Scalar:
         return clip(self.motor - self.motor_mass * change, self.least_motor, self.most_motor)
 
-    def piece(self, mode: Mode) -> Piece:
+    def piece(self, mode: AxisMode) -> Piece:
         limited, linear = (mode.limit != 0) | (self.least == self.most), mode.motor == 0
         motor = select(linear, self.motor, select(mode.motor > 0, self.most_motor, self.least_motor))
         stop = select(limited, clip(self.stop, self.least, self.most), self.stop)
@@ -122,7 +122,7 @@ class AxisLaw(Record):
         """Returns the piece in which no bound acts. It gives the largest response that an impulse can meet."""
         return Piece(self.least == self.most, self.least, self.spring + self.motor, self.spring_mass + self.motor_mass)
 
-    def next_mode(self, mode: Mode, inertia: Scalar, change: Scalar, impulse: Scalar, releases: Scalar) -> Mode:
+    def next_mode(self, mode: AxisMode, inertia: Scalar, change: Scalar, impulse: Scalar, releases: Scalar) -> AxisMode:
         """Solves the axis alone, against an `inertia` to which this `impulse` has given this `change`.
 
         The mode stays if that finds the same change. Unless it `releases`, a mode can only become stiffer, so that the
@@ -141,9 +141,9 @@ class AxisLaw(Record):
             _sign_beyond(motor, self.least_motor, self.most_motor),
         )
         # Other axes may add to the inertia, so a sign passes through zero, and only a real violation locks a limit.
-        new = Mode(*(select(sign * old < 0, 0.0, sign) for sign, old in zip(signs, mode.pack(), strict=True)))
+        new = AxisMode(*(select(sign * old < 0, 0.0, sign) for sign, old in zip(signs, mode.pack(), strict=True)))
         new = new.replace(friction=select(mode.limit == 0, signs[1], new.friction))
-        stiffer = Mode(
+        stiffer = AxisMode(
             select((mode.limit == 0) | (new.limit == mode.limit), new.limit, clip(mode.limit, -0.5, 0.5)),
             select(new.friction == mode.friction, mode.friction, 0.0),
             select(new.motor == mode.motor, mode.motor, 0.0),
@@ -151,12 +151,12 @@ class AxisLaw(Record):
         tolerance = MODE_TOLERANCE * (1 + abs(change) + abs(self.stop) + 0.1 * (abs(impulse) + abs(bounded)) * inverse)
         return select(abs(clip(free, self.least, self.most) - change) > tolerance, select(releases, new, stiffer), mode)
 
-    def checked(self, mode: Mode, inertia: Scalar, change: Scalar, impulse: Scalar, releases: Scalar) -> Mode:
+    def checked(self, mode: AxisMode, inertia: Scalar, change: Scalar, impulse: Scalar, releases: Scalar) -> AxisMode:
         """Is `next_mode` for a solve that gives locked axes some slack, which is no reason to release them."""
         piece = self.piece(mode)
         return self.next_mode(mode, inertia, select(piece.locked, piece.target, change), impulse, releases)
 
-    def split(self, mode: Mode, change: Scalar, impulse: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    def split(self, mode: AxisMode, change: Scalar, impulse: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         """Divides the whole impulse of an axis among its limit, its friction and its motor."""
         motor = self.motor_impulse(change)
         rest = impulse - motor - (self.spring - self.spring_mass * change)

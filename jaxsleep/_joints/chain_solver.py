@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsleep._base.constants import CATCH_UP_TIME, JOINT_STRAIN, LOOP_SLACK, ROUNDING_SLACK
-from jaxsleep._joints.active_set import AxisLaw, Mode
+from jaxsleep._joints.active_set import AxisLaw, AxisMode
 from jaxsleep._joints.dense import diagonal, inverse_cholesky, or_identity, pose_of, product, times
 from jaxsleep._joints.drives import drive_along, is_driven, limit_axes, stabilised, stabilising_armature
 from jaxsleep._joints.joint_axes import JointSide, Relation, relation
@@ -52,7 +52,7 @@ def scratch_shapes(chains: Chains) -> dict[str, tuple[int, ...]]:
     shapes |= dict.fromkeys(("own", "lower", "factor", "pivot"), (6, 6))
     shapes |= dict.fromkeys(("scale", "slack", "give", "curvature", "drift", "position", "initial", "speed"), (6,))
     shapes |= dict.fromkeys(("impulse", "impact_impulse", "total"), (6,))
-    shapes |= {"drive": (6, Drive.size()), "law": (6, AxisLaw.size()), "mode": (6, Mode.size())}
+    shapes |= {"drive": (6, Drive.size()), "law": (6, AxisLaw.size()), "mode": (6, AxisMode.size())}
     shapes |= {"substep": (1,), "axes": (3, 3), "kept": (6, 2)}
     return {name: (chains.joints.shape[-1], *shape) for name, shape in shapes.items()} | {"unsettled": ()}
 
@@ -240,7 +240,7 @@ def load_chain(substeps: int, joint: Any, axis: Any, sides: Any, solver: Any, wo
         "speed": speed,
         "impulse": impulses,
         "drive": stacked(drive.pack()),
-        "mode": lax.stop_gradient(stacked(Mode.of_forces(drive, *forces).pack())),
+        "mode": lax.stop_gradient(stacked(AxisMode.of_forces(drive, *forces).pack())),
         "substep": substep,
         "axes": axes,
     }
@@ -261,8 +261,8 @@ def _positions(substeps: int, chain: Any, travel: Array, elapsed: Array) -> Arra
     return chain.position + (_speeds(chain.jacobian, travel) + chain.drift * elapsed + bend) * chain.substep
 
 
-def _unpacked(chain: Any) -> tuple[AxisLaw, Mode]:
-    return AxisLaw.unpack(columns(chain.law)), Mode.unpack(columns(chain.mode))
+def _unpacked(chain: Any) -> tuple[AxisLaw, AxisMode]:
+    return AxisLaw.unpack(columns(chain.law)), AxisMode.unpack(columns(chain.mode))
 
 
 @kernel(
@@ -273,7 +273,7 @@ def _unpacked(chain: Any) -> tuple[AxisLaw, Mode]:
 def prepare_impact(chain: Any, solver: Any, island: Any) -> Groups:
     """Prepares a sweep that passes an impact wave through the chains of its island."""
     law = fused(AxisLaw.of_impact, Drive.unpack(columns(chain.drive)), chain.position, chain.initial, chain.substep)
-    new = {"law": stacked(law.pack()), "mode": stacked(law.plausible(Mode.unpack(columns(chain.mode))).pack())}
+    new = {"law": stacked(law.pack()), "mode": stacked(law.plausible(AxisMode.unpack(columns(chain.mode))).pack())}
     new["unsettled"] = (Wave.unpack(columns(island.wave)).weight > 0).any(1).astype(chain.drift.dtype)
     return {"chain": new | {"speed": _speeds(chain.jacobian, solver.twist) + chain.drift}}
 
@@ -306,7 +306,7 @@ def prepare_sweep(biased: bool, substeps: int, chain: Any, solver: Any, lane: An
     return {"chain": new}
 
 
-def _row(law: AxisLaw, mode: Mode, scale: Scalar, speed: Scalar, impulse: Scalar) -> tuple[Scalar, Scalar]:
+def _row(law: AxisLaw, mode: AxisMode, scale: Scalar, speed: Scalar, impulse: Scalar) -> tuple[Scalar, Scalar]:
     """Returns the compliance of an axis's piece, and the change of speed that it lacks."""
     # A locked piece lacks target − Δ. Any other, λ = a − m Δ, has the compliance 1 / m and lacks (a − m Δ − λ) / m.
     piece, change = law.piece(mode), speed + law.stop

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsleep._joints.active_set import AxisLaw, Mode, Piece
+from jaxsleep._joints.active_set import AxisLaw, AxisMode, Piece
 from jaxsleep._joints.articulation.load import zeros
 from jaxsleep._joints.articulation.records import Factor
 from jaxsleep._runtime.kernel import Groups, Kernel, kernel
@@ -25,7 +25,7 @@ from jaxsleep._state.joints import Drive
 
 def _piece(loading: bool, dof: Any) -> Piece:
     law = AxisLaw.unpack(dof.law)
-    return law.free_piece() if loading else law.piece(Mode.unpack(dof.mode))
+    return law.free_piece() if loading else law.piece(AxisMode.unpack(dof.mode))
 
 
 @kernel(reads={"system": "unsettled delassus"}, writes={"system": "unsettled delassus"})
@@ -126,7 +126,7 @@ def propagate_response(dof: Any, parent: Any, system: Any = None) -> Groups:
 
 def _propagate(impact: bool, dof: Any, parent: Any, lane: Any, system: Any = None) -> Groups:
     new, law = _propagated(dof, parent, system), AxisLaw.unpack(dof.law)
-    found = law, Mode.unpack(dof.mode), Factor.unpack(dof.factor).inertia, new["speed"] + law.stop, new["impulse"]
+    found = law, AxisMode.unpack(dof.mode), Factor.unpack(dof.factor).inertia, new["speed"] + law.stop, new["impulse"]
     new["mode"] = AxisLaw.next_mode(*lax.stop_gradient(found), lane.releases).pack()
     if impact:
         new |= {name: select(system.waits > 0, getattr(dof, name), new[name]) for name in ("jump", "speed", "mode")}
@@ -150,7 +150,7 @@ def propagate(impact: bool) -> Kernel:
 )
 def prepare_substep(dof: Any, lane: Any) -> Groups:
     law = AxisLaw.of_substep(Drive.unpack(dof.drive), dof.position + dof.travel * lane.substep, dof.speed, lane.substep)
-    mode = law.plausible(Mode.unpack(dof.mode)).pack()
+    mode = law.plausible(AxisMode.unpack(dof.mode)).pack()
     return {
         "dof": {"law": law.pack(), "load": dof.force * lane.substep, "mode": mode},
         "system": {"unsettled": (lane.begins | nonzero(mode - dof.mode)).astype(dof.speed.dtype)},

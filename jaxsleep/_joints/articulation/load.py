@@ -9,7 +9,7 @@ from typing import Any
 
 from jax import lax
 
-from jaxsleep._joints.active_set import AxisLaw, Mode
+from jaxsleep._joints.active_set import AxisLaw, AxisMode
 from jaxsleep._joints.articulation.records import Base, JointGeometry, LinkLoads, LinkState
 from jaxsleep._joints.dense import or_identity
 from jaxsleep._joints.drives import drive_along, limit_axes, stabilised, stabilising_armature
@@ -68,7 +68,7 @@ def gather_axis(axis: Any, lane: Any) -> Groups:
         "held": zero,
         "direction": direction,
     }
-    dof["mode"] = lax.stop_gradient(Mode.of_forces(Drive.unpack(packed), *warm[:3]).pack())
+    dof["mode"] = lax.stop_gradient(AxisMode.of_forces(Drive.unpack(packed), *warm[:3]).pack())
     return {
         "dof": dof | {name: zeros(zero, size) for name, size in sizes.items()},
         "node": {"start": Vec(direction * x for x in (position, speed, warm[3]))},
@@ -219,4 +219,4 @@ def orient_dof(dof: Any, node: Any, world: Any, lane: Any) -> Groups:
 @kernel(reads={"dof": "drive position initial mode", "lane": "substep"}, writes={"dof": "law mode"})
 def prepare_impacts(dof: Any, lane: Any) -> Groups:
     law = AxisLaw.of_impact(Drive.unpack(dof.drive), dof.position, dof.initial, lane.substep)
-    return {"dof": {"law": law.pack(), "mode": law.plausible(Mode.unpack(dof.mode)).pack()}}
+    return {"dof": {"law": law.pack(), "mode": law.plausible(AxisMode.unpack(dof.mode)).pack()}}

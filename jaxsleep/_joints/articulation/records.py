@@ -1,6 +1,6 @@
 """The rows that the passes over articulations hand to each other, and the sizes of their tables."""
 
-from jaxsleep._joints.active_set import AxisLaw, Mode
+from jaxsleep._joints.active_set import AxisLaw, AxisMode
 from jaxsleep._runtime.math import Pose, Record, Scalar, Vec, field, vec
 from jaxsleep._solver.spatial import LinkInertia, RigidInertia, SpatialMatrix, moved_twist
 from jaxsleep._state.joints import Drive
@@ -133,7 +133,12 @@ def dof_tables(tendons: int) -> Shapes:
     shapes |= dict.fromkeys(("motion", "direction", "force", "load", "child_load", "jump"), (6,))
     shapes |= {"free": (2,)}  # e and Sᵀ p
     shapes |= dict.fromkeys(("child_inertia", "response"), (SpatialMatrix.size(),))
-    shapes |= {"drive": (Drive.size(),), "law": (AxisLaw.size(),), "mode": (Mode.size(),), "factor": (Factor.size(),)}
+    shapes |= {
+        "drive": (Drive.size(),),
+        "law": (AxisLaw.size(),),
+        "mode": (AxisMode.size(),),
+        "factor": (Factor.size(),),
+    }
     shapes |= {"rigid": (RigidInertia.size(),), "shift": (3,)}
     return shapes | ({"rates": (tendons,), "levers": (tendons,), "child_pulls": (tendons, 6)} if tendons else {})
 

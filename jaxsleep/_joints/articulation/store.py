@@ -10,7 +10,7 @@ from typing import Any
 from jax import lax
 
 from jaxsleep._base.constants import ROUNDING_WORK, WHIP_TURN
-from jaxsleep._joints.active_set import AxisLaw, Mode
+from jaxsleep._joints.active_set import AxisLaw, AxisMode
 from jaxsleep._joints.articulation.load import base_pose, placed_link, zeros
 from jaxsleep._joints.articulation.records import (
     Balance,
@@ -58,7 +58,7 @@ from jaxsleep._state.joints import TURN, Drive, JointKind
 def store_axis(substeps: int, dof: Any, lane: Any) -> Groups:
     """Notes the forces from which the next step recovers the mode, and the acceleration from which it predicts."""
     law, drive, travel = AxisLaw.unpack(dof.law), Drive.unpack(dof.drive), dof.travel * lane.substep
-    change, mode = dof.speed + law.stop, Mode.unpack(dof.mode)
+    change, mode = dof.speed + law.stop, AxisMode.unpack(dof.mode)
     limit, friction, motor, acceleration = vec(*law.split(mode, change, dof.impulse), change) * reciprocal(lane.substep)
     # A lock that has just stopped the axis, or a turned DOF of a ball joint, predicts nothing.
     steady = ~law.piece(mode).locked & (dot(dof.direction, (1,) * 6) == 1)

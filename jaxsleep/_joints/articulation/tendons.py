@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._base.constants import TENDON_SLACK
-from jaxsleep._joints.active_set import AxisLaw, Mode
+from jaxsleep._joints.active_set import AxisLaw, AxisMode
 from jaxsleep._joints.articulation.load import zeros
 from jaxsleep._runtime.kernel import Groups, Kernel, kernel
 from jaxsleep._runtime.lanes import fused
@@ -56,13 +56,13 @@ def _solved(matrix: Array, vector: Array) -> Array:
     return lax.scan(eliminate, jnp.concatenate([matrix, vector[:, None]], 1), rows)[0][:, -1]
 
 
-def _row(loading: bool, law: AxisLaw, mode: Mode, slack: Scalar) -> tuple[Scalar, Scalar]:
+def _row(loading: bool, law: AxisLaw, mode: AxisMode, slack: Scalar) -> tuple[Scalar, Scalar]:
     piece, stiff = law.free_piece() if loading else law.piece(mode), reciprocal(slack)
     return select(piece.locked, (stiff * piece.target, stiff), (piece.impulse, piece.mass))
 
 
 def _solve_tendons(loading: bool, impact: bool, dof: Any, system: Any, lane: Any) -> Groups:
-    law, mode = AxisLaw.unpack(dof.law.swapaxes(0, 1)), Mode.unpack(Vec(dof.mode.swapaxes(0, 1)))
+    law, mode = AxisLaw.unpack(dof.law.swapaxes(0, 1)), AxisMode.unpack(Vec(dof.mode.swapaxes(0, 1)))
     delassus, eye = system.delassus, jnp.eye(len(dof.law), dtype=dof.law.dtype)[..., None]
     own = (delassus * eye).sum(1)
     slack = lax.stop_gradient(TENDON_SLACK * own if loading else system.slack)
