@@ -19,6 +19,7 @@ from jaxsleep._state.state import State, has_articulations, has_parts, has_soft
 
 _AWAKE = 512  # awake bodies in a group of worlds; the solver's tables for that many stay in the L2 cache
 _LEAST, _MOST = 128, 8192  # bodies in a group, awake or not
+_SOLITARY = 2  # articulations in a call; idle lanes would push the tables of so few out of the L1 cache
 _GROUPS = 6  # the fewest groups in a batch that is large enough, so that threads share even a quiet one
 
 
@@ -74,7 +75,9 @@ def state_template(title: str, state: State, notes: Any, rows: Any, modes: Seque
 
     For each of the `notes`, `rows` holds the state's table with as many rows, if there is one.
     """
-    names, whole, static = _row_names(state), _articulation_shapes(state), state.static
+    names, whole = _row_names(state), _articulation_shapes(state)
+    solitary = has_articulations(state) and state.multibody.articulations.alive.size <= _SOLITARY
+    static = dataclasses.replace(state.static, solitary=solitary)
 
     def shape(x: Array, like: Array) -> Dimensions:
         if id(like) in whole:

@@ -112,6 +112,8 @@ class Static:
     site_names: tuple[tuple[str, int], ...] = ()
     frictionless: bool = False  # whether a collider may have a negative friction
     soft: SoftStatic = SoftStatic()
+    # Whether a whole call has so few articulations that each gets a chunk to itself. Only a `Template` sets it.
+    solitary: bool = False
 
 
 class State(Node):

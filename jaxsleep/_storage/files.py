@@ -148,7 +148,8 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         "multibody": None if state.multibody is None else Sizes.of(state.multibody)._asdict(),
         "sites": 0 if state.sites is None else state.sites.body.shape[-1],
         "particles": state.particles.alive.shape[-1],
-        "static": vars(static) | {"assets": [asset.kind for asset in static.assets.items], "hooks": static.hooks.names},
+        "static": {name: x for name, x in vars(static).items() if name != "solitary"}
+        | {"assets": [asset.kind for asset in static.assets.items], "hooks": static.hooks.names},
         "user": describe_user(state.user, arrays),
     }
     arrays |= {_member(key): np.asarray(leaf) for key, leaf in jax.tree.leaves_with_path(with_user(state, None))}

@@ -31,10 +31,11 @@ class _Place(NamedTuple):
     system: dict[str, Array]
     native: bool
 
-    def other(self, name: str, table: dict[str, Array]) -> LaneBlocks:
+    def other(self, name: str, table: dict[str, Array]) -> Index:
         """Addresses the row of a table that each lane names, which is the last for nowhere."""
         last = jnp.asarray(next(iter(table.values())).shape[0], "int32")
-        return LaneBlocks(jnp.minimum(self.own[name], last), self.system["alike"] if self.native else None)
+        rows = jnp.minimum(self.own[name], last)
+        return Block(rows[0]) if len(rows) == 1 else LaneBlocks(rows, self.system["alike"] if self.native else None)
 
 
 def _at_node(schedule: ArticulationSchedule, at: _Place, variant: str) -> Visit:

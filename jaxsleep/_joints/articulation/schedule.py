@@ -40,6 +40,8 @@ def _listed(worlds: State, pool: Pool, solver: SolverContext) -> Rows:
     moves = table.alive & used(lead) & used(take(solver.solver_rows, lead))
     if not pool.mode.native:
         return Rows.of(moves, ceil_divide(count, ceil_divide(count, pool.width)))
+    if worlds.static.solitary:
+        return Rows.of(moves, 1)
 
     def digest(rows: Array, keys: Array) -> Array:
         words = jnp.concatenate([take(table.above, rows), take(table.coordinates, rows) // AXES], 1) + 2
@@ -146,7 +148,8 @@ def schedule_articulations(worlds: State, pool: Pool, solver: SolverContext, hel
         }
 
     *like, visited = jax.eval_shape(describe, jnp.int32(0))
-    blank = jax.tree.map(lambda x: scratch((listed.limit * x.shape[0], *x.shape[1:]), x.dtype), like)
+    room = listed.limit + (listed.width == 1)  # so that a symbolic size is known to hold one group
+    blank = jax.tree.map(lambda x: scratch((room * x.shape[0], *x.shape[1:]), x.dtype), like)
     lists = {name: Rows.empty(listed.limit * x.shape[0], 1) for name, x in visited.items()}
     tables, lists = count_up(listed.chunks, note, (blank, lists))
     return ArticulationSchedule(listed.chunks, *tables, lists)  # type: ignore[call-arg]
