@@ -27,11 +27,13 @@ from jaxsleep._queries.distance import distance
 from jaxsleep._queries.events import detect_collisions, events
 from jaxsleep._queries.sites import get_site
 from jaxsleep._scene.load_model import load_model
-from jaxsleep._scene.models.coordinates import get_coordinates, set_control, set_coordinates
+from jaxsleep._scene.models.controls import get_actuators, set_actuators, set_control
+from jaxsleep._scene.models.coordinates import get_coordinates, set_coordinates
 from jaxsleep._scene.models.model import Model
 from jaxsleep._scene.resize import resize
 from jaxsleep._scene.scene import Scene
 from jaxsleep._scene.soft.shapes import Cloth, Rope, SoftSolid
+from jaxsleep._sensors.api import get_sensor, get_sensors
 from jaxsleep._state.batch import replicate, where
 from jaxsleep._state.devices import distribute
 from jaxsleep._state.handles import Body, Joint, Site, SoftBody
@@ -92,9 +94,12 @@ __all__ = [
     "distance",
     "distribute",
     "events",
+    "get_actuators",
     "get_body",
     "get_coordinates",
     "get_joint",
+    "get_sensor",
+    "get_sensors",
     "get_site",
     "get_soft_body",
     "is_valid",
@@ -112,6 +117,7 @@ __all__ = [
     "resize",
     "rollout",
     "save",
+    "set_actuators",
     "set_body",
     "set_collider",
     "set_control",

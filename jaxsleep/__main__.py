@@ -18,7 +18,8 @@ from jaxsleep._geometry.shapes.sphere import Sphere
 from jaxsleep._pipeline.frames import Frames, default_frame
 from jaxsleep._pipeline.rollout import advance
 from jaxsleep._scene.load_model import load_model
-from jaxsleep._scene.models.coordinates import set_control, set_coordinates
+from jaxsleep._scene.models.controls import set_actuators, set_control
+from jaxsleep._scene.models.coordinates import set_coordinates
 from jaxsleep._scene.scene import Scene
 from jaxsleep._state.state import State
 from jaxsleep._tools.diagnostics import check
@@ -105,21 +106,24 @@ def _demo(arguments: argparse.Namespace) -> None:
         _save_replay(path, start, list(map(default_frame, states)))
 
 
-def _load(path: Path, keyframe: str | None) -> State:
+def _load(arguments: argparse.Namespace) -> State:
     try:
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-            scene = load_model(path)
+            scene = load_model(arguments.model, contacts=arguments.contacts, ignore=arguments.ignore)
         for warning in caught:
             print(f"jaxsleep: {warning.message}", file=sys.stderr)
         state, model = scene.build(), scene.models[0]
-        key = None if keyframe is None else model.keyframes[keyframe]
+        key = None if arguments.keyframe is None else model.keyframes[arguments.keyframe]
     except (OSError, ValueError, ModuleNotFoundError, KeyError) as error:
         sys.exit(f"jaxsleep: {error.args[0] if isinstance(error, KeyError) else error}")
-    return state if key is None else set_control(set_coordinates(state, model, key.qpos, key.qvel), model, key.ctrl)
+    if key is None:
+        return state
+    state = set_actuators(set_coordinates(state, model, key.qpos, key.qvel), model, activation=key.act)
+    return set_control(state, model, key.ctrl)
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    path, start = _replay_path(arguments.html), _load(arguments.model, arguments.keyframe)
+    path, start = _replay_path(arguments.html), _load(arguments)
     dt, state = float(start.dt), start
     steps = max(1, round(arguments.seconds / dt))
     every = max(1, round(_FRAME_SECONDS / dt), math.ceil(steps / _MOST_FRAMES))
@@ -157,6 +161,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     run.add_argument("model", metavar="MODEL", type=Path, help="the file")
     run.add_argument("--seconds", metavar="S", type=_seconds, default=5.0, help="simulated time (default 5)")
     run.add_argument("--keyframe", metavar="NAME", help="start from this keyframe")
+    run.add_argument("--contacts", choices=("file", "rigid"), default="file", help="give way as in MuJoCo, or are hard")
+    run.add_argument("--ignore", metavar="FEATURE", nargs="+", default=(), help="leave out what is not simulated")
     for command, function in ((demo, _demo), (run, _run)):
         command.add_argument("--html", metavar="FILE", type=Path, help="save the replay there (needs the viewer extra)")
         command.set_defaults(run=function)

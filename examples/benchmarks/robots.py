@@ -11,7 +11,6 @@ import statistics
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,12 +44,8 @@ class Task:
     def __init__(
         self, path: Path, qpos: np.ndarray, controls: np.ndarray, verify: Callable[[np.ndarray], float]
     ) -> None:
-        self.path, self.qpos, self.controls, self.verify = (
-            path,
-            qpos.astype("float32"),
-            controls.astype("float32"),
-            verify,
-        )
+        self.qpos, self.controls = qpos.astype("float32"), controls.astype("float32")
+        self.path, self.verify = path, verify
         self.steps = len(controls) * HOLD
 
     def model(self, **options: Any) -> Any:
@@ -106,8 +101,7 @@ def chain(links: int, reduced: bool, worlds: int) -> tuple[Timed, float]:
 
 def differentiated(task: Task) -> dict[str, tuple[Timed, float]]:
     """The gradient of the final heights in all controls, and the same run without it."""
-    with warnings.catch_warnings(action="ignore"):
-        scene = js.load_model(task.path, sleep=js.Sleep(enabled=False))
+    scene = js.load_model(task.path, sleep=js.Sleep(enabled=False))
     model, start = scene.models[0], js.replicate(scene.build(), len(task.qpos))
 
     def height(controls: jax.Array, batch: js.State) -> jax.Array:
@@ -125,8 +119,7 @@ def differentiated(task: Task) -> dict[str, tuple[Timed, float]]:
 
 def in_jaxsleep(task: Task, sleep: bool = True) -> tuple[Timed, float]:
     """Also returns the share of worlds that end as they should."""
-    with warnings.catch_warnings(action="ignore"):
-        scene = js.load_model(task.path, sleep=js.Sleep(enabled=sleep))
+    scene = js.load_model(task.path, sleep=js.Sleep(enabled=sleep))
     model, state = scene.models[0], scene.build()
 
     @jax.jit

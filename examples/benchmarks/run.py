@@ -1,6 +1,6 @@
 """Times jaxsleep and its peers in one run, and prints each ratio beside its limit. Needs the `benchmark` extra.
 
-python examples/benchmarks/run.py                  # everything, in about 20 minutes on two cores
+python examples/benchmarks/run.py                  # everything, in about 30 minutes on two cores
 python examples/benchmarks/run.py towers warehouse --plot cost.png
 """
 
@@ -141,13 +141,20 @@ def robots() -> Iterator[Row]:
         yield "humanoid's gradient / forward run", ms["humanoid, gradient"] / ms["humanoid, forward"], 8
 
 
+def census() -> Iterator[Row]:
+    counts = run("census.py")
+    yield "share of public models that are refused", counts["refused"] / counts["models"], 0.05
+    for controls in ("full", "tenth"):
+        yield f"share that differ, {controls} controls", counts[controls] / counts["stepped"], 0.1
+
+
 def cloth() -> Iterator[Row]:
     ms = run("drapes.py")
     yield "awake / native", ms["awake"] / min(ms["Rapier"], ms["MuJoCo"]), 1.5
     yield "asleep / awake", ms["asleep"] / ms["awake"], 0.05
 
 
-SECTIONS = towers, warehouse, small, starts, overheads, scaling, gradient, devices, terrain, robots, cloth
+SECTIONS = towers, warehouse, small, starts, overheads, scaling, gradient, devices, terrain, robots, census, cloth
 
 
 def main() -> None:

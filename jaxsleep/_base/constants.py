@@ -55,6 +55,12 @@ ENERGY_SLACK = 2e-4  # fraction of its kinetic energy that a body may gain per s
 ENERGY_LEAST = 0.1  # further slack per unit mass, in units of (g × substep)²; a stack vibrates with that much
 WARM_GROWTH = 2.0  # largest factor by which a step with an impact may raise the next step's warm-start force
 NORMAL_ROUNDS = 2  # iterations over a manifold's points per sweep; they cost little beside the gather
+# Stacked free bodies get further sweeps, or their forces would lag and make them bounce. Their number grows with the
+# fraction b h of a speed that a contact damps in a substep, and reaches this at 0.8.
+STACK_SWEEPS = 32
+STACKED_LOAD = 1.2  # weights of its body, above which a contact with an obstacle counts as the foot of a stack
+ROUNDING_DEPTH = 1e-6  # m; a compliant contact begins this deep, since links that only touch must not rub
+LEAST_GIVE = 3e-5  # fraction of a compliant contact's inverse mass, summed over all directions, that its R is at least
 COLOURS = 16  # graph colours; the last takes all remaining pairs, and solves them by Jacobi with mass splitting
 
 # Sleep
@@ -76,14 +82,18 @@ JOINT_RATE = 0.2  # fraction of the position error of a locked axis that is corr
 ROUNDING_SLACK = 1e-6
 LOOP_SLACK = 1e-4  # the same for a chain that is held at both ends, and so may have redundant rows
 LINK_SLACK = 2e-3  # fraction of a link's compliance that is added in the directions in which it cannot move
+COMPLIANT_SLACK = LEAST_GIVE / 4  # the same if all contacts are compliant; more would make their impulses lag
 LIMIT_MARGIN = 0.02  # rad; a ball joint this close to its limit turns its axes towards that
 TENDON_SLACK = 1e-5  # fraction of a locked tendon's compliance that regularises it, since others may lock it too
 MODE_ROUNDS = 12  # the most iterations of the active set of limits, friction and motors in one sweep
 RELEASING_ROUNDS = 5  # the first of those, after which an axis may only become stiffer
 MODE_TOLERANCE = 1e-4  # rad/s or m/s, and as a fraction of the speed; a smaller violation changes no active set
+COMPLIANT_TOLERANCE = MODE_TOLERANCE / 30  # the same for a compliant axis, whose spring multiplies a violation
 CATCH_UP_TIME = 0.02  # s; the time constant with which a joint follows a kinematic body that jumped, as in MuJoCo
 WHIP_TURN = 0.15  # rad per step, as a root sum of squares over links; in a slower tree, errors of energy cancel
+FILE_WHIP_TURN = 1.0  # the same under a file's own integrator, whose errors are kept until it would explode
 MOTOR_REST = 5e-4  # rad or m; a motor that would still move further than this keeps its island awake
+ACTIVATION_REST = 1e-3  # 1/s; an activation that changes faster keeps its island awake
 JOINT_STRAIN = 0.01  # rad or m; a locked axis with a larger error keeps its island awake
 
 # Soft bodies. A *radius* is that of a rope, half the thickness of a cloth, or the skin of a solid.

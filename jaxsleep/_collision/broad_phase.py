@@ -13,7 +13,7 @@ from jaxsleep._base.constants import FAR, FAT_MARGIN, FAT_STEPS
 from jaxsleep._base.status import Status
 from jaxsleep._collision.backlog import filter_backlog, review_backlog
 from jaxsleep._collision.dynamic_bvh import leaf_boxes, leaf_rows, overlap, refit, search
-from jaxsleep._collision.filters import filters, may_pair, senses
+from jaxsleep._collision.filters import filters, may_collide, may_pair, senses
 from jaxsleep._collision.pair_table import PairTable
 from jaxsleep._geometry.bvh import EMPTY
 from jaxsleep._geometry.kinds import bounding_radius, is_scenery, is_sphere, reach
@@ -24,6 +24,7 @@ from jaxsleep._runtime.math import Vec, any_of, compose, maximum, minimum, norm,
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._state.active import Active, listed_parts, owners, part_ends, world_of
 from jaxsleep._state.flags import Health, Pending, has
+from jaxsleep._state.geoms import GeomFinder
 from jaxsleep._state.manifold import near_margin
 from jaxsleep._state.records import Snapshot
 from jaxsleep._state.state import DynamicBVH, State, with_fault, with_ledger
@@ -44,6 +45,7 @@ def _fat_aabb(body: Any, collider: Any, world: Any, leaf: Any) -> Groups:
         rotation = rotation_matrix(compose(now.orientation, collider.orientation))
     turn = minimum(norm(now.spin) * world.dt, 1.0) * turning_radius
     margin = near_margin(now.width, world.gravity, world.dt) + turn
+    margin = margin + collider.reach if hasattr(collider, "reach") else margin
     slack = select(is_scenery(kind), 0 * turn, FAT_MARGIN * now.width + minimum(turn, 0.1 * turning_radius))
     needed, fat = [], []
     for side in (1, -1):
@@ -60,12 +62,17 @@ def _fat_aabb(body: Any, collider: Any, world: Any, leaf: Any) -> Groups:
 def _move_leaves(worlds: State, pool: Pool, colliders: Rows) -> tuple[Array, Rows]:
     """Replaces the fat AABBs that colliders may leave, and lists those colliders."""
 
+    def reach_of(rows: Array) -> dict[str, Array]:
+        if (finder := GeomFinder.of(worlds)) is None or worlds.geoms.margins is None:
+            return {}
+        return {"reach": take(worlds.geoms.margins, finder.own(pool, rows))[:, 2]}
+
     def move(rows: Array, nodes: Array) -> tuple[Array, Array]:
         leaves, bodies = leaf_rows(pool, worlds.bvh, rows), owners(pool, worlds.colliders, rows)
         new = pool.lanes(
             _fat_aabb,
             body=worlds.bodies.rows(bodies, "snapshot", "center_of_mass", "alive", "health", "pending"),
-            collider=worlds.colliders.rows(rows, "kind", "size", "used", "position", "orientation"),
+            collider=worlds.colliders.rows(rows, "kind", "size", "used", "position", "orientation") | reach_of(rows),
             world=worlds.rows(world_of(rows, pool.parts), "gravity", "dt"),
             leaf={"box": take(nodes, leaves)},
         )
@@ -75,10 +82,11 @@ def _move_leaves(worlds: State, pool: Pool, colliders: Rows) -> tuple[Array, Row
     return colliders.sift(move, worlds.bvh.nodes, grain=pool.grain(16))
 
 
-def _overlapped(bvh: DynamicBVH, ends: Array, now: Array) -> Array:
+def _overlapped(worlds: State, ends: Array, now: Array) -> Array:
     """Tells whether two colliders were a pair before they moved, and were a sensor pair exactly if they are `now`."""
+    bvh = worlds.bvh
     before = take(bvh.paired_filter, ends)
-    return overlap(*take(bvh.paired_box, ends)) & may_pair(before) & (senses(before) == senses(now))
+    return overlap(*take(bvh.paired_box, ends)) & may_pair(worlds, before) & (senses(before) == senses(now))
 
 
 def _drop_separated(worlds: State, pool: Pool, table: PairTable, movers: Rows, now: Array) -> PairTable:
@@ -87,7 +95,7 @@ def _drop_separated(worlds: State, pool: Pool, table: PairTable, movers: Rows, n
 
     def stays(ends: Array) -> Array:
         both = take(now, ends)
-        return _overlapped(bvh, ends, both) & overlap(*leaf_boxes(pool, bvh, ends)) & may_pair(both)
+        return _overlapped(worlds, ends, both) & overlap(*leaf_boxes(pool, bvh, ends)) & may_pair(worlds, both)
 
     def drop(rows: Array, table: PairTable) -> PairTable:
         ends = part_ends(pool, worlds.pairs.replace(**table.columns), rows)
@@ -113,7 +121,9 @@ def _add_new(worlds: State, pool: Pool, table: PairTable, movers: Rows, now: Arr
         ends, world = jnp.stack([mover, other]), world_of(mover, pool.parts)
         both, bodies = take(now, ends), owners(pool, colliders, ends)
         reports = (mover < other) | ~take(moved, other)  # when both moved, each finds the other
-        wanted = used(mover) & reports & ~_overlapped(bvh, ends, both) & may_pair(both) & (bodies[0] != bodies[1])
+        wanted = (
+            used(mover) & reports & ~_overlapped(worlds, ends, both) & may_pair(worlds, both) & (bodies[0] != bodies[1])
+        )
         table, admitted = table.admit(pool, colliders, ends, wanted & ~take(crowded, world), senses(both))
         table, shelved = table.add_to_backlog(pool, ends, wanted & ~admitted)
         lost = combine("add", table.ledger.pairs_lost, only(wanted & ~admitted & ~shelved, world), 1)
@@ -123,7 +133,7 @@ def _add_new(worlds: State, pool: Pool, table: PairTable, movers: Rows, now: Arr
         return search(pool, bvh, rows, leaf_boxes(pool, bvh, rows), admit, table)
 
     def collides(rows: Array) -> Array:
-        return (take(now, rows)[:, :2] != 0).all(1)
+        return may_collide(worlds, take(now, rows))
 
     # Many links of a robot have shapes only to be drawn.
     return (movers if worlds.multibody is None else movers.filter(collides)).fold(query, table)

@@ -207,7 +207,7 @@ def clamp_motion(worlds: State, pool: Pool, active: Active) -> State:
         """Lowers the fractions of their travel that bodies keep, and that islands keep, for a chunk of candidates."""
         ends = jnp.stack([own, other])
         both, rows = take(worlds.bvh.paired_filter, ends), owners(pool, colliders, ends)
-        live = used(own) & may_pair(both) & ~senses(both) & (rows[0] != rows[1])
+        live = used(own) & may_pair(worlds, both) & ~senses(both) & (rows[0] != rows[1])
         for proxies in active.features.proxies(worlds):
             live &= ~take(proxies, rows[1])
         both_swept = _SweptCollider.of(worlds, pool, own), _SweptCollider.of(worlds, pool, other)

@@ -12,6 +12,7 @@ from jaxsleep._runtime.math import compose, conjugate, minimum, norm, select, un
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._state.active import pair_ends, swapped, world_of
 from jaxsleep._state.flags import IDLE, PairFlag, Pending, has
+from jaxsleep._state.geoms import are_compliant, has_compliance
 from jaxsleep._state.manifold import classify, measure, turning_rate
 from jaxsleep._state.records import CachedPose, Manifold, Snapshot
 from jaxsleep._state.state import State, pair_capacity, with_pairs
@@ -32,7 +33,8 @@ def _recycle(pair: Any, sides: Any, world: Any) -> Groups:
     if hasattr(pair, "triangle"):  # triangles that the pair has no manifold for may be hit too
         ahead = (norm(b.velocity - a.velocity) + norm(b.spin - a.spin) * radius) * world.dt
         motion = motion + select(pair.siblings[0] >= 0, ahead, 0.0)
-    flags = classify(measure(manifold, a, b), a, b, world, manifold.valid[0] < 0, pair.flags)
+    measured = measure(manifold, a, b)._replace(compliant=getattr(pair, "compliant", None))
+    flags = classify(measured, a, b, world, manifold.valid[0] < 0, pair.flags)
     stale = (
         has(pair.flags, PairFlag.STALE)
         | has(sides.pending[0] | sides.pending[1], Pending.REFRESH)
@@ -52,9 +54,12 @@ def recycle_manifolds(worlds: State, pool: Pool, listed: Rows) -> tuple[State, R
 
     def recycle(rows: Array, flags: Array) -> tuple[Array, Array]:
         ends = swapped(pair_ends(pool, pairs.bodies, rows), take(pairs.flipped, rows))
+        own = {"flags": take(flags, rows)}
+        if has_compliance(worlds):
+            own["compliant"] = are_compliant(with_pairs(worlds, flags=flags), pool, rows)
         new = pool.lanes(
             _recycle,
-            pair=pairs.rows(rows, "manifold", "anchor", "triangle", "siblings") | {"flags": take(flags, rows)},
+            pair=pairs.rows(rows, "manifold", "anchor", "triangle", "siblings") | own,
             sides=worlds.bodies.rows(ends, "snapshot", "pending"),
             world=worlds.rows(world_of(rows, pair_capacity(worlds)), "gravity", "dt"),
         )

@@ -26,15 +26,16 @@ from jaxsleep._geometry.manifolds.convex_clip import (
 from jaxsleep._geometry.manifolds.dispatch import Pairing, pairings
 from jaxsleep._geometry.manifolds.types import Placement
 from jaxsleep._geometry.support import GeometryContext, ShapePair
-from jaxsleep._runtime.access import only, take, used
+from jaxsleep._runtime.access import Span, only, put, scratch, take, used
 from jaxsleep._runtime.kernel import Groups, kernel
-from jaxsleep._runtime.lists import Rows, when
+from jaxsleep._runtime.lists import Rows, count_up, when
 from jaxsleep._runtime.loop import Pass, Visit
 from jaxsleep._runtime.math import Scalar, Vec, any_of, best, dot, rotation_matrix, select, stacked, total, unrotate
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._state.active import part_ends, world_of
 from jaxsleep._state.bodies import Colliders
 from jaxsleep._state.flags import PairFlag, bits_of, has
+from jaxsleep._state.geoms import GeomFinder, are_compliant, has_compliance
 from jaxsleep._state.manifold import classify, measure
 from jaxsleep._state.records import Load, Manifold, Snapshot
 from jaxsleep._state.state import Pairs, State, geometry_of, pair_capacity, with_pairs
@@ -110,20 +111,24 @@ _GENERATED = "flags flipped manifold anchor impact_time warm load"
         "pair": "flags flipped manifold impact_time warm",
         "sides": "snapshot",
         "world": "gravity dt",
-        "lane": "swapped at_toi first last",
+        "geoms": "margins",
+        "lane": "swapped at_toi first last compliant",
     },
     writes={"pair": _GENERATED},
 )
-def _store_manifold(found: Any, pair: Any, sides: Any, world: Any, lane: Any) -> Groups:
+def _store_manifold(found: Any, pair: Any, sides: Any, world: Any, lane: Any, geoms: Any = None) -> Groups:
     """Classifies a new manifold, carries over its warm start, and takes one step of conservative advancement."""
     toi, manifold = select(lane.at_toi, pair.impact_time, 0.0), Manifold.unpack(found.manifold)
+    if geoms:  # margins thicken the shapes
+        margin = lax.stop_gradient(geoms.margins[0][0] + geoms.margins[1][0])
+        manifold = manifold.replace(offset=manifold.offset + select(lane.compliant, margin, 0.0))
     reference, incident = map(Snapshot.unpack, select(found.flipped, sides.snapshot[::-1], sides.snapshot))
     a, b = (side.after(toi) for side in (reference, incident))
-    measured = measure(manifold, reference, incident, toi)
+    measured = measure(manifold, reference, incident, toi)._replace(compliant=getattr(lane, "compliant", None))
     if_missed = measured._replace(speeds=Vec(map(select, measured.hits(world), [0.0] * POINTS, measured.speeds)))
     measured = select(~lane.first & (toi == 0), if_missed, measured)
     again, time = advance(manifold, measured, a, b, world, toi, lane.first)
-    again, hit = again & ~lane.last, any_of(measured.hits(world))
+    again, hit = measured.if_rigid(again & ~lane.last), any_of(measured.hits(world))
     # If advancement ran out of rounds, its plane says nothing of where the two were at the start of the step.
     probe = (manifold.valid[0] < 0) | (~hit & (toi > 0))
     manifold = manifold.replace(valid=select(probe, -abs(manifold.valid), manifold.valid))
@@ -194,7 +199,7 @@ def _manifold_round(worlds: State, pool: Pool, listed: Rows, tables: Groups, **s
         )
 
     def locate(context: Any, k: Array, _: Array) -> Visit:
-        stale, bucket_ends, pairs, kinds, stage, inputs = context
+        stale, bucket_ends, pairs, kinds, stage, inputs, compliant, finder = context
         rows, branch = stale.chunk(k), (k >= bucket_ends).sum(dtype="int32")
         ends = RankedPairs.of(pool, pairs, kinds, rows)
         lane = {"swapped": ends.swapped} | {name: jnp.full(pool.width, flag) for name, flag in stage.items()}
@@ -207,7 +212,9 @@ def _manifold_round(worlds: State, pool: Pool, listed: Rows, tables: Groups, **s
                 branch == len(kernels) - 1, lambda _: _search(geometry.kinds, pool, inputs, pairs, rows, ends), blank
             )
         index = {"pair": rows, "sides": ends.bodies, "parts": ends.parts, "world": world_of(rows, capacity)}
-        return Visit(index, lane, branch)
+        if compliant is not None:
+            lane["compliant"] = take(compliant, Span(k * pool.width, pool.width))
+        return Visit(index | ({"geoms": finder.deciding(pool, ends.parts)} if finder else {}), lane, branch)
 
     def pairing(rows: Array) -> Array:
         a, b = take(kinds, part_ends(pool, worlds.pairs, rows)).astype("int32")
@@ -215,10 +222,20 @@ def _manifold_round(worlds: State, pool: Pool, listed: Rows, tables: Groups, **s
         return only(stale, take(jnp.asarray(table.reshape(-1)), a * len(SHAPE_TYPES) + b))
 
     stale, bucket_ends = listed.sort(pairing, len(kernels))
-    context = stale, bucket_ends, Pairs(**keys), kinds, stage, inputs
+
+    def note_compliant(k: Array, compliant: Array) -> Array:
+        return put(compliant, Span(k * pool.width, pool.width), are_compliant(worlds, pool, stale.chunk(k)))
+
+    compliant, margins = None, {}
+    if has_compliance(worlds):
+        compliant = count_up(stale.chunks, note_compliant, scratch(stale.index.shape, bool))
+        margins = {} if worlds.geoms.margins is None else worlds.geoms.pick("margins")
+    finder = GeomFinder.of(worlds) if margins else None
+    context = stale, bucket_ends, Pairs(**keys), kinds, stage, inputs, compliant, finder
     step = Pass(_store_manifold, locate, context, stale.chunks, stale.limit, kernels, grain=pool.grain(2))
     sides, parts = worlds.bodies.tables(), worlds.colliders.tables()
-    return pool.for_each(step, pair=tables["pair"], sides=sides, parts=parts, world=vars(worlds)), stale.count > 0
+    tables = pool.for_each(step, pair=tables["pair"], sides=sides, parts=parts, geoms=margins, world=vars(worlds))
+    return tables, stale.count > 0
 
 
 def generate_manifolds(worlds: State, pool: Pool, listed: Rows) -> tuple[State, Array]:

@@ -54,7 +54,6 @@ def _view(state: State, handle: Body) -> BodyView:
     rows = read_rows(state, jnp.ravel(handle.index))
     tensor = symmetric(columns(rows["inertia"] * rows["mass"][:, None]))
     rows |= {"inertia": jnp.stack(list(map(stacked, tensor)), 1), "density": rows["mass"] / rows["volume"]}
-    rows |= {"friction": abs(rows["friction"])} if state.static.frictionless else {}
 
     def shaped(x: Array) -> Array:
         return jnp.where(per_row(exists, x), x, jnp.zeros_like(x)).reshape(jnp.shape(handle.index) + x.shape[1:])

@@ -96,8 +96,10 @@ def _write_parts(state: State, rows: Array, old: Values, given: Values) -> Colli
         return (used(places) & changed.any(tuple(range(2, x.ndim)))).any(1)
 
     changed = any_of([_any_part(mine, leaves, len(rows)), *(column_differs(name, x) for name, x in new.items())])
+    # A model's body keeps the contacts of its file when it changes shape, but a new body in its slot does not.
+    geoms = {"geom": jnp.where(take(state.colliders.used, places), take(state.colliders.geom, places), 0)}
     state = release_colliders(state, only(leaves, arange(len(mine))))
-    state = write_columns(state, places, new | {"body": jnp.broadcast_to(rows[:, None], places.shape)})
+    state = write_columns(state, places, new | {"body": jnp.broadcast_to(rows[:, None], places.shape)} | geoms)
     return ColliderUpdate(state, {"shape": changed}, shape_properties(jnp, state.static.assets, new))
 
 

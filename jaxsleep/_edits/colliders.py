@@ -1,6 +1,6 @@
 """Defines the public functions that add, change and remove one part of a body."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,20 +31,10 @@ from jaxsleep._state.arguments import Reader, Values, is_traced, out_of_range, s
 from jaxsleep._state.batch import per_world
 from jaxsleep._state.devices import spans_hosts
 from jaxsleep._state.flags import Kind
-from jaxsleep._state.handles import Body, select_bodies
+from jaxsleep._state.handles import Body, Part, named_part, select_bodies
 from jaxsleep._state.state import State, check_state, has_parts, with_bodies
 
 _KEYWORDS = ("shape", "position", "orientation", *OVERRIDABLE)
-
-
-class Part(NamedTuple):
-    """Identifies one collider by its body and its number.
-
-    The parts of a compound shape are numbered from 0 in their order, and later ones count on from there.
-    """
-
-    body: Any
-    number: Any
 
 
 def _select(state: State, body: Any, what: str) -> tuple[Body, Reader]:
@@ -62,8 +52,12 @@ def _select(state: State, body: Any, what: str) -> tuple[Body, Reader]:
 
 
 def _select_part(state: State, part: Any, what: str) -> tuple[Body, Array, Reader]:
+    check_state(state)
+    part = named_part(state, part) if isinstance(part, str) else part
     if not isinstance(part, tuple) or len(part) != 2:
-        raise TypeError(f"{what} takes a part: (body, number), or what add_collider returned. Got {part!r}")
+        raise TypeError(
+            f"{what} takes a part: (body, number), a geom's name, or what add_collider returned. Got {part!r}"
+        )
     handle, reader = _select(state, part[0], what)
     number = reader.rows("number", reader.array("number", part[1], "iu", "an integer")).astype("int32")
     tables = state.colliders.used, state.colliders.body, state.colliders.number
@@ -141,9 +135,11 @@ def _add(state: State, handle: Body, given: Values, wake: Array) -> tuple[Pendin
     own |= {f"own_{name}": jnp.ones((1, 1), bool) for name in own}
     number = take(state.bodies.parts_made, rows)
     state = with_bodies(state, parts_made=add(state.bodies.parts_made, rows, 1))
-    old = read_rows(state, rows)
+    old, geom = read_rows(state, rows), jnp.where(take(state.colliders.used, rows), take(state.colliders.geom, rows), 0)
     new = collider_columns(jnp, transform_parts(given["parts"], given["position"], given["orientation"]) | own, old, {})
-    state = write_columns(state, place, {n: x[:, 0] for n, x in new.items()} | {"body": rows, "number": number})
+    state = write_columns(
+        state, place, {n: x[:, 0] for n, x in new.items()} | {"body": rows, "number": number, "geom": geom}
+    )
     body = Body(jnp.where(used(rows), rows, -1)[0], take(state.bodies.generation, rows)[0])
     return _update_body(state, rows, old, {"shape": used(rows)}, wake), Part(body, number[0])
 
@@ -197,7 +193,7 @@ def _set(state: State, handle: Body, number: Array, given: Values, wake: Array) 
 
 
 def set_collider(state: State, part: Any, *, wake: Any = True, **keywords: Any) -> State:
-    """Changes one part, given as `(body, number)`. The keywords are the arguments of `Collider`."""
+    """Changes one part, given as `(body, number)` or by its geom's name. The keywords are those of `Collider`."""
     handle, number, reader = _select_part(state, part, "set_collider")
     given = _read(state, handle, reader, keywords)
     return wake_neighbours(_set(state, handle, number, given, reader.flags("wake", wake)))

@@ -96,7 +96,7 @@ def _touching_now(worlds: State, pool: Pool, placed: Array, found: Array) -> Arr
     def test(own: Array, other: Array, found: Array) -> Array:
         ends = jnp.stack([own, other])
         both = filters(worlds, pool, ends)
-        touching = pool.lanes(_may_touch, sides=shapes_at(ends))["touching"] & may_pair(both) & ~senses(both)
+        touching = pool.lanes(_may_touch, sides=shapes_at(ends))["touching"] & may_pair(worlds, both) & ~senses(both)
         touching &= take(colliders.used, other) if has_parts(worlds) else True
         return put(found, only(touching, owners(pool, colliders, other)), True)
 

@@ -31,13 +31,13 @@ class AxisMode(Record):
         """Recovers the mode from the forces of the last step."""
         slack = 1e-4 * abs(motor)
         return cls(
-            _sign_beyond(limit, 0.0, 0.0),
-            _sign_beyond(friction * 1.0001, -drive.friction, drive.friction),
-            _sign_beyond(motor, drive.least_force + slack, drive.most_force - slack),
+            sign_beyond(limit, 0.0, 0.0),
+            sign_beyond(friction * 1.0001, -drive.friction, drive.friction),
+            sign_beyond(motor, drive.least_force + slack, drive.most_force - slack),
         )
 
 
-def _sign_beyond(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
+def sign_beyond(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
     return (x > high).astype(x.dtype) - (x < low).astype(x.dtype)
 
 
@@ -136,9 +136,9 @@ class AxisLaw(Record):
         bounded, inverse = clip(motor, self.least_motor, self.most_motor), reciprocal(mass)
         free = (momentum + bounded) * inverse
         signs = vec(
-            -_sign_beyond(select(mode.limit == 0, change, free), self.least, self.most),
-            _sign_beyond(holding, -self.friction, self.friction),
-            _sign_beyond(motor, self.least_motor, self.most_motor),
+            -sign_beyond(select(mode.limit == 0, change, free), self.least, self.most),
+            sign_beyond(holding, -self.friction, self.friction),
+            sign_beyond(motor, self.least_motor, self.most_motor),
         )
         # Other axes may add to the inertia, so a sign passes through zero, and only a real violation locks a limit.
         new = AxisMode(*(select(sign * old < 0, 0.0, sign) for sign, old in zip(signs, mode.pack(), strict=True)))
@@ -174,6 +174,8 @@ def _limits(drive: Drive, position: Scalar, speed: Scalar, substep: Scalar, bias
     below, above = position - drive.lower, drive.upper - position
     least, most = select(below > 0, -below * rate, escape(below)), select(above > 0, above * rate, -escape(above))
     locked = select(below > 0, most, least)
+    fastest = select((drive.motor_stiffness > 0) | (drive.motor_damping > 0), drive.max_speed, jnp.inf)
+    least, most = maximum(least, -fastest), minimum(most, fastest)
     least, most = select(drive.lower == drive.upper, (locked, locked), (least, maximum(least, most)))
     return least - speed, most - speed
 

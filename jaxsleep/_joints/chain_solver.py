@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from jaxsleep._base.constants import CATCH_UP_TIME, JOINT_STRAIN, LOOP_SLACK, ROUNDING_SLACK
 from jaxsleep._joints.active_set import AxisLaw, AxisMode
+from jaxsleep._joints.compliant_axes import CompliantLaw, impact_law, law_type, substep_law, unpacked_law
 from jaxsleep._joints.dense import diagonal, inverse_cholesky, or_identity, pose_of, product, times
 from jaxsleep._joints.drives import drive_along, is_driven, limit_axes, stabilised, stabilising_armature
 from jaxsleep._joints.joint_axes import JointSide, Relation, relation
@@ -38,6 +39,7 @@ from jaxsleep._runtime.math import (
 )
 from jaxsleep._solver.impact_solver import Wave
 from jaxsleep._solver.spatial import ENTRIES
+from jaxsleep._state.compliance import AxisCompliance, Compliance
 from jaxsleep._state.flags import Kind, Pending, has
 from jaxsleep._state.joints import DERIVED, TURN, Chains, Drive, JointKind
 from jaxsleep._state.records import Snapshot
@@ -46,14 +48,15 @@ _PLACES = np.array([[ENTRIES.index((min(i, j), max(i, j))) for j in range(6)] fo
 _LIGHTEST = 1e-6  # of its effective mass; the least drive mass of an axis, which keeps its compliance finite
 
 
-def scratch_shapes(chains: Chains) -> dict[str, tuple[int, ...]]:
+def scratch_shapes(chains: Chains, compliant: bool) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each scratch table, for one lane."""
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("jacobian", "answers"), (2, 6, 6))
     shapes |= dict.fromkeys(("own", "lower", "factor", "pivot"), (6, 6))
     shapes |= dict.fromkeys(("scale", "slack", "give", "curvature", "drift", "position", "initial", "speed"), (6,))
     shapes |= dict.fromkeys(("impulse", "impact_impulse", "total"), (6,))
-    shapes |= {"drive": (6, Drive.size()), "law": (6, AxisLaw.size()), "mode": (6, AxisMode.size())}
+    shapes |= {"drive": (6, Drive.size()), "law": (6, law_type(compliant).size()), "mode": (6, AxisMode.size())}
     shapes |= {"substep": (1,), "axes": (3, 3), "kept": (6, 2)}
+    shapes |= {"compliance": (6, AxisCompliance.size())} if compliant else {}
     return {name: (chains.joints.shape[-1], *shape) for name, shape in shapes.items()} | {"unsettled": ()}
 
 
@@ -154,14 +157,14 @@ def _least_armature(kind: Array, related: Relation, moves: Array, force: Array, 
 
 
 def _catching_up(
-    drive: Drive, position: Scalar, last: Scalar, speed: Scalar, placed: Scalar, dt: Scalar
+    drive: Drive, locked: Scalar, position: Scalar, last: Scalar, speed: Scalar, placed: Scalar, dt: Scalar
 ) -> tuple[Scalar, Scalar, Vec]:
-    """Lets a locked axis follow a kinematic body that was `placed` elsewhere, as a critically damped spring would.
+    """Lets a rigidly `locked` axis follow a kinematic body that was `placed` elsewhere, with critical damping.
 
     The bias would close that gap without any velocity, so friction could not take along what the other body holds. It
     returns the lag that the axis may have, its speed during this step, and the position and speed to store.
     """
-    locked, error, lag = drive.lower == drive.upper, position - drive.lower, last - drive.lower
+    error, lag = position - drive.lower, last - drive.lower
     lag = select(placed, error, select(lag * error > 0, select(abs(lag) < abs(error), lag, error), 0.0))
     lag, speed = select(locked, (lag, speed), 0.0)
     # x(t) = (x + (v + x / τ) t) exp(−t / τ)
@@ -175,15 +178,15 @@ def _catching_up(
 @kernel(
     reads={
         "joint": "kind frames reaction",
-        "axis": "drive position velocity warm",
+        "axis": "drive compliance position velocity warm",
         "sides": "snapshot center_of_mass kind pending",
-        "solver": "response",
+        "solver": "response curving",
         "world": "dt",
         "lane": "active moves forward closed shares struck",
     },
     writes={
         "chain": "jacobian answers own lower scale slack curvature drift position initial speed impulse drive mode "
-        "substep axes kept",
+        "substep axes kept compliance",
         "joint": "restless",
     },
     adds={"solver": "free impulse"},
@@ -224,7 +227,12 @@ def load_chain(substeps: int, joint: Any, axis: Any, sides: Any, solver: Any, wo
     impulses = _turned(axes, warm * substep)
     placed = (has(sides.pending, Pending.REFRESH) & (sides.kind == Kind.KINEMATIC)).any(-1)[..., None]
     last = axis.position[..., :DERIVED], axis.velocity[..., :DERIVED]
-    lag, closing, kept = fused(_catching_up, drive, position, *last, placed, dt[..., None])
+    compliance = lax.stop_gradient(axis.compliance[:, :, :DERIVED]) if hasattr(axis, "compliance") else None
+    rigid, curvature = drive.lower == drive.upper, stacked(related.curvature)
+    if compliance is not None:
+        gives = Compliance.unpack(AxisCompliance.unpack(columns(compliance)).limit).weight > 0
+        rigid, curvature = rigid & ~gives, curvature + select(gives, _speeds(jacobian, solver.curving), 0.0)
+    lag, closing, kept = fused(_catching_up, drive, rigid, position, *last, placed, dt[..., None])
     system = {
         "kept": stacked(kept),
         "jacobian": jacobian,
@@ -233,7 +241,7 @@ def load_chain(substeps: int, joint: Any, axis: Any, sides: Any, solver: Any, wo
         "lower": lower,
         "scale": scale,
         "slack": ROUNDING_SLACK * scale + select(lane.closed[:, None, None], LOOP_SLACK * central, 0.0),
-        "curvature": select(struck, 0.0, stacked(related.curvature) * substep),
+        "curvature": select(struck, 0.0, curvature * substep),
         "drift": _speeds(jacobian, select(lane.moves[..., None], 0.0, twists)) - closing,
         "position": position - lag,
         "initial": speed,
@@ -244,10 +252,10 @@ def load_chain(substeps: int, joint: Any, axis: Any, sides: Any, solver: Any, wo
         "substep": substep,
         "axes": axes,
     }
-    strained = ((drive.lower == drive.upper) & (abs(position - drive.lower) > JOINT_STRAIN)).any(-1)
+    strained = (rigid & (abs(position - drive.lower) > JOINT_STRAIN)).any(-1)
     carried = (~lane.moves & nonzero(columns(twists))).any(-1)
     return {
-        "chain": system,
+        "chain": system | ({} if compliance is None else {"compliance": compliance}),
         "joint": {"restless": strained | carried | is_driven(drive, speed).any(-1)},
         "solver": {"free": -_on_sides(answers, impulses), "impulse": _on_sides(jacobian, impulses)},
     }
@@ -262,17 +270,27 @@ def _positions(substeps: int, chain: Any, travel: Array, elapsed: Array) -> Arra
 
 
 def _unpacked(chain: Any) -> tuple[AxisLaw, AxisMode]:
-    return AxisLaw.unpack(columns(chain.law)), AxisMode.unpack(columns(chain.mode))
+    return unpacked_law(columns(chain.law)), AxisMode.unpack(columns(chain.mode))
+
+
+def _compliance(chain: Any) -> Vec | None:
+    return columns(chain.compliance) if hasattr(chain, "compliance") else None
 
 
 @kernel(
-    reads={"chain": "jacobian drift position initial drive mode substep", "solver": "twist", "island": "wave"},
+    reads={
+        "chain": "jacobian drift position initial drive compliance mode substep",
+        "solver": "twist",
+        "island": "wave",
+    },
     writes={"chain": "law mode speed unsettled"},
     whole=True,
 )
 def prepare_impact(chain: Any, solver: Any, island: Any) -> Groups:
     """Prepares a sweep that passes an impact wave through the chains of its island."""
-    law = fused(AxisLaw.of_impact, Drive.unpack(columns(chain.drive)), chain.position, chain.initial, chain.substep)
+    law = fused(
+        impact_law, _compliance(chain), Drive.unpack(columns(chain.drive)), chain.position, chain.initial, chain.substep
+    )
     new = {"law": stacked(law.pack()), "mode": stacked(law.plausible(AxisMode.unpack(columns(chain.mode))).pack())}
     new["unsettled"] = (Wave.unpack(columns(island.wave)).weight > 0).any(1).astype(chain.drift.dtype)
     return {"chain": new | {"speed": _speeds(chain.jacobian, solver.twist) + chain.drift}}
@@ -280,7 +298,7 @@ def prepare_impact(chain: Any, solver: Any, island: Any) -> Groups:
 
 @kernel(
     reads={
-        "chain": "jacobian slack curvature drift position speed impulse total drive law mode substep",
+        "chain": "jacobian slack curvature drift position speed impulse total drive compliance law mode substep",
         "solver": "twist travel",
         "lane": "elapsed",
     },
@@ -294,12 +312,16 @@ def prepare_sweep(biased: bool, substeps: int, chain: Any, solver: Any, lane: An
     # A velocity is that of the middle of the substep which it moves the body through.
     offset = chain.curvature * (elapsed + (0.5 if biased else -0.5) - (substeps - 1) / 2)
     if biased:
-        law = fused(AxisLaw.of_substep, drive, position, chain.speed, chain.substep)
+        law = fused(
+            substep_law, _compliance(chain), drive, position, chain.speed, chain.substep, chain.substep * substeps
+        )
         # The slack bounds the stress in redundant rows.
         offset += select(drive.lower == drive.upper, chain.slack * chain.impulse, 0.0)
         mode, so_far = law.plausible(mode), so_far + select(elapsed > 0, chain.impulse, 0.0)
     else:
-        law = fused(AxisLaw.relaxed, law, drive, position, chain.substep)
+        law = fused(type(law).relaxed, law, drive, position, chain.substep)
+    if isinstance(law, CompliantLaw):  # its targets are changes of speed, and hold for the whole substep
+        offset = select(law.limit_mass > 0, chain.curvature if biased else 0 * offset, offset)
     law = law.replace(least=law.least - offset, most=law.most - offset)
     new = {"law": stacked(law.pack()), "mode": stacked(mode.pack()), "total": so_far}
     new |= {"speed": _speeds(chain.jacobian, solver.twist) + chain.drift, "unsettled": jnp.ones_like(lane.elapsed)}
@@ -326,7 +348,7 @@ def _solve(table: str, chain: Any, lane: Any) -> Groups:
     caused = times(chain.own, change) + times(chain.lower, _before(change)) + _after(times(chain.lower.mT, change))
     new = {"give": give, "pivot": pivot, "factor": factor, "speed": chain.speed + caused, table: impulses + change}
     found = lax.stop_gradient((law, mode, reciprocal(chain.scale), new["speed"] + law.stop, new[table]))
-    after = stacked(fused(AxisLaw.checked, *found, lane.releases[:, None, None]).pack())
+    after = stacked(fused(type(law).checked, *found, lane.releases[:, None, None]).pack())
     new["mode"] = select(unsettled[..., None], after, chain.mode)
     new["unsettled"] = (new["mode"] != chain.mode).any((1, 2, 3)).astype(give.dtype)
     return {
@@ -353,7 +375,7 @@ def store_chain(chain: Any, world: Any) -> Groups:
     """Writes back the joint coordinates, the forces for the next warm start, and the reactions."""
     # warm = the last impulses / h. The reaction is Σ impulses / dt over the step, turned into the world frame.
     law, mode = _unpacked(chain)
-    parts = fused(AxisLaw.split, law, mode, chain.speed + law.stop, chain.impulse)
+    parts = fused(type(law).split, law, mode, chain.speed + law.stop, chain.impulse)
     warm = stacked(vec(*parts, _turned(chain.axes.mT, chain.impulse)) * reciprocal(chain.substep))
     forces = (chain.total + chain.impulse + chain.impact_impulse) * reciprocal(world.dt)[:, None, None]
     child = chain.jacobian[:, :, 1]

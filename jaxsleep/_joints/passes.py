@@ -22,7 +22,7 @@ from jaxsleep._solver.spatial import SpatialMatrix
 from jaxsleep._state.active import holds, island_rows, pair_ends, pooled_rows, world_of
 from jaxsleep._state.feature import SolverContext, SolverPasses
 from jaxsleep._state.joints import AXES
-from jaxsleep._state.state import State, has_articulations
+from jaxsleep._state.state import State, has_articulations, has_compliant_chains
 
 # In native code, a longer chain gets a chunk to itself, because idle lanes would cost too much.
 _MOST_JOINTS = 48
@@ -144,7 +144,11 @@ def _chain_passes(finder: _Finder) -> tuple[SolverPasses, Array]:
     apply = context.each_body(integrate.apply_deferred).only_if(listed.count > 0)
     settle = until_settled("chain", listed.chunks, chunks.run(chain_solver.solve_chain("impulse"), rounds=MODE_ROUNDS))
     work = SolverPasses(
-        {"chain": chunks.blank(chain_solver.scratch_shapes(table), worlds.dt.dtype)},
+        {
+            "chain": chunks.blank(
+                chain_solver.scratch_shapes(table, worlds.multibody.axes.compliance is not None), worlds.dt.dtype
+            )
+        },
         load=(chunks.run(chain_solver.load_chain.given(substeps)),),
         impact=(chunks.run(chain_solver.prepare_impact), chunks.run(chain_solver.solve_chain("impact_impulse")), apply),
         biased=(chunks.run(chain_solver.prepare_sweep.given(True, substeps)), settle, apply),
@@ -162,13 +166,9 @@ def joint_passes(worlds: State, pool: Pool, context: SolverContext) -> SolverPas
         context.body_table,
     )
     solver = {name: body_table(6) for name in ("deferred", "impulse", "impact_impulse")}
-    tables = {
-        "joint": multibody.joints.tables(),
-        "axis": multibody.axes.tables(),
-    }
-    tables |= {
-        "solver": solver | {"response": body_table(SpatialMatrix.size())},
-    }
+    solver |= {"response": body_table(SpatialMatrix.size())}
+    solver |= {"curving": body_table(6)} if has_compliant_chains(worlds) else {}
+    tables = {"joint": multibody.joints.tables(), "axis": multibody.axes.tables(), "solver": solver}
     by_chains = by_articulations = SolverPasses({})
     held = jnp.zeros(pool.size, bool)
     if multibody.chains.closed.size:

@@ -27,7 +27,7 @@ class Frames(struct.PyTreeNode):
     shape_kind: Array  # (collider,), the number of a ShapeType
     size: Array  # (collider, 3), see `ShapeType`
     sensor: Array  # (collider,)
-    parts: dict[str, Array] | None  # the columns `used`, `body`, `asset`, `position` and `orientation` of `Colliders`
+    parts: dict[str, Array] | None  # whether each collider is `used`, and its `body`, `number`, `asset` and pose
     joints: dict[str, Array] | None  # the `bodies` and `anchors` of each, and whether it is `shown`
     soft: dict[str, Array] | None  # particles' `position` and `piece`, `faces`, bodies' soft `number`, and its `radius`
     color: Array  # (body, 4)
@@ -74,7 +74,9 @@ def default_frame(state: State) -> Frames:
         shape_kind=state.colliders.kind,
         size=state.colliders.size,
         sensor=state.colliders.sensor,
-        parts=state.colliders.pick("used", "body", "asset", "position", "orientation") if has_parts(state) else None,
+        parts=state.colliders.pick("used", "body", "number", "asset", "position", "orientation")
+        if has_parts(state)
+        else None,
         joints=_joints(state.multibody.joints) if has_joints(state) else None,
         soft=None if state.soft is None else _soft(state.soft, state.static.soft.faces),
         assets=state.static.assets,

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxsleep._collision.ccd import clamp_motion
 from jaxsleep._collision.collide import CollisionChoices, bits_of_floats, collide, collide_again, remember_contacts
+from jaxsleep._forces.stage import apply_forces
 from jaxsleep._pipeline.features import features_of
 from jaxsleep._pipeline.template import state_template
 from jaxsleep._runtime.lists import count_up, when
@@ -71,9 +72,9 @@ def find_islands(worlds: State, pool: Pool, active: Active) -> tuple[State, Acti
 
 
 def move(worlds: State, pool: Pool, active: Active) -> tuple[State, Array]:
-    """Runs the solver, CCD and each feature's `finish`. Also returns the mask of the bodies that moved."""
+    """Runs a model's forces, the solver, CCD and each feature's `finish`. Also marks the bodies that moved."""
     moving = moving_bodies(worlds, pool, active)
-    worlds = solve(worlds, pool, active, moving)
+    worlds = solve(apply_forces(worlds, pool, active, moving), pool, active, moving)
     worlds = clamp_motion(worlds, pool, active)
     for feature in active.features:
         worlds = feature.finish(worlds, pool, moving)
@@ -93,7 +94,7 @@ def _replay(worlds: State, pool: Pool, decided: _Decisions) -> State:
     worlds = with_pairs(decided.pairs.written_into(worlds, features_of(worlds)), colour=decided.colour)
     active = list_active(worlds, pool, features_of(worlds))
     worlds = with_bodies(collide_again(worlds, pool, active), health=decided.health, island=decided.island)
-    worlds = solve(worlds, pool, active, decided.moving, coloured=True)
+    worlds = solve(apply_forces(worlds, pool, active, decided.moving), pool, active, decided.moving, coloured=True)
     for feature, choices in zip(active.features, decided.features, strict=True):
         worlds = feature.finish(worlds, pool, decided.moving, choices)
     timers = worlds.bodies.pick(*TIMERS, "last_drift")

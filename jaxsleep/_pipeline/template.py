@@ -14,6 +14,7 @@ from jaxsleep._geometry.assets import Assets, TracedAssets
 from jaxsleep._runtime.codegen.call import WorldGroups
 from jaxsleep._runtime.lists import WORD, ceil_divide
 from jaxsleep._runtime.primitives.template import Dimensions, Template, paths_of
+from jaxsleep._state.actuation import ACTUATION_TABLES
 from jaxsleep._state.joints import AXES
 from jaxsleep._state.state import State, has_articulations, has_parts, has_soft
 
@@ -37,6 +38,7 @@ def _row_names(state: State) -> dict[int, str]:
             "chains": multibody.chains,
         }
         tables["slots"].append(multibody.links)
+    tables |= {name: getattr(state, name) for name in ("geoms", *ACTUATION_TABLES)}
     if has_soft(state):
         tables["slots"].append(state.soft.proxies)
     return {id(x): name for name, own in tables.items() for x in jax.tree.leaves(own)}

@@ -27,7 +27,7 @@ from jaxsleep._runtime.math import (
 )
 from jaxsleep._state.batch import per_world
 from jaxsleep._state.flags import PairFlag, has
-from jaxsleep._state.handles import Body, look_up, select_bodies
+from jaxsleep._state.handles import Body, Part, look_up, named_part, select_bodies
 from jaxsleep._state.manifold import touch_margin
 from jaxsleep._state.records import Load, Manifold, Snapshot
 from jaxsleep._state.soft import FACET_CONTACTS, SoftContactFlag, SoftContactPoint
@@ -173,23 +173,42 @@ def pair_forces(state: State) -> Array:
     )
 
 
+def _on_side(state: State, chosen: Body | Part) -> Array:
+    """Returns a (pair, 2) mask of the sides that are this part, or among these bodies."""
+    body = chosen.body if isinstance(chosen, Part) else chosen
+    mask = put(jnp.zeros_like(state.bodies.alive), only(look_up(state, body)[0], jnp.asarray(body.index)), True)
+    sides = take(mask, state.pairs.bodies)
+    if isinstance(chosen, Part) and state.pairs.colliders is not None:
+        sides &= take(state.colliders.number, state.pairs.colliders) == chosen.number
+    return sides
+
+
 @per_world
-def _contact_force(state: State, body: Body, other: Body | None) -> Array:
-    counts, force, (first, second) = _sides(state)[0], pair_forces(state), state.pairs.bodies.T
-    counts, sources = counts if state.soft is None else counts | soft_pairs(state), state.bodies.alive
-    if other is not None:
-        sources = put(jnp.zeros_like(sources), only(look_up(state, other)[0], jnp.asarray(other.index)), True)
-    totals = add(jnp.zeros_like(state.bodies.position), only(counts & take(sources, first), second), force)
-    totals = add(totals, only(counts & take(sources, second), first), -force)
+def _contact_force(state: State, body: Body | Part, other: Body | Part | None) -> Array:
+    counts, force, ends = _sides(state)[0], pair_forces(state), state.pairs.bodies
+    counts = counts if state.soft is None else counts | soft_pairs(state)
+    counts = counts[:, None] & (take(state.bodies.alive, ends) if other is None else _on_side(state, other))[:, ::-1]
+    if isinstance(body, Part):
+        counts, body = counts & _on_side(state, body), body.body
+    totals = add(jnp.zeros_like(state.bodies.position), only(counts[:, 1], ends[:, 1]), force)
+    totals = add(totals, only(counts[:, 0], ends[:, 0]), -force)
     return jnp.where(look_up(state, body)[0][..., None], take(totals, jnp.asarray(body.index)), 0)
+
+
+def _bodies_or_part(state: State, given: Any, masks: bool) -> Body | Part:
+    """Resolves an argument of `contact_force`. A name is that of a body, if there is one, and otherwise a geom's."""
+    if isinstance(given, str) and given not in dict(state.static.names):
+        given = named_part(state, given) if any(x[0] == given for x in state.static.geom_names) else given
+    chosen = select_bodies(state, given.body if isinstance(given, Part) else given, masks=masks)
+    handle = jax.tree.map(lambda x: x.reshape(chosen.shape), chosen.handle)
+    return Part(handle, jnp.asarray(given.number, "int32")) if isinstance(given, Part) else handle
 
 
 def contact_force(state: State, body: Any, other: Any = None) -> Array:
     """Returns the total contact force on `body` in N, averaged over the last step. It holds during sleep too.
 
-    With `other`, only the force from that body, or from those bodies together.
+    With `other`, only the force from that body, or from those bodies together. Either may be a model's geom.
     """
     check_state(state)
-    chosen = select_bodies(state, body, masks=False)
-    handle = jax.tree.map(lambda x: x.reshape(chosen.shape), chosen.handle)
-    return _contact_force(state, handle, None if other is None else select_bodies(state, other).handle)
+    source = None if other is None else _bodies_or_part(state, other, True)
+    return _contact_force(state, _bodies_or_part(state, body, False), source)

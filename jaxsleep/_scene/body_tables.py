@@ -44,7 +44,7 @@ def collider_table(groups: list[Values], spare_bodies: int, spares: int, dtype: 
     for group in groups:
         count, columns = group["kind"].shape
         bodies = np.repeat(np.arange(slot, slot := slot + count, dtype="int32")[:, None], columns, 1)
-        group = group | ({"body": bodies} if parts else {})
+        group = group | ({"body": bodies, "geom": 0 * bodies} if parts else {})
         firsts.append({name: x[:, 0] for name, x in group.items()})
         others.append({name: x[:, 1:].reshape(-1, *x.shape[2:]) for name, x in group.items()})
     return joined(

@@ -15,6 +15,7 @@ from jaxsleep._geometry.kinds import has_meshes
 from jaxsleep._sleep.detect_writes import fingerprint, settings
 from jaxsleep._state.arguments import Values, namespace
 from jaxsleep._state.bodies import Bodies, Colliders
+from jaxsleep._state.compliance import Geoms
 from jaxsleep._state.joints import Multibody
 from jaxsleep._state.records import CachedPose, Load, Manifold, Material
 from jaxsleep._state.state import DynamicBVH, Faults, Ledger, Pairs, State, Static
@@ -63,14 +64,14 @@ def blank_backlog(colliders: int, pairs: int) -> np.ndarray:
     return np.zeros((max(1, min(colliders * (colliders - 1) // 2, BACKLOG * pairs)), 2), "int32")
 
 
-def blank_bvh(colliders: int, dtype: Any, multibody: Multibody | None) -> DynamicBVH:
+def blank_bvh(colliders: int, dtype: Any, multibody: Multibody | None, geoms: Geoms | None) -> DynamicBVH:
     """Makes a dynamic BVH whose AABBs are all empty."""
     arrays: Values = {name: np.arange(colliders, dtype="int32") for name in ("order", "place")}
     arrays |= {
         "nodes": np.full((Levels.of(colliders).nodes, 6), EMPTY, dtype),
         "paired_box": np.full((colliders, 6), EMPTY, dtype),
     }
-    return DynamicBVH(**arrays, paired_filter=np.zeros((colliders, filter_words(multibody)), "uint32"))  # type: ignore[arg-type]
+    return DynamicBVH(**arrays, paired_filter=np.zeros((colliders, filter_words(multibody, geoms)), "uint32"))  # type: ignore[arg-type]
 
 
 def bodies_of(rows: Values) -> Bodies:
@@ -83,7 +84,7 @@ def bodies_of(rows: Values) -> Bodies:
 def assemble(rows: Values, colliders: Values, pairs: int, chosen: bool, **world: Any) -> State:
     """Makes a `State` with empty caches from the rows of its bodies and colliders.
 
-    `world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`, and may give `multibody`, `sites` and `soft`.
+    `world` gives `gravity`, `dt`, `sleep`, `shapes` and `static`, and may give any optional table.
     `chosen` says whether the user chose the number of pairs.
     """
     count, dtype = len(colliders["kind"]), rows["mass"].dtype
@@ -93,7 +94,7 @@ def assemble(rows: Values, colliders: Values, pairs: int, chosen: bool, **world:
     state = State(
         bodies=bodies_of(rows),
         colliders=Colliders(**colliders),
-        bvh=blank_bvh(count, dtype, world.get("multibody")),
+        bvh=blank_bvh(count, dtype, world.get("multibody"), world.get("geoms")),
         pairs=blank_pairs(pairs, dtype, world["static"], "body" in colliders),
         backlog=blank_backlog(count, pairs),  # type: ignore[arg-type]
         ledger=Ledger(

@@ -19,8 +19,10 @@ from jaxsleep._scene.soft.layout import grown
 from jaxsleep._state.arguments import is_traced
 from jaxsleep._state.batch import each_world
 from jaxsleep._state.bodies import Colliders
+from jaxsleep._state.compliance import ContactModel
 from jaxsleep._state.devices import gathered
 from jaxsleep._state.flags import Pending, has
+from jaxsleep._state.geoms import has_rigid_contacts
 from jaxsleep._state.state import (
     DynamicBVH,
     State,
@@ -68,7 +70,7 @@ def _grow(state: State, slots: int, colliders: int, pairs: int, particles: int) 
 
     bodies = append(state.bodies, bodies_of(blank_rows(slots - old_slots, dtype, parts)))
     columns = jax.tree.map(overlay, Colliders(**blank_colliders(colliders, dtype, parts)), state.colliders)
-    bvh, blank = state.bvh, blank_bvh(colliders, dtype, state.multibody)
+    bvh, blank = state.bvh, blank_bvh(colliders, dtype, state.multibody, state.geoms)
     if colliders > old_colliders:
         start, leaves = (
             Levels.of(colliders).starts[0],
@@ -91,6 +93,9 @@ def _grow(state: State, slots: int, colliders: int, pairs: int, particles: int) 
         jnp.asarray(blank_backlog(colliders, pairs)).at[: len(state.backlog)].set(jnp.asarray(moved)[state.backlog])
     )
     state = dataclasses.replace(state, bodies=bodies, colliders=columns, bvh=bvh, pairs=table, backlog=backlog)
+
+    if slots > old_slots and not has_rigid_contacts(state):  # bodies that come from no file have rigid ones
+        state = dataclasses.replace(state, static=dataclasses.replace(state.static, contacts=ContactModel.MIXED))
 
     if state.multibody is not None:
         links = jax.tree.map(

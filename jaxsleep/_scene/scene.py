@@ -4,7 +4,6 @@ import bisect
 import copy
 import functools
 import math
-import os
 from typing import Any
 
 import numpy as np
@@ -29,8 +28,9 @@ from jaxsleep._scene.joints.layout import with_joint_tables
 from jaxsleep._scene.joints.plan import IDENTITY_POSE, JointPlan, Naming
 from jaxsleep._scene.make_state import assemble, default_pairs
 from jaxsleep._scene.models.convert import convert
-from jaxsleep._scene.models.file import ModelFile, compile_file
+from jaxsleep._scene.models.file import ModelFile, Source, compile_file
 from jaxsleep._scene.models.model import Model
+from jaxsleep._scene.models.plan import ModelPlan
 from jaxsleep._scene.soft.arguments import piece_keywords, read_soft_body
 from jaxsleep._scene.soft.plan import SoftPlan
 from jaxsleep._state.arguments import RULES, Reader, Values, check_concrete, is_traced, namespace
@@ -63,7 +63,8 @@ class Scene:
         gravity: The acceleration in m/s², along any direction.
         sleep: When islands fall asleep.
         capacity: Room for bodies that are spawned later, and for contacts.
-        solver_substeps: Contacts get stiffer, and the step slower, with more of them.
+        solver_substeps: Contacts get stiffer, and the step slower, with more of them. The default is 4, and
+            one for each step of MuJoCo in a scene that only has the bodies and contacts of model files.
         friction_mix: How the friction of two surfaces combines: "geometric", "max" or "min".
         hooks: Functions that filter pairs and change contacts.
     """
@@ -75,7 +76,7 @@ class Scene:
         *,
         sleep: Sleep = Sleep(),
         capacity: Capacity = Capacity(),
-        solver_substeps: int = SUBSTEPS,
+        solver_substeps: int | None = None,
         friction_mix: str = "geometric",
         hooks: Hooks | None = None,
     ) -> None:
@@ -93,14 +94,14 @@ class Scene:
             **{name: reader.rows(f"Sleep.{name}", namespace(x).asarray(x))[0] for name, x in vars(sleep).items()}
         )
         self._capacity, self._friction_mix, self._hooks = capacity, friction_mix, read_hooks(hooks)
-        self._substeps = whole_number("solver_substeps", solver_substeps, 1)
+        self._substeps = None if solver_substeps is None else whole_number("solver_substeps", solver_substeps, 1)
         self._groups: list[Values] = []
         self._firsts: list[int] = []  # the first slot of each group
         self._shapes: list[Values] = []
         self._names: dict[str, int] = {}
         self._assets: dict[Asset, int] = {}
         self._registered_groups: list[tuple[int, int]] = []  # (bodies, parts) of each group with a registered shape
-        self._count, self._plan, self._soft = 0, JointPlan(), SoftPlan()
+        self._count, self._plan, self._soft, self._imported = 0, JointPlan(), SoftPlan(), ModelPlan()
         self.models: list[Model] = []
 
     def __repr__(self) -> str:
@@ -271,7 +272,10 @@ class Scene:
                 `collision_layer`, `collision_mask`, `can_sleep`, `awake` and `user_data`.
         """
         first, names = self._count, Naming("body", self._names, self._count, name)
-        reader, substep = Reader(_EXACT, (), lambda _: f"soft {names.describe(0)}"), self._world["dt"] / self._substeps
+        reader, substep = (
+            Reader(_EXACT, (), lambda _: f"soft {names.describe(0)}"),
+            self._world["dt"] / (self._substeps or SUBSTEPS),
+        )
         given = {"mass": mass, "tear_strain": tear_strain, "internal_damping": internal_damping}
         added = read_soft_body(reader, first, substep, soft, pinned, velocity, self_collision=self_collision, **given)
         size, keywords = piece_keywords(reader, added, keywords)
@@ -287,17 +291,24 @@ class Scene:
 
     def add_model(
         self,
-        path: str | os.PathLike[str],
+        source: Source,
         position: Any = (0, 0, 0),
         *,
         orientation: Any = (1, 0, 0, 0),
         prefix: str = "",
+        contacts: str = "file",
+        ignore: Any = (),
     ) -> Model:
-        """Adds the contents of an MJCF or URDF file, with its world frame at this pose, and `prefix` before its names.
+        """Adds the contents of an MJCF or URDF model, with its world frame at this pose, and `prefix` before its names.
 
-        The scene keeps its own time step, gravity and `friction_mix`. One warning lists what is not simulated.
+        The scene keeps its own time step, gravity and `friction_mix`.
+
+        Args:
+            source: A path, XML text, a `mujoco.MjModel` or a `mujoco.MjSpec`.
+            contacts: "file" for contacts, limits and equalities that give way as in MuJoCo, or "rigid" for hard ones.
+            ignore: The names of features to leave out. Without that, one that is not simulated is an error.
         """
-        self._add_file(file := compile_file(path), position, orientation, prefix)
+        self._add_file(file := compile_file(source, contacts, ignore), position, orientation, prefix)
         file.warn()
         return self.models[-1]
 
@@ -305,7 +316,8 @@ class Scene:
         draft = copy.copy(self)  # a call that raises leaves the scene as it was
         vars(draft).update({name: copy.copy(x) for name, x in vars(self).items() if isinstance(x, list | dict)})
         draft._plan = JointPlan(**{name: copy.copy(x) for name, x in vars(self._plan).items()})
-        draft.models.append(convert(file, draft.add_body, draft._plan, position, orientation, prefix))
+        draft._imported = ModelPlan(**{name: copy.copy(x) for name, x in vars(self._imported).items()})
+        draft.models.append(convert(file, draft.add_body, draft._plan, draft._imported, position, orientation, prefix))
         vars(self).update(vars(draft))
 
     def _asset_index(self, new: dict[Asset, int], asset: Asset) -> int:
@@ -378,7 +390,7 @@ class Scene:
             self._shapes + [g["parts"] for i, g in enumerate(self._groups) if i not in self._soft.groups],
             Assets(tuple(self._assets)),
         )
-        parts = self._capacity.spare_colliders > 0 or bool(self._plan.frictionless) or not all(map(is_simple, shapes))
+        parts = self._capacity.spare_colliders > 0 or not all(map(is_simple, shapes))
         groups = [group_tables(cast_floats(given, dtype), assets, parts) for given in self._groups]
         rows = joined([*(rows for rows, _ in groups), blank_rows(spares, dtype, parts)], 0)
         rows["island"] = namespace(rows).where(rows["kind"] == Kind.DYNAMIC, np.arange(slots, dtype="int32"), -1)
@@ -388,8 +400,11 @@ class Scene:
         geometries = tuple(np.unique(np.concatenate([np.zeros(0, "int8"), *kinds])).tolist())
         numbers = {name: x if name == "enabled" else x.astype(dtype) for name, x in vars(self._sleep).items()}
         names, plan = tuple(self._names.items()), self._plan
-        further = tuple(plan.joint_names.items()), tuple(plan.site_names.items()), bool(plan.frictionless)
-        rows, colliders, tables = with_joint_tables(plan, rows, colliders, dtype)
+        further = tuple(plan.joint_names.items()), tuple(plan.site_names.items())
+        rows, tables = with_joint_tables(plan, rows, dtype)
+        colliders, imported = self._imported.tables(colliders, tables.get("multibody"), dtype)
+        contacts = self._imported.contact_model(rows["kind"], plan.joint_count, spares > 0)
+        substeps = self._substeps or self._imported.substeps(contacts, self._world["dt"])
         soft_static, soft = self._soft.built(self._capacity.spare_particles, rows, dtype)
         return assemble(
             cast_floats(rows, dtype),
@@ -400,8 +415,18 @@ class Scene:
             sleep=Sleep(**numbers),
             shapes=cast_floats(shape_table(self._shapes, parts), dtype),
             static=Static(
-                names, geometries, self._substeps, self._friction_mix, assets, self._hooks, *further, soft_static
+                names,
+                geometries,
+                substeps,
+                self._friction_mix,
+                assets,
+                self._hooks,
+                *further,
+                soft_static,
+                contacts,
+                **self._imported.static(tables.get("multibody")),
             ),
             soft=soft,
             **tables,
+            **imported,
         )

@@ -31,6 +31,7 @@ from jaxsleep._runtime.math import (
     dot,
     norm,
     rotate,
+    rotation_matrix,
     select,
     sign,
     stacked,
@@ -51,11 +52,12 @@ _FACE_SUPPORT = 2**16  # the count for that many points if they belong to one ma
 
 def step_travel(body: Any, start: Snapshot) -> Vec:
     """Returns the displacement of the centre of mass in this step, and the rotation times the radius, in metres."""
-    offset = body.residual + rotate(body.orientation, body.center_of_mass)
-    turn = compose(body.orientation, conjugate(start.orientation))
-    return vec(
-        *(body.position - start.position) + (offset - start.offset), *turn[1:] * (2 * sign(turn[0]) * start.radius)
-    )
+    # Written so that an unchanged pose gives exactly zero. A rounding error would add up over the sleep time.
+    orientation = unit(body.orientation)
+    offset = body.residual + rotation_matrix(orientation) @ body.center_of_mass
+    turn = compose(orientation - start.orientation, conjugate(start.orientation))
+    travel = (body.position - start.position) + (offset - start.offset)
+    return vec(*travel, *turn[1:] * (2 * sign(1 + turn[0]) * start.radius))
 
 
 def drift_of(travel: Vec, start: Snapshot, sleep: Any, world: Any) -> Scalar:

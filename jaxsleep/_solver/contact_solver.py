@@ -93,6 +93,11 @@ class ContactImpulses(Record):
     friction: Vec = field(3)  # N s along the tangents, and N m s about the normal through the origin
 
 
+def kinematic_twist(jacobian: ContactJacobian, a: Snapshot, b: Snapshot) -> tuple[Vec, Vec]:
+    """Returns the part of the relative twist that static and kinematic sides cause."""
+    return jacobian.relative_twist(Vec(select(x.inverse_mass == 0, vec(*x.velocity, *x.spin), 0.0) for x in (a, b)))
+
+
 def _firmness(old: Scalar, impulse: Scalar, a: Snapshot, b: Snapshot, substep: Scalar, world: Any) -> Scalar:
     """Updates a contact's firmness φ, which goes from 0 to 1 as its load nears that at which a tower buckles."""
     # The load is that of n = λ / (m |g| h) bodies, with the lighter one's mass m. A tower of n bodies buckles when its
@@ -168,9 +173,7 @@ def load_contact(
         ahead = _rolling_velocity(manifold, measured, b.spin, warm) * (0.5 * world.dt * arc_weight)
         origin = origin + ahead
     jacobian = jacobian_type.of(axes, vec(measured.between + origin, origin), a, b, solver)
-    kinematic = jacobian.relative_twist(
-        Vec(select(side.inverse_mass == 0, vec(*side.velocity, *side.spin), 0.0) for side in (a, b))
-    )
+    kinematic = kinematic_twist(jacobian, a, b)
     if rolls:  # the arcs already hold the speed that moving the origin adds
         kinematic = vec(kinematic[0][0] - dot(axes[0], cross(b.spin - a.spin, ahead)), *kinematic[0][1:]), kinematic[1]
     delassus = jacobian.delassus(vec(lane.first_splits, lane.second_splits))

@@ -20,6 +20,7 @@ from jaxsleep._runtime.lists import Rows, arange, when
 from jaxsleep._runtime.math import columns, dot, maximum, nonzero, ratio, root, select, symmetric, unrotate, vec
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._state.active import Active, has_end_in, holds, pair_ends, with_ends
+from jaxsleep._state.geoms import are_compliant, has_compliance
 from jaxsleep._state.records import Material
 from jaxsleep._state.state import State, with_bodies
 
@@ -53,6 +54,8 @@ def _exempt(worlds: State, pool: Pool, active: Active, solved: Rows) -> tuple[Ar
         driven = (fixed & nonzero([columns(x) for x in speeds])).any(0)
         if pairs.material is not None:
             driven |= nonzero(Material.unpack(columns(take(pairs.material, rows))).velocity)
+        if has_compliance(worlds):  # its springs store energy
+            driven |= are_compliant(worlds, pool, rows)
         return put(masks[0], only(driven[None], ends), True), put(masks[1], only(fixed.any(0)[None], ends), True)
 
     driven, grounded = solved.fold(mark, (jnp.zeros(pool.size, bool), jnp.zeros(pool.size, bool)))

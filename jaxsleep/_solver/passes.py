@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._base.constants import COLOURS, FIRM_SWEEPS, IMPACT_WAVES
+from jaxsleep._base.constants import COLOURS, IMPACT_WAVES
 from jaxsleep._runtime.access import Block, Index, Span, only, put, scratch, take, used
 from jaxsleep._runtime.kernel import Kernel
 from jaxsleep._runtime.lists import arange, count_up
@@ -14,6 +14,7 @@ from jaxsleep._runtime.math import any_of
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._solver.schedule import Schedule
 from jaxsleep._state.active import holds, island_rows, pair_ends, part_ends, swapped, world_of
+from jaxsleep._state.geoms import GeomFinder, has_compliance
 from jaxsleep._state.state import Pairs, State, pair_capacity
 
 
@@ -94,20 +95,34 @@ class PassBuilder(NamedTuple):
         pool, pairs, dtype, capacity = self.pool, self.schedule.pairs, self.worlds.dt.dtype, pair_capacity(self.worlds)
 
         def locate(context: Any, k: Array, _: Array) -> Visit:
-            schedule, solver_rows, islands, columns, jointed = context
+            schedule, solver_rows, islands, columns, jointed, finder = context
             rows = schedule.pairs.chunk(k)
             ends, shared = _ends(pool, columns, rows), take(columns["colour"], rows) == COLOURS - 1
             splits = jnp.where(shared[None], take(schedule.splits, ends), 1).astype(dtype)
             has_impact = (k < schedule.impact_chunks) & used(take(islands, Block(k)))
             parts = part_ends(pool, Pairs(**dict.fromkeys(Pairs.__annotations__) | columns), rows)
             index = {"pair": rows, "sides": ends, "parts": parts, "world": world_of(rows, capacity)}
+            index |= {"geoms": finder.deciding(pool, parts)} if finder and "geoms" in dict(kernel.reads) else {}
             lane = {"first_splits": splits[0], "second_splits": splits[1], "has_impact": has_impact}
             lane["jointed"] = _is_jointed(jointed, ends).any(0)
             return Visit(index | {"rows": Block(k), "solver": take(solver_rows, Block(k))}, lane)
 
         columns = self.worlds.pairs.pick("bodies", "colliders", "flipped", "colour")
-        context = self.schedule, self.solver_rows, self.islands, columns, self.jointed
+        context = self.schedule, self.solver_rows, self.islands, columns, self.jointed, GeomFinder.of(self.worlds)
         return Pass(kernel, locate, context, pairs.chunks, pairs.limit)
+
+    def rigid(self, every: Pass) -> Pass:
+        """Narrows a pass over all pairs to the rigid ones."""
+        return every.replace(chunks=self.schedule.rigid_chunks) if has_compliance(self.worlds) else every
+
+    def compliant(self, every: Pass) -> Pass:
+        """Narrows it to the compliant ones."""
+        first, locate = self.schedule.rigid_chunks, every.locate
+        return every.replace(
+            locate=lambda context, k, turn: locate(context[0], context[1] + k, turn),
+            context=(every.context, first),
+            chunks=every.chunks - first,
+        )
 
     def each_impact(self, kernel: Kernel) -> Pass:
         """Visits the pairs that have a body in an island with an impact."""
@@ -124,15 +139,17 @@ class PassBuilder(NamedTuple):
         context = self.schedule.pairs, self.solver_rows, self.islands, self.worlds.pairs.bodies, self.jointed
         return Pass(kernel, locate, context, self.schedule.impact_chunks, self.schedule.pairs.limit)
 
-    def each_firm(self, kernel: Kernel) -> Pass:
-        """Visits the firm pairs, which are those under a large load."""
-        pairs, (first, last), width = self.schedule.pairs, self.schedule.firm_chunks, self.pool.width
+    def each_firm(self, kernel: Kernel, chunks: tuple[Array, Array], sweeps: int) -> Pass:
+        """Visits a range of firm pairs, which bear a large load, in each of so many `sweeps` of a substep."""
+        pairs, (first, last), width = self.schedule.pairs, chunks, self.pool.width
         dtype = self.worlds.dt.dtype
 
         def locate(context: Any, k: Array, sweeps_done: Array) -> Visit:
             (pairs, solver_rows, _), k = context, context[2] + k
-            lane = {"elapsed": jnp.full(width, (sweeps_done // FIRM_SWEEPS).astype(dtype))}
-            return Visit({"rows": Block(k), "pair": pairs.chunk(k), "solver": take(solver_rows, Block(k))}, lane)
+            rows, (substep, sweep) = pairs.chunk(k), jnp.divmod(sweeps_done, sweeps)
+            lane = {"elapsed": jnp.full(width, substep), "sweep": jnp.where(used(rows), sweep, sweeps)}
+            lane = {name: x.astype(dtype) for name, x in lane.items()}
+            return Visit({"rows": Block(k), "pair": rows, "solver": take(solver_rows, Block(k))}, lane)
 
         return Pass(kernel, locate, (pairs, self.solver_rows, first), last - first, pairs.limit)
 

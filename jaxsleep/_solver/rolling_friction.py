@@ -44,7 +44,7 @@ def resists_rolling(worlds: State, listed: Rows) -> Array:
         )
 
     found = any_of((x > 0).any() for x in worlds.colliders.pick(*RESISTANCES).values())
-    return listed.fold(check, found) if worlds.static.hooks.modify_contact else found
+    return listed.fold(check, found) if worlds.static.hooks.modify_contact or worlds.geoms else found
 
 
 def clamp_torque(torque: Vec, limits: Vec) -> Vec:

@@ -79,7 +79,7 @@ class Reader(NamedTuple):
         if array.shape[len(lead) :] != shape or not fits:
             allowed = f"{shape} or {bodies + shape}" if self.bodies else f"{shape}"
             raise ValueError(f"{name} of {self.describe(0)} must have shape {allowed}, got shape {array.shape}")
-        return namespace(array).broadcast_to(array, bodies + shape).reshape(-1, *shape)
+        return namespace(array).broadcast_to(array, bodies + shape).reshape(int(np.prod(bodies)), *shape)
 
     def require(self, name: str, rows: Any, good: Any, wants: str) -> None:
         """Raises for the first row that is neither `good` nor skipped. Traced values are not checked."""

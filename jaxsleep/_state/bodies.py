@@ -79,7 +79,6 @@ class Colliders(Node):
 
     kind: Array = column(BOX.number, "int8")  # the number of a ShapeType
     size: Array = column((1, 1, 1))  # m; see `ShapeType`
-    # Two negative frictions mix to 0, and otherwise the sign is ignored.
     friction: Array = column(0.5, keyword=NOT_NEGATIVE, wakes=Wakes.SUPPORTED)
     rolling_friction: Array = column(0, keyword=NOT_NEGATIVE, wakes=Wakes.SUPPORTED, since=5)  # m
     torsional_friction: Array = column(0, keyword=NOT_NEGATIVE, wakes=Wakes.SUPPORTED, since=5)  # m
@@ -94,6 +93,7 @@ class Colliders(Node):
     position: Any = column(_ZERO, only_with_parts=True)  # m, in the body frame
     orientation: Any = column(_IDENTITY, only_with_parts=True)
     weight: Any = column(1, only_with_parts=True)  # its density over the body's
+    geom: Any = column(0, "int32", only_with_parts=True, since=5)  # its row in `Geoms`
 
 
 BODY_COLUMNS, COLLIDER_COLUMNS = columns_of(Bodies), columns_of(Colliders)

@@ -41,6 +41,7 @@ class SolverPasses(NamedTuple):
     rewind: tuple[Pass | Rounds, ...] = ()  # after each impact wave
     accelerate: tuple[Pass | Rounds, ...] = ()  # at the start of each substep
     biased: tuple[Pass | Rounds, ...] = ()  # after the biased sweep of each substep
+    move: tuple[Pass | Rounds, ...] = ()  # when positions are integrated
     relax: tuple[Pass | Rounds, ...] = ()  # after the relaxation sweep of each substep
     store: tuple[Pass | Rounds, ...] = ()  # once, after the bodies are stored
     held: tuple[Array, ...] = ()  # masks of the bodies that these passes act on

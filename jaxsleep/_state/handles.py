@@ -101,6 +101,24 @@ class Site(Handle):
     """Refers to one site or several, like a `Body`."""
 
 
+class Part(NamedTuple):
+    """Identifies one collider by its body and its number.
+
+    The parts of a compound shape are numbered from 0 in their order, and later ones count on from there.
+    """
+
+    body: Any
+    number: Any
+
+
+def named_part(state: State, name: str) -> Part:
+    """Returns the collider of a model's geom."""
+    known = {geom: part for geom, *part in state.static.geom_names}
+    if name not in known:
+        raise ValueError(f"{name!r} is not a geom that collides in this scene.{suggestion(name, known)}")
+    return Part(Body.first(known[name][0]), known[name][1])
+
+
 H = TypeVar("H", bound=Handle)
 Names = Iterable[tuple[str, int]]
 

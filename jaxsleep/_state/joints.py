@@ -4,6 +4,8 @@ Every joint has seven *axes*: three that slide along its frame, three that turn 
 which is the whole angle of a ball joint or the length of a tendon. An axis whose limits are equal is locked.
 """
 
+from typing import Any
+
 from jax import Array
 
 from jaxsleep._runtime.math import Record, Scalar
@@ -43,6 +45,7 @@ class Drive(Record):
     feed_forward: Scalar  # a force that is part of the motor's
     least_force: Scalar
     most_force: Scalar
+    max_speed: Scalar  # that the axis keeps to while it has a motor
 
 
 DRIVE_FIELDS = tuple(Drive.__annotations__)
@@ -72,6 +75,7 @@ class Axes(Node):
     # (axis, 4), forces of the last substep: of the limit, the friction and the motor; and that of a chain's equation,
     # or the acceleration of an axis in an articulation
     warm: Array
+    compliance: Any = None  # (axis, AxisCompliance); only with a model file's compliant joints
 
 
 class Articulations(Node):

@@ -31,6 +31,8 @@ from jaxsleep._runtime.math import (
     rotation_matrix,
     select,
     total,
+    unit,
+    vec,
 )
 from jaxsleep._state.flags import PairFlag, bits_of, has
 from jaxsleep._state.records import Manifold, Snapshot
@@ -63,6 +65,7 @@ class WorldManifold(NamedTuple):
     speeds: Vec  # m/s; negative when closing
     acceleration: Scalar  # m/s², without contacts
     elastic: Scalar  # whether either body has a restitution above 0
+    compliant: Scalar = None  # whether it gives way, and so has no impacts; `None` in a scene without such pairs
 
     def impact_speed(self, world: Any) -> Scalar:
         return impact_speed(self.normal, self.acceleration, self.elastic, world)
@@ -76,7 +79,11 @@ class WorldManifold(NamedTuple):
 
     def hits(self, world: Any) -> Vec:
         """Returns whether each point has an impact within the step."""
-        return Vec(fast & (gap < 0) for fast, gap in zip(self.closing_fast(world), self.gaps_at(world.dt), strict=True))
+        pairs = zip(self.closing_fast(world), self.gaps_at(world.dt), strict=True)
+        return Vec(self.if_rigid(fast & (gap < 0)) for fast, gap in pairs)
+
+    def if_rigid(self, condition: Scalar) -> Scalar:
+        return condition if self.compliant is None else condition & ~self.compliant
 
     def impact_time(self, world: Any) -> Scalar:
         """Returns the first time of impact, or dt. It is negative for a point that sank in since the last step."""
@@ -103,6 +110,19 @@ def measure(manifold: Manifold, reference: Snapshot, incident: Snapshot, lead: S
     if lead is not None:
         gaps = gaps - (speeds + 0.5 * acceleration * lead) * lead
     return WorldManifold(normal, between, levers, gaps, speeds, acceleration, maximum(a.restitution, b.restitution) > 0)
+
+
+def contact_axes(manifold: Manifold, normal: Vec, levers: Vec) -> Vec:
+    """Returns the normal and MuJoCo's tangents, to which its friction pyramid is aligned.
+
+    The first lies along a capsule, and otherwise towards the y axis, or the z axis if the normal is near that.
+    """
+    along, zero = levers[1] - levers[0], 0 * normal[0]
+    along = along - normal * dot(normal, along)
+    has_axis = manifold.is_round & (manifold.valid[1] != 0) & (manifold.valid[2] == 0) & (dot(along, along) > 1e-10)
+    hint = select(abs(normal[1]) < 0.5, vec(zero, 1 + zero, zero), vec(zero, zero, 1 + zero))
+    tangent = unit(select(has_axis, along, hint - normal * dot(normal, hint)))
+    return vec(normal, tangent, cross(normal, tangent))
 
 
 def arc_acceleration(manifold: Manifold, measured: WorldManifold, a: Snapshot, b: Snapshot) -> Vec:
@@ -146,7 +166,7 @@ def classify(measured: WorldManifold, a: Snapshot, b: Snapshot, world: Any, prob
         (solid & (closest < margin), PairFlag.NEAR),
         (solid & (closest < touch_margin(width)), PairFlag.TOUCHING),
         (hit, PairFlag.HIT),
-        ((now < -DEEP_OVERLAP * width) | driven, PairFlag.RESTLESS),
+        (measured.if_rigid(now < -DEEP_OVERLAP * width) | driven, PairFlag.RESTLESS),
         (sensor, PairFlag.SENSOR),
         (sensor & ((now < 0) | (hit & ~probe)), PairFlag.INSIDE),
     )

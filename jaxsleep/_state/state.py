@@ -19,13 +19,16 @@ from jaxsleep._geometry.assets import Assets
 from jaxsleep._geometry.kinds import has_meshes
 from jaxsleep._geometry.support import GeometryContext
 from jaxsleep._runtime.pool import Mode, Pool
+from jaxsleep._state.actuation import ACTUATION_TABLES, Actuators, Drags, Routes, Segments
 from jaxsleep._state.bodies import Bodies, Colliders
+from jaxsleep._state.compliance import ContactModel, Geoms
 from jaxsleep._state.describe import describe_state
 from jaxsleep._state.flags import Kind, PairFlag, has
 from jaxsleep._state.joints import Multibody, Sites
 from jaxsleep._state.node import Node
 from jaxsleep._state.particle_view import ParticleView
 from jaxsleep._state.soft import Soft, SoftStatic
+from jaxsleep._state.visuals import Visuals
 
 T = TypeVar("T")
 
@@ -53,7 +56,7 @@ class Pairs(Node):
     warm: Array  # (pair, Load), of the last substep
     load: Array  # (pair, Load), averaged over the last step
     torque: Array  # (pair, 3), N m, of rolling and torsional friction on the second body, in the last substep
-    firmness: Array  # (pair,), from 0 to 1, the weight of the stiffening sweeps that its load asks for
+    firmness: Array  # (pair,), from 0 to 1, the share of further sweeps that its load asks for
     free: Array  # (pair,), a stack whose entries from `Ledger.pairs` on are the free rows
     past: Array  # (pair,), Past bits
     past_bodies: Array  # (pair, 2), the slots that it had, if it was FREED
@@ -98,6 +101,9 @@ class Counters(Node):
     solved_contacts: Array  # pairs that the solver worked on
 
 
+NO_VISUALS = Visuals()
+
+
 @dataclasses.dataclass(frozen=True)
 class Static:
     """Holds what is compiled in, beside the capacities."""
@@ -110,8 +116,14 @@ class Static:
     hooks: Hooks = Hooks()
     joint_names: tuple[tuple[str, int], ...] = ()
     site_names: tuple[tuple[str, int], ...] = ()
-    frictionless: bool = False  # whether a collider may have a negative friction
     soft: SoftStatic = SoftStatic()
+    contacts: str = ContactModel.RIGID  # which kinds it can have
+    elliptic: bool = False  # whether compliant contacts have elliptic friction cones, and not pyramids
+    damps_later: bool = False  # whether any axis has a damping for `later`; see `AxisCompliance`
+    stepped_actuators: bool = False  # whether any actuator is `stepped`
+    adhesion: bool = False  # whether any adheres
+    geom_names: tuple[tuple[str, int, int], ...] = ()  # with their slots and part numbers
+    visuals: Visuals = NO_VISUALS
     # Whether a whole call has so few articulations that each gets a chunk to itself. Only a `Template` sets it.
     solitary: bool = False
 
@@ -139,6 +151,12 @@ class State(Node):
     multibody: Multibody = None  # type: ignore[assignment]  # only with joints, or bodies that exclude each other
     sites: Sites = None  # type: ignore[assignment]  # only with sites
     soft: Soft = None  # type: ignore[assignment]  # only with soft bodies
+    # A state has these only if a model file needs them.
+    geoms: Geoms = None  # type: ignore[assignment]
+    actuators: Actuators = None  # type: ignore[assignment]
+    routes: Routes = None  # type: ignore[assignment]
+    segments: Segments = None  # type: ignore[assignment]
+    drags: Drags = None  # type: ignore[assignment]
 
     @property
     def particles(self) -> ParticleView:
@@ -158,7 +176,7 @@ class State(Node):
         return describe_state(self, Kind.NAMES, details=True).html()
 
 
-_TABLES = ("bodies", "colliders", "bvh", "pairs", "backlog", "multibody", "sites", "soft")
+_TABLES = ("bodies", "colliders", "bvh", "pairs", "backlog", "multibody", "sites", "soft", "geoms", *ACTUATION_TABLES)
 
 
 def batch_shape(state: State) -> tuple[int, ...]:
@@ -190,8 +208,16 @@ def has_articulations(state: State) -> bool:
     return state.multibody is not None and state.multibody.articulations.alive.size > 0
 
 
+def has_compliant_chains(state: State) -> bool:
+    return state.multibody.axes.compliance is not None and state.multibody.chains.closed.size > 0
+
+
 def has_soft(state: State) -> bool:
     return state.soft is not None
+
+
+def _unread_tables(state: State) -> list[str]:
+    return ["sites"] if state.static.stepped_actuators else ["sites", "actuators"]
 
 
 def stepped_part(state: State) -> State:
@@ -202,12 +228,13 @@ def stepped_part(state: State) -> State:
             raise ValueError(f"state.user must have the world axes {batch_shape(state)} first, got shape {leaf.shape}")
     soft = static.soft._replace(bodies=tuple(body._replace(slot=-1) for body in static.soft.bodies))
     static = dataclasses.replace(static, names=(), joint_names=(), site_names=(), soft=soft)
-    return dataclasses.replace(state, static=static, user=user, shapes={}, sites=None)  # type: ignore[arg-type]
+    static = dataclasses.replace(static, geom_names=(), visuals=NO_VISUALS)
+    return dataclasses.replace(state, static=static, user=user, shapes={}, **dict.fromkeys(_unread_tables(state)))  # type: ignore[arg-type]
 
 
 def on_stepped_part(function: Callable[[State], State], state: State) -> State:
     """Applies a function to the `stepped_part` of a state, and puts the rest back."""
-    rest = {name: getattr(state, name) for name in ("static", "user", "shapes", "sites")}
+    rest = {name: getattr(state, name) for name in ("static", "user", "shapes", *_unread_tables(state))}
     return dataclasses.replace(function(stepped_part(state)), **rest)
 
 

@@ -34,7 +34,8 @@ from jaxsleep._state.joints import Sites
 from jaxsleep._state.mixing import MIXES
 from jaxsleep._state.soft import FEM_DIMENSIONS, SoftSizes, SoftStatic
 from jaxsleep._state.state import State, Static, batch_shape, check_state, has_parts, pair_capacity, with_user
-from jaxsleep._storage.migrations import migrated
+from jaxsleep._storage.migrations import Members, migrated
+from jaxsleep._storage.models import blank_model_tables, describe_models, model_settings, with_blank_compliance
 from jaxsleep._storage.user import NeedsExample, describe_user, restore_user
 
 FORMAT = "jaxsleep state"
@@ -148,7 +149,8 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         "multibody": None if state.multibody is None else Sizes.of(state.multibody)._asdict(),
         "sites": 0 if state.sites is None else state.sites.body.shape[-1],
         "particles": state.particles.alive.shape[-1],
-        "static": {name: x for name, x in vars(static).items() if name != "solitary"}
+        "models": describe_models(state, arrays),
+        "static": {name: x for name, x in vars(static).items() if name not in ("solitary", "visuals")}
         | {"assets": [asset.kind for asset in static.assets.items], "hooks": static.hooks.names},
         "user": describe_user(state.user, arrays),
     }
@@ -235,7 +237,7 @@ def _check_soft(header: dict[str, Any], member: Any) -> None:
         raise FormatError("it is damaged: its soft bodies do not match its header")
 
 
-def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
+def _template(header: dict[str, Any], member: Members, assets: Assets, hooks: Hooks) -> State:
     """Makes one blank world with the shapes and types that the file's arrays must have."""
     dtype, settings = {"float32": np.float32, "float64": np.float64}[header["dtype"]], header["static"]
     parts, sizes, sites = bool(header["parts"]), header["multibody"] and Sizes(**header["multibody"]), header["sites"]
@@ -248,9 +250,9 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
         friction_mix=settings["friction_mix"],
         assets=assets,
         hooks=hooks,
-        frictionless=bool(settings["frictionless"]),
         soft=_soft_static(header),
         **names,
+        **model_settings(header, member),
     )
     if not set(geometries) <= set(ALL_KINDS):
         raise FormatError("it is damaged, or has a kind of shape that this version lacks. Upgrade jaxsleep.")
@@ -275,9 +277,10 @@ def _template(header: dict[str, Any], assets: Assets, hooks: Hooks) -> State:
         sleep=Sleep(enabled=np.True_, linear=zero, angular=zero, time=zero),
         shapes=complete_parts(shapes) if parts else shapes,
         static=static,
-        multibody=blank_multibody(sizes, header["slots"], dtype) if sizes else None,
+        multibody=with_blank_compliance(header, blank_multibody(sizes, header["slots"], dtype)) if sizes else None,
         soft=blank_soft(static.soft, header["particles"], header["slots"], dtype) if static.soft.bodies else None,
         sites=Sites(*(np.zeros(*x) for x in ((sites, "int32"), ((sites, 7), dtype)))) if sites else None,  # type: ignore[arg-type]
+        **blank_model_tables(header, member, dtype),
     )
 
 
@@ -305,7 +308,7 @@ def _read(archive: zipfile.ZipFile, hooks: Hooks | None, user_like: Any) -> Stat
             raise FormatError(f"it is damaged: {name} has shape {array.shape} and type {array.dtype}")
         return jnp.asarray(array)
 
-    state = jax.tree.map_with_path(read, _template(header, assets, read_hooks(hooks)))
+    state = jax.tree.map_with_path(read, _template(header, member, assets, read_hooks(hooks)))
     return with_user(state, restore_user(header["user"], member, user_like))
 
 

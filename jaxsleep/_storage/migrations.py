@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxsleep._base.constants import FAR
 from jaxsleep._collision.filters import CONVEX, DYNAMIC, MOVABLE
 from jaxsleep._geometry.kinds import is_scenery
 from jaxsleep._geometry.mass import shape_mass
 from jaxsleep._joints.kinematics import carriers_of
+from jaxsleep._scene.models.plan import GeomRow, geom_table
 from jaxsleep._state.bodies import BODY_COLUMNS, COLLIDER_COLUMNS
+from jaxsleep._state.compliance import ContactModel
 from jaxsleep._state.flags import Kind
 from jaxsleep._state.joints import AXES
 
@@ -72,7 +75,7 @@ def _from_version_3(header: Header, read: Members) -> tuple[Header, Members]:
 
 
 def _from_version_4(header: Header, read: Members) -> tuple[Header, Members]:
-    """Upgrades version 4, which had no backlog, rolling torques or firmness, and other names for some tables."""
+    """Upgrades version 4, which had no backlog, rolling torques, firmness or models, and other names for tables."""
     blank = ["cache/backlog", "cache/ledger.backlog", "cache/pairs.torque", "cache/pairs.firmness"]
     count = header["colliders"]
     default = max(1, min(count * (count - 1) // 2, 14 * count))
@@ -85,6 +88,8 @@ def _from_version_4(header: Header, read: Members) -> tuple[Header, Members]:
             ancestry, coordinates = (read(f"data/rig.trees.{x}.npy") for x in ("ancestry", "coordinates"))
             return carriers_of(ancestry, coordinates, header["rig"]["freedoms"])
         array = read(re.sub(r"\w+", lambda word: _NAMES_IN_VERSION_4.get(word[0], word[0]), name))
+        if name == "data/multibody.axes.drive.npy":  # it had no greatest speed
+            return np.concatenate([array, np.full_like(array[..., :1], FAR)], -1)
         if name == "data/multibody.axes.warm.npy":  # the last column of an articulation's axis was a force
             reduced = np.repeat(read("data/rig.joints.tree.npy") >= 0, AXES, -1)
             return np.where(reduced[..., None] & (np.arange(4) == 3), np.zeros((), array.dtype), array)
@@ -97,7 +102,25 @@ def _from_version_4(header: Header, read: Members) -> tuple[Header, Members]:
 
     renamed = {old: new for new, old in _NAMES_IN_VERSION_4.items()}
     sizes = header["rig"] and {renamed.get(name, name): size for name, size in header["rig"].items()}
-    return header | {"multibody": sizes, "blank": header["blank"] + blank}, member
+    static = header["static"] | {"contacts": ContactModel.RIGID, "geom_names": []}
+    static |= dict.fromkeys(("elliptic", "damps_later", "stepped_actuators", "adhesion"), False)
+    header = header | {"multibody": sizes, "blank": header["blank"] + blank, "static": static}
+    header["models"] = {"tables": [], "meshes": 0}
+    return _with_frictionless_geoms(header, member) if static["frictionless"] else (header, member)
+
+
+def _with_frictionless_geoms(header: Header, read: Members) -> tuple[Header, Members]:
+    """Gives a geom to the colliders that a negative friction marked as having none against each other."""
+    friction = read("data/colliders.friction.npy")
+    geoms = geom_table([GeomRow(), GeomRow(GeomRow().surface.replace(dimension=1))], friction.dtype)
+    new = {
+        f"data/geoms.{name}.npy": np.broadcast_to(x, (*header["worlds"], *x.shape))
+        for name, x in geoms.tables().items()
+    }
+    new |= {"data/colliders.friction.npy": abs(friction), "data/colliders.geom.npy": (friction < 0).astype("int32")}
+    blank = [name for name in header["blank"] if name != "data/colliders.geom"]
+    header = header | {"blank": blank, "models": {"tables": ["geoms"], "meshes": 0}}
+    return header, lambda name: new[name] if name in new else read(name)
 
 
 def _later_columns(version: int) -> list[str]:

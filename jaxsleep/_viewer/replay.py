@@ -5,7 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxsleep._pipeline.frames import Frames
+from jaxsleep._state.flags import Kind
 from jaxsleep._state.state import State
 from jaxsleep._viewer.caption import with_caption
 from jaxsleep._viewer.colliders import place
@@ -13,6 +16,7 @@ from jaxsleep._viewer.colors import TINTS, collider_colors
 from jaxsleep._viewer.labels import chosen_names
 from jaxsleep._viewer.recording import playback_times, recording_of
 from jaxsleep._viewer.viser_scene import viser_page
+from jaxsleep._viewer.visuals import sites_of, with_visuals, without_own_joints
 
 
 class Replay:
@@ -38,7 +42,7 @@ class Replay:
 
 
 def show(
-    state: State, frames: Frames | None = None, *, world: Any = 0, tint: str = "sleep", labels: bool | None = None
+    state: State, frames: Frames | None = None, *, world: Any = 0, tint: str | None = None, labels: bool | None = None
 ) -> Replay:
     """Makes a 3D replay that displays in a notebook, and whose `.save("run.html")` writes one offline file.
 
@@ -49,16 +53,24 @@ def show(
         frames: The default frames of `rollout`. Without them, `state` is shown as a still.
         world: Which world of a batch to show; a tuple if the batch has several axes.
         tint: "sleep" colours bodies as awake, asleep or never sleeping, "island" by their island, and "color" by the
-            `color` that they were added with.
+            `color` that they were added with. The default is "sleep", unless a model has visual meshes.
         labels: Whether named bodies carry their names. By default they do if there are at most 12.
     """
-    if not isinstance(tint, str) or tint not in TINTS:
+    if tint is not None and (not isinstance(tint, str) or tint not in TINTS):
         raise ValueError(f'tint must be "sleep", "island" or "color", got {tint!r}')
     if not (labels is None or isinstance(labels, bool)):
         raise TypeError(f"labels must be True, False or None, got {labels!r}")
     recording = recording_of(state, frames, world)
     placed, times = place(recording), playback_times(recording.time)
+    visuals, own = state.static.visuals, None
+    tint = tint or ("color" if visuals.meshes else "sleep")
+    if len(visuals.rows):
+        placed, own = with_visuals(recording, placed, visuals)
+        recording = without_own_joints(recording, visuals)
     colors, names = collider_colors(recording, placed, tint), chosen_names(recording, placed, labels)
+    if own is not None:
+        keeps = (tint == "color") | (placed.kind == Kind.STATIC) | sites_of(placed, visuals)
+        colors = np.where(keeps[..., None] & (own >= 0), own, colors).astype("uint8")
     page = viser_page(recording, placed, times, colors, names)
     length = f"{len(times):,} frames over {times[-1]:.3g} s" if len(times) > 1 else "one frame"
     return Replay(with_caption(page, recording, times, tint), length)

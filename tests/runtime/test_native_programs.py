@@ -189,7 +189,7 @@ assert js.advance(scene.build(), {bodies}).bodies.velocity[0, 2] < 0"""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenes", [("everything", "everything gradient"), ("warehouse",)])
+@pytest.mark.parametrize("scenes", [("everything", "everything gradient"), ("warehouse", "robots")])
 def test_wild_states_make_no_code_touch_memory_outside_its_buffers(scenes):
     assert python("-m", "support.guarded", "24", *scenes, JAXSLEEP_THREADS="1") == "nothing was touched\n"
 

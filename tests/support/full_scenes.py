@@ -22,6 +22,19 @@ def everything():
     return scene.build()
 
 
+def robots():
+    """Arms of six lengths, so that some share a group of lanes, with a tendon, a fluid and compliant contacts."""
+    link = '<body pos="0.1 0 0"><joint axis="0 1 0" range="-50 50" damping="0.01"/><geom size="0.04"/>'
+    arms = "".join(
+        f'<body pos="0 {n} 0.1"><site name="a{n}"/>{link * n}<site name="b{n}" pos="0.1 0 0"/>{"</body>" * (n + 1)}'
+        for n in range(1, 7)
+    )
+    tendon = '<tendon><spatial name="t" range="0 0.3"><site site="a2"/><site site="b2"/></spatial></tendon>'
+    rest = f'<option density="10"/>{tendon}<actuator><general tendon="t" dyntype="filter"/></actuator>'
+    floor = '<geom type="plane" size="1 1 1"/>'
+    return js.load_model(f"<mujoco><worldbody>{floor}{arms}</worldbody>{rest}</mujoco>").build()
+
+
 def warehouse(towers=250):
     """So many bodies move in one world that its islands are shared among threads. Some towers lean on others."""
     scene, random = js.Scene(), np.random.default_rng(0)

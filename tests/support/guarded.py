@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxsleep as js
 from jaxsleep._runtime.codegen import programs
-from support.full_scenes import everything, warehouse
+from support.full_scenes import everything, robots, warehouse
 
 RANDOM = np.random.default_rng(0)
 CALLS = []
@@ -99,7 +99,7 @@ def gradient(state):
 def main(rounds, *names):
     warnings.filterwarnings("error", "jaxsleep has no native code")
     jax.ffi.ffi_call = guarded_call
-    scenes = {"everything": lambda: js.replicate(everything(), 3), "warehouse": warehouse}
+    scenes = {"everything": lambda: js.replicate(everything(), 3), "warehouse": warehouse, "robots": robots}
     for name in names:
         function = gradient if name.endswith(" gradient") else exercise
         state = js.advance(scenes[name.split()[0]](), 30)

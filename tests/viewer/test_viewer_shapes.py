@@ -247,3 +247,18 @@ def test_joints_are_lines_that_follow_their_bodies_until_they_are_removed():
     for time, knot in enumerate([(1, 0, 0.1), (1.1, 0, 0)]):
         assert lines(time) == approx(np.array([[(1, 0, 2), knot], [knot, (1, 0, 0)]]), abs=1e-3)
     assert len(lines(2)) == 0
+
+
+def test_model_is_drawn_with_its_visual_meshes_and_sites_and_without_its_hidden_colliders(tmp_path):
+    scene = js.Scene()
+    scene.add_body(js.Capsule(0.1, 0.01), RULER)
+    scene.add_model("""<mujoco><asset><mesh name="m" vertex="0 0 0 1 0 0 0 1 0 0 0 1"/></asset><worldbody>
+    <body pos="2 0 0" euler="0 0 90"><freejoint/><geom type="box" size="0.5 0.5 0.5" group="3"/>
+    <geom type="mesh" mesh="m" contype="0" conaffinity="0" rgba="1 0 0 1"/>
+    <site type="box" pos="0.5 0 0" size="0.05 0.05 0.05"/></body>
+    </worldbody></mujoco>""")
+    js.save(scene.build(), tmp_path / "model")
+    site, mesh = sorted(Picture(js.load(tmp_path / "model")).solids(), key=lambda x: np.ptp(x.points[:, 2]))
+    assert np.unique(mesh.points.round(3), axis=0).tolist() == [[1, 0, 0], [2, 0, 0], [2, 0, 1], [2, 1, 0]]
+    assert mesh.color[0] > 2 * mesh.color[1]
+    assert abs(site.points - (2, 0.5, 0)) == approx(0.05, abs=4e-3)

@@ -58,6 +58,7 @@ class JointView(struct.PyTreeNode):
     motor_stiffness: Array
     motor_damping: Array
     max_force: Array
+    max_speed: Array
     reduced: Array
     parent: Array  # a slot, or -1 for the world
     child: Array
@@ -127,7 +128,16 @@ def _view(state: State, index: Array) -> JointView:
         return jnp.where(abs(x) >= FAR, jnp.sign(x) * jnp.inf, x)
 
     values = {name: of_main(getattr(drive, name)) for name in ("target", "target_velocity", "force", "rest")}
-    for name in ("stiffness", "damping", "friction", "armature", "motor_stiffness", "motor_damping", "most_force"):
+    for name in (
+        "stiffness",
+        "damping",
+        "friction",
+        "armature",
+        "motor_stiffness",
+        "motor_damping",
+        "most_force",
+        "max_speed",
+    ):
         values[name] = unbounded(jnp.where(moving, getattr(drive, name), 0).max(1))
     values |= {
         "position": of_main(position),
@@ -207,7 +217,8 @@ def set_joint(state: State, joint: Any, *, wake: Any = True, **keywords: Any) ->
         position and velocity, which move the links at once; target and target_velocity, for the motor; force, which
         acts until it is set again. A ball joint has instead rotation and target_rotation (w, x, y, z), and spin,
         target_spin and torque, along axes that turn with its child.
-        limits, rest, stiffness, damping, friction, armature; motor, or motor_stiffness, motor_damping and max_force.
+        limits, rest, stiffness, damping, friction, armature; motor, or motor_stiffness, motor_damping and max_force;
+        max_speed, to which a joint with a motor keeps.
     """
     index, reader = _select(state, joint)
     require_distinct(index, reader)

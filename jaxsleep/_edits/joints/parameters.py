@@ -11,7 +11,7 @@ from jaxsleep._runtime.math import any_of
 from jaxsleep._state.arguments import RULES, Reader, Values, is_traced, namespace, suggestion
 from jaxsleep._state.joints import AXES, DERIVED, DRIVE_FIELDS, TURN, JointKind
 
-_GAINS = "stiffness", "damping", "friction", "armature", "motor_stiffness", "motor_damping", "max_force"
+_GAINS = "stiffness", "damping", "friction", "armature", "motor_stiffness", "motor_damping", "max_force", "max_speed"
 SCALARS = "position", "velocity", "target", "target_velocity", "force", "rest"  # of a joint with one axis
 VECTORS = {"rotation": "position", "spin": "velocity", "target_rotation": "target", "target_spin": "target_velocity"}
 VECTORS["torque"] = "force"  # what a ball joint has instead
@@ -26,7 +26,7 @@ MAIN = np.array(JointKind.MAIN)[:, None] == np.arange(AXES)
 def blank_drives(kind: np.ndarray) -> np.ndarray:
     """Returns (joint, axis, Drive) rows in which nothing acts, and the axes that each kind lacks are locked."""
     reach = np.where(MOVING[kind] | (np.arange(AXES) == DERIVED) | (kind == JointKind.DISTANCE)[:, None], FAR, 0)
-    values: Values = {"lower": -reach, "upper": reach, "least_force": -FAR, "most_force": FAR}
+    values: Values = {"lower": -reach, "upper": reach, "least_force": -FAR, "most_force": FAR, "max_speed": FAR}
     return np.stack([np.broadcast_to(values.get(name, 0.0), reach.shape) for name in DRIVE_FIELDS], -1)
 
 
@@ -52,7 +52,7 @@ def read_joint(reader: Reader, keywords: Values) -> Values:
             raise TypeError(
                 f"unknown keyword {name!r} for {reader.describe(0)}.{suggestion(name, (*_RULES, 'motor', 'wake'))}"
             )
-        if name in ("limits", "max_force"):  # these may be infinite
+        if name in ("limits", "max_force", "max_speed"):  # these may be infinite
             value = reader.floats(name, value).clip(-FAR, FAR)
         given[name] = reader.numbers(name, value, _RULES[name])
     return given

@@ -14,18 +14,29 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsleep._joints.active_set import AxisLaw, AxisMode, Piece
+from jaxsleep._joints.active_set import AxisMode, Piece
 from jaxsleep._joints.articulation.load import zeros
 from jaxsleep._joints.articulation.records import Factor
+from jaxsleep._joints.compliant_axes import CompliantLaw, substep_law, unpacked_law
 from jaxsleep._runtime.kernel import Groups, Kernel, kernel
 from jaxsleep._runtime.math import Vec, dot, maximum, nonzero, reciprocal, select, total, vec
 from jaxsleep._solver.spatial import RigidInertia, SpatialMatrix, moved_twist, moved_wrench
 from jaxsleep._state.joints import Drive
 
 
-def _piece(loading: bool, dof: Any) -> Piece:
-    law = AxisLaw.unpack(dof.law)
-    return law.free_piece() if loading else law.piece(AxisMode.unpack(dof.mode))
+class Solve:
+    """Names the purposes of a solve, by the tables from which each takes its pieces."""
+
+    LOADING = "law"  # no bound acts
+    IN_MODES = "law mode"
+    DAMPING = "law damped"  # the forces are those that have been found; see `prepare_damping`
+
+
+def piece_of(solve: str, row: Any) -> Piece:
+    if solve == Solve.DAMPING:
+        return Piece(row.damped[0] > 0, *row.damped[1:])
+    law = unpacked_law(row.law)
+    return law.free_piece() if solve == Solve.LOADING else law.piece(AxisMode.unpack(row.mode))
 
 
 @kernel(reads={"system": "unsettled delassus"}, writes={"system": "unsettled delassus"})
@@ -33,8 +44,8 @@ def begin_factorising(system: Any) -> Groups:
     return {"system": jax.tree.map(jnp.zeros_like, vars(system))}
 
 
-def _factorise(loading: bool, dof: Any) -> Groups:
-    piece, (slide, turn) = _piece(loading, dof), (dof.motion[:3], dof.motion[3:])
+def _factorise(solve: str, dof: Any) -> Groups:
+    piece, (slide, turn) = piece_of(solve, dof), (dof.motion[:3], dof.motion[3:])
     inertia = SpatialMatrix.unpack(dof.child_inertia).plus_rigid(RigidInertia.unpack(dof.rigid))
     momentum = inertia.times(dof.motion)
     # Rounding must not make a pivot negative, where a heavy load has been taken out of a light link's inertia.
@@ -45,38 +56,34 @@ def _factorise(loading: bool, dof: Any) -> Groups:
         "dof": {"factor": Factor(momentum, inverse, own).pack(), "child_inertia": zeros(own, SpatialMatrix.size())},
         "parent": {"child_inertia": inertia.plus_outer(momentum, momentum * -inverse).moved_inertia(dof.shift).pack()},
     }
-    if loading:
+    if solve == Solve.LOADING:
         new["parent"]["held"] = dof.held
     if hasattr(dof, "rates"):
         # A unit pull of each tendon goes like an impulse. With its lever y on each DOF, J M⁻¹ Jᵀ = Σ y yᵀ / D.
-        levers = dof.rates + dof.child_pulls @ dof.motion
+        felt = dof.child_pulls + dof.pulls if hasattr(dof, "pulls") else dof.child_pulls
+        levers = dof.rates + felt @ dof.motion
         answers = levers * inverse
-        pulls = (moved_wrench(p - momentum * x, dof.shift) for p, x in zip(dof.child_pulls, answers, strict=True))
+        pulls = (moved_wrench(p - momentum * x, dof.shift) for p, x in zip(felt, answers, strict=True))
         new["dof"] |= {"levers": levers, "child_pulls": Vec([zeros(own, 6)] * len(levers))}
         new["parent"]["child_pulls"] = Vec(pulls)
         new["system"] = {"delassus": Vec(answers * y for y in levers)}
     return new
 
 
-def factorise(loading: bool) -> Kernel:
+def factorise(solve: str) -> Kernel:
     """Makes the pass that takes inertias to the roots, which is repeated only if a mode has changed.
 
-    While `loading`, no bound acts, and it counts the held links of each subtree.
+    While loading, it also counts the held links of each subtree.
     """
-    reads = {"dof": "law motion shift rigid child_inertia rates child_pulls " + ("held" if loading else "mode")}
+    held = " held" * (solve == Solve.LOADING)
+    reads = {"dof": f"{solve} motion shift rigid child_inertia rates pulls child_pulls{held}"}
     writes = {"dof": "factor child_inertia levers child_pulls"}
-    adds = {"parent": "child_inertia child_pulls" + " held" * loading, "system": "delassus"}
-    return kernel(reads=reads, writes=writes, adds=adds)(_factorise).given(loading)
+    adds = {"parent": "child_inertia child_pulls" + held, "system": "delassus"}
+    return kernel(reads=reads, writes=writes, adds=adds)(_factorise).given(solve)
 
 
-@kernel(
-    reads={"dof": "law mode factor motion shift load child_load levers"},
-    writes={"dof": "free child_load"},
-    adds={"parent": "child_load", "system": "unloaded"},
-)
-def eliminate(loading: bool, dof: Any) -> Groups:
-    """Takes the impulses to the roots."""
-    piece, factor, load = _piece(loading, dof), Factor.unpack(dof.factor), dof.load + dof.child_load
+def _eliminate(solve: str, dof: Any) -> Groups:
+    piece, factor, load = piece_of(solve, dof), Factor.unpack(dof.factor), dof.load + dof.child_load
     along = dot(dof.motion, load)
     change = select(piece.locked, piece.target, (piece.impulse + along) * factor.inverse)
     new: Groups = {
@@ -84,6 +91,15 @@ def eliminate(loading: bool, dof: Any) -> Groups:
         "parent": {"child_load": moved_wrench(load - factor.momentum * change, dof.shift)},
     }
     return new | ({"system": {"unloaded": dof.levers * change}} if hasattr(dof, "levers") else {})
+
+
+def eliminate(solve: str) -> Kernel:
+    """Makes the pass that takes the impulses to the roots."""
+    return kernel(
+        reads={"dof": f"{solve} factor motion shift load child_load levers"},
+        writes={"dof": "free child_load"},
+        adds={"parent": "child_load", "system": "unloaded"},
+    )(_eliminate).given(solve)
 
 
 def _propagated(dof: Any, parent: Any, system: Any) -> dict[str, Any]:
@@ -94,7 +110,7 @@ def _propagated(dof: Any, parent: Any, system: Any) -> dict[str, Any]:
     change = free - felt * factor.inverse
     return {
         "jump": jump + dof.motion * change,
-        "speed": change - AxisLaw.unpack(dof.law).stop,
+        "speed": change - unpacked_law(dof.law).stop,
         "impulse": factor.inertia * change + felt - along,
     }
 
@@ -125,9 +141,9 @@ def propagate_response(dof: Any, parent: Any, system: Any = None) -> Groups:
 
 
 def _propagate(impact: bool, dof: Any, parent: Any, lane: Any, system: Any = None) -> Groups:
-    new, law = _propagated(dof, parent, system), AxisLaw.unpack(dof.law)
+    new, law = _propagated(dof, parent, system), unpacked_law(dof.law)
     found = law, AxisMode.unpack(dof.mode), Factor.unpack(dof.factor).inertia, new["speed"] + law.stop, new["impulse"]
-    new["mode"] = AxisLaw.next_mode(*lax.stop_gradient(found), lane.releases).pack()
+    new["mode"] = type(law).next_mode(*lax.stop_gradient(found), lane.releases).pack()
     if impact:
         new |= {name: select(system.waits > 0, getattr(dof, name), new[name]) for name in ("jump", "speed", "mode")}
     return {"dof": new, "system": {"unsettled": nonzero(new["mode"] - dof.mode).astype(law.stop.dtype)}}
@@ -143,17 +159,32 @@ def propagate(impact: bool) -> Kernel:
     )(_propagate).given(impact)
 
 
+@kernel(reads={"dof": "drive compliance law mode speed impulse", "lane": "substep"}, writes={"dof": "damped undamped"})
+def prepare_damping(dof: Any, lane: Any) -> Groups:
+    """Prepares the solve in which MuJoCo's integrators make damping implicit, after the constraints."""
+    law, drive, mode = CompliantLaw.unpack(dof.law), Drive.unpack(dof.drive), AxisMode.unpack(dof.mode)
+    locked, *piece = law.damped(dof.compliance, drive, mode, dof.speed + law.stop, dof.impulse, lane.substep)
+    return {"dof": {"damped": vec(locked.astype(dof.speed.dtype), *piece), "undamped": dof.speed}}
+
+
+@kernel(reads={"dof": _PROPAGATED, "parent": "jump", "system": "pull"}, writes={"dof": "jump speed"})
+def propagate_damping(dof: Any, parent: Any, system: Any = None) -> Groups:
+    return {"dof": {name: x for name, x in _propagated(dof, parent, system).items() if name != "impulse"}}
+
+
 @kernel(
-    reads={"dof": "drive position travel speed force mode", "lane": "substep begins"},
+    reads={"dof": "drive compliance position travel speed force mode", "lane": "substep begins"},
     writes={"dof": "law load mode"},
     adds={"system": "unsettled"},
 )
-def prepare_substep(dof: Any, lane: Any) -> Groups:
-    law = AxisLaw.of_substep(Drive.unpack(dof.drive), dof.position + dof.travel * lane.substep, dof.speed, lane.substep)
+def prepare_substep(substeps: int, dof: Any, lane: Any) -> Groups:
+    own, position = getattr(dof, "compliance", None), dof.position + dof.travel * lane.substep
+    law = substep_law(own, Drive.unpack(dof.drive), position, dof.speed, lane.substep, lane.substep * substeps)
     mode = law.plausible(AxisMode.unpack(dof.mode)).pack()
+    stale = lane.begins | nonzero(mode - dof.mode) | (own is not None)  # compliant masses change with the position
     return {
         "dof": {"law": law.pack(), "load": dof.force * lane.substep, "mode": mode},
-        "system": {"unsettled": (lane.begins | nonzero(mode - dof.mode)).astype(dof.speed.dtype)},
+        "system": {"unsettled": stale.astype(dof.speed.dtype)},
     }
 
 
@@ -161,5 +192,5 @@ def prepare_substep(dof: Any, lane: Any) -> Groups:
 def prepare_relaxation(dof: Any, lane: Any) -> Groups:
     """Moves an axis through the substep. Its `travel` is divided by the length of that."""
     travel = dof.travel + dof.speed
-    law = AxisLaw.unpack(dof.law).relaxed(Drive.unpack(dof.drive), dof.position + travel * lane.substep, lane.substep)
+    law = unpacked_law(dof.law).relaxed(Drive.unpack(dof.drive), dof.position + travel * lane.substep, lane.substep)
     return {"dof": {"law": law.pack(), "travel": travel}}

@@ -5,7 +5,7 @@ They add up their impulses on it. After each sweep the articulation takes those 
 
 from typing import Any
 
-from jaxsleep._base.constants import LINK_SLACK
+from jaxsleep._joints.articulation.records import LinkState
 from jaxsleep._runtime.kernel import Groups, Kernel, kernel
 from jaxsleep._runtime.math import reciprocal, select, total, vec
 from jaxsleep._solver.impact_solver import Wave
@@ -14,15 +14,21 @@ from jaxsleep._state.records import Snapshot
 
 
 @kernel(reads={"node": "lever inertia", "dof": "response", "sides": "snapshot"}, writes={"solver": "response"})
-def give_response(node: Any, dof: Any, sides: Any) -> Groups:
+def give_response(fraction: float, node: Any, dof: Any, sides: Any) -> Groups:
     """Adds some slack, since a contact along a direction in which a link cannot move would push without bound."""
     own = SpatialMatrix.unpack(dof.response).moved_response(node.lever)
     square = Snapshot.unpack(sides.snapshot).radius ** 2
     size = total(own.linear[:3]) + square * total(own.angular[:3])
-    slack = LINK_SLACK * select(size > 0, size, reciprocal(LinkInertia.unpack(node.inertia).mass))
+    slack = fraction * select(size > 0, size, reciprocal(LinkInertia.unpack(node.inertia).mass))
     linear = vec(*own.linear[:3] + slack, *own.linear[3:])
     angular = vec(*own.angular[:3] + slack * reciprocal(square), *own.angular[3:])
     return {"solver": {"response": SpatialMatrix(linear, angular, own.coupling).pack()}}
+
+
+@kernel(reads={"node": "state"}, writes={"solver": "curving"})
+def give_curving(node: Any) -> Groups:
+    """Tells compliant equalities the acceleration that a link has at constant speeds of its joints."""
+    return {"solver": {"curving": LinkState.unpack(node.state).acceleration}}
 
 
 @kernel(reads={"node": "twist lever", "dof": "jump"}, writes={"solver": "twist", "node": "given"})

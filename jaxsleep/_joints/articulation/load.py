@@ -9,8 +9,9 @@ from typing import Any
 
 from jax import lax
 
-from jaxsleep._joints.active_set import AxisLaw, AxisMode
+from jaxsleep._joints.active_set import AxisMode
 from jaxsleep._joints.articulation.records import Base, JointGeometry, LinkLoads, LinkState
+from jaxsleep._joints.compliant_axes import impact_law
 from jaxsleep._joints.dense import or_identity
 from jaxsleep._joints.drives import drive_along, limit_axes, stabilised, stabilising_armature
 from jaxsleep._joints.kinematics import link_frames
@@ -34,6 +35,7 @@ from jaxsleep._runtime.math import (
     vec,
 )
 from jaxsleep._solver.spatial import LinkInertia, RigidInertia, SpatialMatrix, moved_twist, moved_wrench
+from jaxsleep._state.compliance import AxisCompliance
 from jaxsleep._state.flags import Kind
 from jaxsleep._state.joints import TURN, Drive, JointKind
 from jaxsleep._state.records import Snapshot
@@ -44,12 +46,14 @@ def zeros(like: Scalar, count: int) -> Vec:
 
 
 @kernel(
-    reads={"axis": "drive position velocity warm", "lane": "active axis"},
-    writes={"dof": "drive position initial travel mode direction rigid force load held child_inertia child_load"},
+    reads={"axis": "drive compliance position velocity warm", "lane": "active axis"},
+    writes={
+        "dof": "drive compliance position initial travel mode direction rigid force load held child_inertia child_load"
+    },
     adds={"node": "start"},
 )
-def gather_axis(axis: Any, lane: Any) -> Groups:
-    """Reads the axis of a DOF or a tendon, and adds it to the six axes of its node."""
+def gather_axis(later: bool, axis: Any, lane: Any) -> Groups:
+    """Reads the axis of a DOF or a tendon, and adds it to the six axes of its node. Only some scenes damp `later`."""
     packed, position, speed, warm = select(lane.active, (axis.drive, axis.position, axis.velocity, axis.warm), 0.0)
     zero = lax.full_like(speed, 0)
     direction = Vec(select(lane.axis == i, 1 + zero, 0.0) for i in range(6))
@@ -68,6 +72,9 @@ def gather_axis(axis: Any, lane: Any) -> Groups:
         "held": zero,
         "direction": direction,
     }
+    if hasattr(axis, "compliance"):
+        own = AxisCompliance.unpack(lax.stop_gradient(select(lane.active, axis.compliance, 0.0)))
+        dof["compliance"] = (own if later else own.replace(later=zeros(zero, 2))).pack()
     dof["mode"] = lax.stop_gradient(AxisMode.of_forces(Drive.unpack(packed), *warm[:3]).pack())
     return {
         "dof": dof | {name: zeros(zero, size) for name, size in sizes.items()},
@@ -157,9 +164,12 @@ def _bias_acceleration(parent: LinkState, geometry: JointGeometry, speeds: Vec) 
     adds={"dof": "rigid force load held"},
 )
 def load_link(
-    substeps: int, joint: Any, sides: Any, noted: Any, node: Any, above: Any, world: Any, lane: Any
+    substeps: int, predicts: bool, joint: Any, sides: Any, noted: Any, node: Any, above: Any, world: Any, lane: Any
 ) -> Groups:
-    """Places a link, and adds its inertia and its forces to the last DOF that moves it."""
+    """Places a link, and adds its inertia and its forces to the last DOF that moves it.
+
+    Unless it `predicts`, the bias forces are those of the start and no armature is added, as in MuJoCo's integrators.
+    """
     dt, parent, (position, speeds, accelerations) = world.dt, LinkState.unpack(above.state), node.start
     body = SimpleNamespace(**select(lane.has_link, vars(sides), 0.0))
     now = Snapshot.unpack(body.snapshot)
@@ -167,7 +177,7 @@ def load_link(
         joint, parent.pose, parent.center, body.center_of_mass, position, speeds * lead_time(substeps, dt)
     )
     pivot = select(joint.kind == JointKind.FIXED, parent.pivot, center - geometry.arm)
-    mean_speeds = speeds + accelerations * (0.5 * dt)
+    mean_speeds = speeds + accelerations * (0.5 * dt) if predicts else speeds
     twist, mean_twist = geometry.link_twist(parent.twist, speeds), geometry.link_twist(parent.mean_twist, mean_speeds)
     jolt = moved_twist(parent.jolt, center - parent.center)
     acceleration = _bias_acceleration(parent, geometry, mean_speeds)
@@ -188,7 +198,8 @@ def load_link(
     lever, length = center - pivot, select(lane.is_root, 0 * dt, norm(geometry.reach)) + norm(geometry.arm)
     own = {"state": state.pack(), "geometry": geometry.pack(), "inertia": inertia.pack(), "loads": loads.pack()}
     own |= {"lever": lever, "shift": pivot - parent.pivot, "taken": zeros(dt, 6), "twist": twist}
-    own["armature"] = stabilising_armature(norm(joint.reaction[:3]), length, dt, total(inertia.tensor[:3]) / 3)
+    tension = norm(joint.reaction[:3]) if predicts else 0 * dt
+    own["armature"] = stabilising_armature(tension, length, dt, total(inertia.tensor[:3]) / 3)
     return {
         "node": own,
         "dof": {
@@ -216,7 +227,7 @@ def orient_dof(dof: Any, node: Any, world: Any, lane: Any) -> Groups:
     }
 
 
-@kernel(reads={"dof": "drive position initial mode", "lane": "substep"}, writes={"dof": "law mode"})
+@kernel(reads={"dof": "drive compliance position initial mode", "lane": "substep"}, writes={"dof": "law mode"})
 def prepare_impacts(dof: Any, lane: Any) -> Groups:
-    law = AxisLaw.of_impact(Drive.unpack(dof.drive), dof.position, dof.initial, lane.substep)
+    law = impact_law(getattr(dof, "compliance", None), Drive.unpack(dof.drive), dof.position, dof.initial, lane.substep)
     return {"dof": {"law": law.pack(), "mode": law.plausible(AxisMode.unpack(dof.mode)).pack()}}

@@ -1,8 +1,10 @@
 """The rows that the passes over articulations hand to each other, and the sizes of their tables."""
 
-from jaxsleep._joints.active_set import AxisLaw, AxisMode
+from jaxsleep._joints.active_set import AxisMode
+from jaxsleep._joints.compliant_axes import law_type
 from jaxsleep._runtime.math import Pose, Record, Scalar, Vec, field, vec
 from jaxsleep._solver.spatial import LinkInertia, RigidInertia, SpatialMatrix, moved_twist
+from jaxsleep._state.compliance import AxisCompliance
 from jaxsleep._state.joints import Drive
 
 
@@ -127,7 +129,7 @@ NODE_SUMS: Shapes = {
 }
 
 
-def dof_tables(tendons: int) -> Shapes:
+def dof_tables(tendons: int, compliant: bool, later: bool) -> Shapes:
     """Tendons have rows in these tables too, after the DOFs of their articulation."""
     shapes: Shapes = dict.fromkeys(("position", "initial", "speed", "before", "travel", "impulse", "held"), ())
     shapes |= dict.fromkeys(("motion", "direction", "force", "load", "child_load", "jump"), (6,))
@@ -135,11 +137,13 @@ def dof_tables(tendons: int) -> Shapes:
     shapes |= dict.fromkeys(("child_inertia", "response"), (SpatialMatrix.size(),))
     shapes |= {
         "drive": (Drive.size(),),
-        "law": (AxisLaw.size(),),
+        "law": (law_type(compliant).size(),),
         "mode": (AxisMode.size(),),
         "factor": (Factor.size(),),
     }
     shapes |= {"rigid": (RigidInertia.size(),), "shift": (3,)}
+    shapes |= {"compliance": (AxisCompliance.size(),)} if compliant else {}
+    shapes |= {"damped": (4,), "undamped": ()} if later else {}  # a `Piece`, and the speed before it acted
     return shapes | ({"rates": (tendons,), "levers": (tendons,), "child_pulls": (tendons, 6)} if tendons else {})
 
 

@@ -132,8 +132,7 @@ def schedule_articulations(worlds: State, pool: Pool, solver: SolverContext, hel
         def in_table(index: Array, size: int) -> Array:
             return jnp.where(index >= 0, group * integer(size) + index, NOWHERE)
 
-        own = jnp.where(node["is_root"] | ~used(node["joint"]), arange(sizes[0])[None], node["above"])
-        node |= {"source": in_table(jnp.where(node["above"] < 0, own, node["above"]), sizes[0])}
+        node |= {"source": in_table(jnp.where(node["is_root"], arange(sizes[0])[None], node["above"]), sizes[0])}
         node |= {"above": in_table(node["above"], sizes[0]), "carrier": in_table(node["carrier"], sizes[1])}
         dof |= {"owner": in_table(dof["owner"], sizes[0]), "parent": in_table(dof["parent"], sizes[1])}
         return jax.tree.map(lambda x: x[None], system), *jax.tree.map(lambda x: x.swapaxes(0, 1), (node, dof)), visited

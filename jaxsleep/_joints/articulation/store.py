@@ -9,8 +9,8 @@ from typing import Any
 
 from jax import lax
 
-from jaxsleep._base.constants import ROUNDING_WORK, WHIP_TURN
-from jaxsleep._joints.active_set import AxisLaw, AxisMode
+from jaxsleep._base.constants import ROUNDING_WORK
+from jaxsleep._joints.active_set import AxisMode
 from jaxsleep._joints.articulation.load import base_pose, placed_link, zeros
 from jaxsleep._joints.articulation.records import (
     Balance,
@@ -21,6 +21,7 @@ from jaxsleep._joints.articulation.records import (
     LinkLoads,
     LinkState,
 )
+from jaxsleep._joints.compliant_axes import unpacked_law
 from jaxsleep._joints.drives import is_driven
 from jaxsleep._joints.kinematics import moved_axes
 from jaxsleep._runtime.kernel import Groups, kernel
@@ -51,14 +52,14 @@ from jaxsleep._state.joints import TURN, Drive, JointKind
 
 
 @kernel(
-    reads={"dof": "drive law mode position initial speed travel impulse direction", "lane": "substep active"},
+    reads={"dof": "drive law mode position initial speed undamped travel impulse direction", "lane": "substep active"},
     writes={"axis": "position velocity warm"},
     adds={"node": "final restless"},
 )
 def store_axis(substeps: int, dof: Any, lane: Any) -> Groups:
     """Notes the forces from which the next step recovers the mode, and the acceleration from which it predicts."""
-    law, drive, travel = AxisLaw.unpack(dof.law), Drive.unpack(dof.drive), dof.travel * lane.substep
-    change, mode = dof.speed + law.stop, AxisMode.unpack(dof.mode)
+    law, drive, travel = unpacked_law(dof.law), Drive.unpack(dof.drive), dof.travel * lane.substep
+    change, mode = getattr(dof, "undamped", dof.speed) + law.stop, AxisMode.unpack(dof.mode)
     limit, friction, motor, acceleration = vec(*law.split(mode, change, dof.impulse), change) * reciprocal(lane.substep)
     # A lock that has just stopped the axis, or a turned DOF of a ball joint, predicts nothing.
     steady = ~law.piece(mode).locked & (dot(dof.direction, (1,) * 6) == 1)
@@ -151,7 +152,7 @@ def sum_subtree(node: Any) -> Groups:
 
 
 @kernel(reads={"node": "balance base", "joint": "kind", "world": "dt"}, writes={"node": "correction"})
-def find_correction(node: Any, joint: Any, world: Any) -> Groups:
+def find_correction(whip_turn: float, node: Any, joint: Any, world: Any) -> Groups:
     """Gives a floating tree its true centre of mass and momenta, and takes any gain of energy out of its joints."""
     sums, base, floats = Balance.unpack(node.balance), Base.unpack(node.base), joint.kind == JointKind.FREE
     centers, (start, gained, end) = sums.centers * reciprocal(sums.mass), sums.momenta
@@ -174,7 +175,7 @@ def find_correction(node: Any, joint: Any, world: Any) -> Groups:
     )
     relative = sums.energy - dot(rigid, momentum - inertia.times(rigid) * 0.5)
     excess = sums.excess + dot(change, momentum + lacking * 0.5) - ROUNDING_WORK * sums.energy
-    weight = clip(sums.turning / WHIP_TURN**2 - 1, 0.0, 1.0)
+    weight = clip(sums.turning / whip_turn**2 - 1, 0.0, 1.0)
     scale = root(1 - clip(ratio(weight * excess, maximum(relative, 0.0)), 0.0, 1.0))
     twist = moved_twist(change + rigid * (1 - scale), -centers[2])
     return {"node": {"correction": Correction(shift * reciprocal(sums.mass), scale, twist).pack()}}

@@ -4,18 +4,25 @@ The passes towards the roots have summed their Delassus matrix G, and their chan
 Each tendon's piece λ = a − m Δ, with Δ = g + G λ, gives (1 + m G) λ = a − m g. A locked one has a very large m.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._base.constants import TENDON_SLACK
-from jaxsleep._joints.active_set import AxisLaw, AxisMode
+from jaxsleep._forces.segments import SEGMENT, SIDES, measure_segment
+from jaxsleep._joints.active_set import AxisMode
+from jaxsleep._joints.articulation.aba import Solve, piece_of
 from jaxsleep._joints.articulation.load import zeros
+from jaxsleep._joints.compliant_axes import unpacked_law
 from jaxsleep._runtime.kernel import Groups, Kernel, kernel
 from jaxsleep._runtime.lanes import fused
 from jaxsleep._runtime.lists import arange
-from jaxsleep._runtime.math import Scalar, Vec, reciprocal, select
+from jaxsleep._runtime.math import Scalar, Vec, dot, reciprocal, select, vec
+from jaxsleep._solver.spatial import moved_wrench
+
+PULL = 7  # numbers that a link holds for each tendon: a wrench, and a part of the length
 
 
 @kernel(
@@ -39,6 +46,29 @@ def measure_tendons(dof: Any, lane: Any) -> Groups:
     }
 
 
+@kernel(reads={"segment": SEGMENT, "sides": SIDES, "lane": "present place measures"}, adds={"solver": "pulls"})
+def measure_path(tendons: int, segment: Any, sides: Any, lane: Any) -> Groups:
+    """Gives the links at a segment of a spatial tendon its pulls, and the one that `measures` it its length too."""
+    stretch = measure_segment(segment, sides, lane.present)
+    rows = (vec(*pull, select(x, stretch.length, 0.0)) for pull, x in zip(stretch.pulls, lane.measures, strict=True))
+    spread = Vec(Vec(x for i in range(tendons) for x in select(lane.place == i, row, 0.0)) for row in rows)
+    return {"solver": {"pulls": spread}}
+
+
+@kernel(
+    reads={"solver": "pulls", "node": "lever twist", "lane": "has_link"},
+    adds={"dof": "pulls", "system": "length lengthening"},
+)
+def take_pulls(solver: Any, node: Any, lane: Any) -> Groups:
+    """Hands a link's pulls to the last DOF that moves it."""
+    own = select(lane.has_link, solver.pulls, 0.0)
+    rows = [own[i : i + PULL] for i in range(0, len(own), PULL)]
+    return {
+        "dof": {"pulls": Vec(moved_wrench(row[:6], node.lever) for row in rows)},
+        "system": {"length": Vec(row[6] for row in rows), "lengthening": Vec(dot(row[:6], node.twist) for row in rows)},
+    }
+
+
 @kernel(reads={"system": "length lengthening"}, writes={"dof": "position initial"}, whole=True)
 def load_tendons(system: Any) -> Groups:
     return {"dof": {"position": system.length, "initial": system.lengthening}}
@@ -56,36 +86,43 @@ def _solved(matrix: Array, vector: Array) -> Array:
     return lax.scan(eliminate, jnp.concatenate([matrix, vector[:, None]], 1), rows)[0][:, -1]
 
 
-def _row(loading: bool, law: AxisLaw, mode: AxisMode, slack: Scalar) -> tuple[Scalar, Scalar]:
-    piece, stiff = law.free_piece() if loading else law.piece(mode), reciprocal(slack)
+def _row(solve: str, tables: dict[str, Any], slack: Scalar) -> tuple[Scalar, Scalar]:
+    piece, stiff = piece_of(solve, SimpleNamespace(**tables)), reciprocal(slack)
     return select(piece.locked, (stiff * piece.target, stiff), (piece.impulse, piece.mass))
 
 
-def _solve_tendons(loading: bool, impact: bool, dof: Any, system: Any, lane: Any) -> Groups:
-    law, mode = AxisLaw.unpack(dof.law.swapaxes(0, 1)), AxisMode.unpack(Vec(dof.mode.swapaxes(0, 1)))
-    delassus, eye = system.delassus, jnp.eye(len(dof.law), dtype=dof.law.dtype)[..., None]
+def _solve_tendons(solve: str, impact: bool, dof: Any, system: Any, lane: Any) -> Groups:
+    tables = {name: Vec(getattr(dof, name).swapaxes(0, 1)) for name in solve.split()}
+    law, delassus = unpacked_law(tables["law"]), system.delassus
+    eye = jnp.eye(len(dof.law), dtype=dof.law.dtype)[..., None]
     own = (delassus * eye).sum(1)
-    slack = lax.stop_gradient(TENDON_SLACK * own if loading else system.slack)
-    impulse, mass = fused(_row, law, mode, slack, options=(loading,))
+    slack = lax.stop_gradient(TENDON_SLACK * own if solve == Solve.LOADING else system.slack)
+    impulse, mass = fused(_row, tables, slack, options=(solve,))
     pull = _solved(eye + mass[:, None] * delassus, impulse - mass * system.unloaded)
     change = system.unloaded + (delassus * pull[None]).sum(1)
-    new, sums = {"speed": change - law.stop, "impulse": pull}, {"pull": pull, "unloaded": jnp.zeros_like(pull)}
-    if loading:
+    new, sums = {"speed": change - law.stop}, {"pull": pull, "unloaded": jnp.zeros_like(pull)}
+    if solve == Solve.DAMPING:
+        return {"dof": new, "system": sums}
+    new["impulse"] = pull
+    if solve == Solve.LOADING:
         return {"dof": new | {"before": new["speed"]}, "system": sums | {"slack": slack}}
-    found = lax.stop_gradient((law, mode, reciprocal(own + slack), change, pull))
-    new["mode"] = jnp.stack(list(fused(AxisLaw.checked, *found, lane.releases[None]).pack()), 1)
+    found = lax.stop_gradient((law, AxisMode.unpack(tables["mode"]), reciprocal(own + slack), change, pull))
+    new["mode"] = jnp.stack(list(fused(type(law).checked, *found, lane.releases[None]).pack()), 1)
     if impact:
         new["speed"] = jnp.where(system.waits[None] > 0, dof.speed, new["speed"])
         new["mode"] = jnp.where(system.waits[None, None] > 0, dof.mode, new["mode"])
     return {"dof": new, "system": sums | {"unsettled": (new["mode"] != dof.mode).any((0, 1)).astype(pull.dtype)}}
 
 
-def solve_tendons(loading: bool, impact: bool) -> Kernel:
-    """Makes the pass that finds the tendons' pulls. While `loading`, it also notes the slack of their locks."""
-    if loading:
-        reads = {"dof": "law mode", "system": "delassus unloaded", "lane": "releases"}
-        writes = {"dof": "speed impulse before", "system": "unloaded pull slack"}
-    else:
-        reads = {"dof": "law mode speed", "system": "delassus unloaded slack waits", "lane": "releases"}
-        writes = {"dof": "speed impulse mode", "system": "unloaded pull unsettled"}
-    return kernel(reads=reads, writes=writes, whole=True)(_solve_tendons).given(loading, impact)
+def solve_tendons(solve: str, impact: bool) -> Kernel:
+    """Makes the pass that finds the tendons' pulls. While loading, it also notes the slack of their locks."""
+    read, written, of_system, for_system = {
+        Solve.LOADING: ("", "impulse before", "", "slack"),
+        Solve.IN_MODES: ("speed", "impulse mode", "slack waits", "unsettled"),
+        Solve.DAMPING: ("", "", "slack", ""),
+    }[solve]
+    return kernel(
+        reads={"dof": f"{solve} {read}", "system": f"delassus unloaded {of_system}", "lane": "releases"},
+        writes={"dof": f"speed {written}", "system": f"unloaded pull {for_system}"},
+        whole=True,
+    )(_solve_tendons).given(solve, impact)

@@ -9,9 +9,9 @@ from jaxsleep._edits.shape_rows import joined
 from jaxsleep._joints.kinematics import carriers_of
 from jaxsleep._runtime.graph.forests import groups, padded, spanning
 from jaxsleep._runtime.graph.forests import paths as cover_with_chains
-from jaxsleep._runtime.math import TINY
 from jaxsleep._scene.joints.plan import JointForm, JointPlan, Tendon, joint_rows
-from jaxsleep._state.arguments import Values, check_concrete, namespace
+from jaxsleep._state.arguments import Values, check_concrete
+from jaxsleep._state.compliance import AxisCompliance
 from jaxsleep._state.flags import Kind
 from jaxsleep._state.joints import (
     AXES,
@@ -234,12 +234,15 @@ def _lay_out(plan: JointPlan, dynamic: np.ndarray, dtype: Any) -> tuple[Multibod
     forward = padded([[forward for _, forward in chain] for chain in chains], fill=0).astype(bool)
     closed = np.array([_is_closed(chain, edges, degrees) for chain in chains], bool)
     floats = {name: rows[name].astype(dtype) for name in ("frames", "drive", "position")}
+    compliance = rows["compliance"].astype(dtype).reshape(-1, AxisCompliance.size())
     multibody = multibody.replace(
         joints=multibody.joints.replace(
             kind=rows["kind"], bodies=rows["bodies"], frames=floats["frames"], exclusion=columns
         ),
         axes=multibody.axes.replace(
-            drive=floats["drive"].reshape(-1, Drive.size()), position=floats["position"].reshape(-1)
+            drive=floats["drive"].reshape(-1, Drive.size()),
+            position=floats["position"].reshape(-1),
+            compliance=compliance if compliance.any() else None,
         ),
         chains=Chains(places, forward, closed),  # type: ignore[arg-type]
         links=multibody.links.replace(exclusions=exclusions),
@@ -249,8 +252,8 @@ def _lay_out(plan: JointPlan, dynamic: np.ndarray, dtype: Any) -> tuple[Multibod
     ]
 
 
-def with_joint_tables(plan: JointPlan, bodies: Values, colliders: Values, dtype: Any) -> tuple[Values, Values, Values]:
-    """Returns the body and collider tables as the plan changes them, and the `multibody` and `sites` tables if any."""
+def with_joint_tables(plan: JointPlan, bodies: Values, dtype: Any) -> tuple[Values, Values]:
+    """Returns the body table as the plan changes it, and the `multibody` and `sites` tables if any."""
     tables: Values = {}
     if plan.joint_count or plan.excluded_pairs:
         check_concrete(
@@ -264,8 +267,4 @@ def with_joint_tables(plan: JointPlan, bodies: Values, colliders: Values, dtype:
     if plan.site_count:
         sites = joined(plan.sites, 0)
         tables["sites"] = Sites(sites["body"], sites["pose"].astype(dtype))
-    if plan.frictionless:
-        chosen, friction = set(plan.frictionless), colliders["friction"]
-        mask = np.array([part in chosen for part in zip(colliders["body"], colliders["number"], strict=True)])
-        colliders = colliders | {"friction": namespace(friction).where(mask, -friction - TINY, friction)}
-    return bodies, colliders, tables
+    return bodies, tables

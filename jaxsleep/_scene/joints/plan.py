@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxsleep._edits.joints.parameters import blank_drives
 from jaxsleep._state.arguments import Values
+from jaxsleep._state.compliance import AxisCompliance
 from jaxsleep._state.joints import AXES
 
 IDENTITY_POSE = np.array([0.0, 0, 0, 1, 0, 0, 0])  # the identity pose
@@ -40,7 +41,7 @@ def joint_rows(kind: Any, bodies: Any, form: Any, **given: Any) -> Values:
     rows = {"kind": np.full(count, kind, "int8"), "bodies": bodies, "form": np.full(count, form, "int8")}
     rows |= {"frames": np.broadcast_to(IDENTITY_POSE, (count, 2, 7)), "drive": blank_drives(rows["kind"])}
     rows |= {"position": np.zeros((count, AXES)), "follows": np.full(count, -1), "exclusions": np.zeros(count, bool)}
-    return rows | given
+    return rows | {"compliance": np.zeros((count, AXES, AxisCompliance.size()))} | given
 
 
 class Naming:
@@ -85,7 +86,6 @@ class JointPlan:
     joints: list[Values] = dataclasses.field(default_factory=list)
     tendons: list[Tendon] = dataclasses.field(default_factory=list)
     excluded_pairs: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # slots that do not collide
-    frictionless: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # slots and parts
     sites: list[Values] = dataclasses.field(default_factory=list)
     joint_names: dict[str, int] = dataclasses.field(default_factory=dict)
     site_names: dict[str, int] = dataclasses.field(default_factory=dict)

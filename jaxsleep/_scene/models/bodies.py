@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,14 +17,18 @@ from jaxsleep._geometry.shapes.polytopes import ConvexHull, HeightField
 from jaxsleep._geometry.shapes.sphere import Sphere
 from jaxsleep._runtime.math import Vec, rotation_matrix
 from jaxsleep._scene.joints.plan import JointPlan
+from jaxsleep._scene.models.appearance import colours_of
+from jaxsleep._scene.models.contacts import geom_friction
+from jaxsleep._scene.models.drags import has_passive_forces
+from jaxsleep._scene.models.enums import among, member
 from jaxsleep._scene.models.file import ModelFile
-from jaxsleep._scene.models.optional import require_mujoco
-from jaxsleep._scene.models.poses import composed, pose
-from jaxsleep._scene.models.unsupported import FILTER_BITS, counted, geom_colours, simulated_geoms
+from jaxsleep._scene.models.poses import composed, inverted, pose
+from jaxsleep._scene.models.unsupported import FILTER_BITS, colliding_geoms, simulated_geoms
 
 _LEAST_MASS = 1e-9  # kg; MuJoCo allows none in a body that is welded to another
 _LEAST_INERTIA = 1e-12  # m², per unit mass
-_PLACEHOLDER_SIZE = 1e-3  # m; the size of a body without geoms
+_PLACEHOLDER_SIZE = 1e-3  # m; the least size of a body without geoms
+VISIBLE = 1 << FILTER_BITS + 1  # the collision layer, which no mask of a geom has, of those that a rangefinder sees
 
 
 def _hull(m: Any, mesh: int) -> ConvexHull:
@@ -53,7 +57,7 @@ def _shape(m: Any, geom: int) -> Any:
         "MESH": lambda: _hull(m, data),
         "HFIELD": lambda: _height_field(m, data),
     }
-    return makers[require_mujoco().mjtGeom(m.geom_type[geom]).name.removeprefix("mjGEOM_")]()
+    return makers[member(m.geom_type[geom], "mjtGeom")]()
 
 
 def _filter(contype: int, conaffinity: int) -> dict[str, int]:
@@ -98,78 +102,87 @@ def _excluded_pairs(file: ModelFile, solid: list[int]) -> list[tuple[int, int]]:
     return sorted({(min(pair), max(pair)) for pair in pairs if moves[list(pair)].any()})
 
 
-def add_bodies(
-    file: ModelFile, add_body: Callable[..., Any], plan: JointPlan, frame: np.ndarray, prefix: str
-) -> np.ndarray:
-    """Adds the model's bodies and returns the slot of each.
+class PlacedBodies(NamedTuple):
+    """Says where the bodies and geoms of a model went."""
 
-    The world body gets -1. Each of its geoms becomes a static body, after the others.
-    """
-    m, mujoco = file.model, require_mujoco()
-    mujoco.mj_kinematics(m, data := mujoco.MjData(m))
-    filters = (m.geom_contype | m.geom_conaffinity) % 2**FILTER_BITS != 0
-    kept, solid, (colours, shown) = simulated_geoms(m), filters & file.has("contact", "constraint"), geom_colours(m)
-    frictionless = kept & solid & (m.geom_condim == 1)
-    placeholder = (
-        Box([_PLACEHOLDER_SIZE] * 3)
-        if (m.geom_type == int(mujoco.mjtGeom.mjGEOM_BOX)).any()
-        else Sphere(_PLACEHOLDER_SIZE)
+    slots: np.ndarray  # of each body; -1 for the world
+    mounts: list[tuple[int, np.ndarray]]  # for each geom, the slot that carries it and its pose in that
+    parts: dict[int, tuple[int, int]]  # the slot and the number of each geom that has a collider
+    placeholders: list[tuple[int, int]]  # the colliders of the bodies that have no such geom
+
+
+def _with_colliders(m: Any, opaque: np.ndarray) -> np.ndarray:
+    """Marks the geoms that collide. So do planes, and whatever simple shapes the model's rangefinders could see."""
+    seen = opaque & among(m.sensor_type, "mjtSensor", "RANGEFINDER").any() & ~among(m.geom_type, "mjtGeom", "MESH")
+    scenery = among(m.geom_type, "mjtGeom", "PLANE", "HFIELD") & (m.body_treeid[m.geom_bodyid] < 0)
+    return simulated_geoms(m) & (colliding_geoms(m) | seen | scenery)
+
+
+def _placeholder(m: Any, kinds: np.ndarray, body: int) -> Any:
+    """Makes a shape of about a body's size. It is of a kind that the scene has anyway, if possible."""
+    size = max(np.sqrt(m.body_inertia[body].sum() / max(m.body_mass[body], _LEAST_MASS)), _PLACEHOLDER_SIZE)
+    if among(kinds, "mjtGeom", "BOX").any():
+        return Box([size / 3**0.5] * 3)
+    return Capsule(size / 2, size / 2) if among(kinds, "mjtGeom", "CAPSULE").any() else Sphere(size)
+
+
+def _mount(m: Any, data: Any, geom: int) -> tuple[int, np.ndarray]:
+    """Returns the body that carries a geom, and its pose there. Scenery on a mocap body's link goes to that body."""
+    body, own = m.geom_bodyid[geom], pose(m.geom_pos[geom], m.geom_quat[geom])
+    if not (
+        among(m.geom_type[geom], "mjtGeom", "PLANE", "HFIELD") and m.body_mocapid[root := m.body_rootid[body]] >= 0
+    ):
+        return body, own
+    return root, composed(
+        inverted(pose(data.xpos[root], data.xquat[root])), pose(data.xpos[body], data.xquat[body]), own
     )
-    dropped = 0
 
-    def surface(geom: int) -> dict[str, Any]:
+
+def add_bodies(
+    file: ModelFile, data: Any, add_body: Callable[..., Any], plan: JointPlan, frame: np.ndarray, prefix: str
+) -> PlacedBodies:
+    """Adds the model's bodies, in the pose that `data` holds. Each geom of the world follows as a static body."""
+    m, (colours, shown), friction = file.model, colours_of(file.model, "geom"), geom_friction(file)
+    kept, solid = _with_colliders(m, colours[:, 3] > 0), colliding_geoms(m) & file.has("contact", "constraint")
+    mounts = [_mount(m, data, geom) for geom in range(m.ngeom)]
+    carriers, parts, placeholders = np.array([body for body, _ in mounts], int), {}, []
+
+    def collider(geom: int) -> Collider:
         words = _filter(m.geom_contype[geom] * solid[geom], m.geom_conaffinity[geom] * solid[geom])
-        return words | {"friction": m.geom_friction[geom, 0]}
+        words["collision_layer"] |= VISIBLE * bool(colours[geom, 3] > 0)
+        own = friction[geom] * (m.geom_condim[geom] >= np.array([0, 4, 6]))
+        surface = dict(zip(("friction", "torsional_friction", "rolling_friction"), own, strict=True)) | words
+        at = mounts[geom][1] if carriers[geom] else pose()
+        return Collider(_shape(m, geom), at[:3], at[3:], **surface)
 
-    def add(
-        geoms: np.ndarray, poses: list[np.ndarray], place: np.ndarray, colour_geoms: np.ndarray, **keywords: Any
-    ) -> int:
-        if len(geoms) == 1 and (poses[0] == pose()).all():
-            shape, keywords = _shape(m, geoms[0]), keywords | surface(geoms[0])
-        elif len(geoms):
-            shape = [Collider(_shape(m, g), at[:3], at[3:], **surface(g)) for g, at in zip(geoms, poses, strict=True)]
-        else:
-            shape, keywords = placeholder, keywords | _filter(0, 0)
-        colour = colours[colour_geoms[shown[colour_geoms].argmax()], :3].clip(0, 1) if len(colour_geoms) else None
-        place = composed(frame, place)
-        slot = int(add_body(shape, place[:3], orientation=place[3:], color=colour, **keywords).index)
-        plan.frictionless += [
-            (slot, part) for part in np.flatnonzero(frictionless[geoms] & (frictionless.sum() > 1)).tolist()
+    def add(body: int, own: np.ndarray, place: np.ndarray, **keywords: Any) -> int:
+        geoms, place = own[kept[own]].tolist(), composed(frame, place)
+        shape = list(map(collider, geoms)) or [
+            Collider(_placeholder(m, m.geom_type[kept], body), m.body_ipos[body], **_filter(0, 0))
         ]
+        colour = colours[own[shown[own].argmax()], :3] if len(own) else None
+        slot = int(add_body(shape, place[:3], orientation=place[3:], color=colour, **keywords).index)
+        parts.update({geom: (slot, number) for number, geom in enumerate(geoms)})
+        placeholders.extend([] if geoms else [(slot, 0)])
         return slot
-
-    def geoms_of(body: int) -> np.ndarray:
-        return np.flatnonzero(kept & (m.geom_bodyid == body))
 
     slots, names, moves = [-1], file.names("body", m.nbody, prefix), can_move(m)
     for body in range(1, m.nbody):
-        # Visual geoms are kept only on a body that has no collision geoms, which would otherwise be invisible.
-        own = geoms_of(body)
-        geoms = own[filters[own]] if filters[own].any() else own
-        dropped += len(own) - len(geoms)
-        policy = m.tree_sleep_policy[m.body_treeid[body]] if m.body_treeid[body] >= 0 else None
+        policy = member(m.tree_sleep_policy[m.body_treeid[body]], "mjtSleepPolicy") if m.body_treeid[body] >= 0 else ""
         keywords = _mass(m, body) | {
             "kind": "dynamic" if moves[body] else "kinematic" if m.body_mocapid[body] >= 0 else "static",
-            "gravity_scale": 1 - m.body_gravcomp[body],
-            "can_sleep": bool(policy != int(mujoco.mjtSleepPolicy.mjSLEEP_NEVER)),
-            "awake": bool(policy != int(mujoco.mjtSleepPolicy.mjSLEEP_INIT)),
+            "gravity_scale": 1 - m.body_gravcomp[body] * has_passive_forces(file),
+            "can_sleep": policy != "NEVER",
+            "awake": not (policy == "INIT" and file.has("sleep")),
         }
-        poses = [pose(m.geom_pos[geom], m.geom_quat[geom]) for geom in geoms]
-        slots.append(add(geoms, poses, pose(data.xpos[body], data.xquat[body]), own, name=names[body], **keywords))
+        own, place = np.flatnonzero(carriers == body), pose(data.xpos[body], data.xquat[body])
+        slots.append(add(body, own, place, name=names[body], **keywords))
 
-    labels = file.names("geom", m.ngeom, prefix)
-    world_slots = [
-        add(
-            one,
-            [pose()],
-            pose(m.geom_pos[geom], m.geom_quat[geom]),
-            one,
-            kind="static",
-            name=None if labels[geom] in names else labels[geom],
-        )
-        for geom, one in zip(geoms_of(0), geoms_of(0)[:, None], strict=True)
-    ]
+    labels, world = file.names("geom", m.ngeom, prefix), {}
+    for geom in np.flatnonzero(carriers == 0).tolist():
+        name = None if labels[geom] in names else labels[geom]
+        world[geom] = add(0, np.array([geom]), mounts[geom][1], kind="static", name=name)
     for a, b in _excluded_pairs(file, np.unique(m.geom_bodyid[kept & solid]).tolist()):
-        plan.excluded_pairs += [(slot, slots[b]) for slot in ([slots[a]] if a else world_slots)]
-    file.ignored.extend(counted("visual geom", dropped))
-    return np.array(slots)
+        plan.excluded_pairs += [(slot, slots[b]) for slot in ([slots[a]] if a else world.values())]
+    placed = [(slots[body], own) if body else (world[geom], pose()) for geom, (body, own) in enumerate(mounts)]
+    return PlacedBodies(np.array(slots), placed, parts, placeholders)

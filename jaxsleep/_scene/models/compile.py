@@ -5,6 +5,7 @@ with the includes expanded and every path absolute.
 """
 
 import contextlib
+import copy
 import os
 import re
 import tempfile
@@ -18,10 +19,11 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from jaxsleep._scene.models import urdf
+from jaxsleep._scene.models.meshes import as_obj
 from jaxsleep._scene.models.optional import require_mujoco
 from jaxsleep._scene.models.paths import locate, packages, slashed
 from jaxsleep._scene.models.unsupported import named
-from jaxsleep._scene.models.xml import location, parse, serialised, source
+from jaxsleep._scene.models.xml import location, parse, parse_text, serialised, source
 
 _MESH_SUFFIXES = (".stl", ".obj", ".msh")
 _STL_FACE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
@@ -92,21 +94,23 @@ class _Preprocessor:
         self.scratch = scratch
         self.locations: list[str] = []  # where each line of the texts came from
         self.originals: dict[str, Path] = {}  # the user's file behind each copy in the scratch folder
-        self.dropped: list[str] = []
+        self.remarks: list[str] = []
+        self.extras: urdf.UrdfExtras | None = None
 
     def _copy(self, original: Path, name: str, content: bytes) -> Path:
-        copy = self.scratch / str(len(self.originals)) / name  # MuJoCo names an asset after its file
-        copy.parent.mkdir()
-        copy.write_bytes(content)
-        self.originals[copy.as_posix()] = original
-        return copy
+        path = self.scratch / str(len(self.originals)) / name  # MuJoCo names an asset after its file
+        path.parent.mkdir()
+        path.write_bytes(content)
+        self.originals[path.as_posix()] = original
+        return path
 
     def _mesh(self, element: Element, file: Path) -> Path:
-        """Returns the path of the mesh in a form that MuJoCo reads, converting ASCII STL to binary."""
+        """Returns the path of the mesh in a form that MuJoCo reads, converting ASCII STL and other formats."""
         if file.suffix.lower() not in _MESH_SUFFIXES and "content_type" not in element.attrib:
-            raise ValueError(
-                f"MuJoCo cannot read the mesh {str(file)!r} in {location(element)}. Convert it to STL or OBJ."
-            )
+            try:
+                return self._copy(file, f"{file.stem}.obj", as_obj(file))
+            except ValueError as error:
+                raise ValueError(f"{error}. It is named in {location(element)}.") from None
         if file.suffix.lower() != ".stl":
             return file
         data = file.read_bytes()
@@ -124,7 +128,6 @@ class _Preprocessor:
         folder, chain = source(root).parent, (*chain, source(root).resolve())
         _expand_includes(root, folder)
         settings = _settings(root.findall("compiler"))
-        self.dropped += ["<statistic> settings"] * (root.find("statistic") is not None)
         for element in root.iter():
             for key, name in element.items():
                 if not (key.startswith("file") and name and element.tag in (*_FOLDERS, "model")):
@@ -140,22 +143,17 @@ class _Preprocessor:
         return serialised(root, self.locations)
 
     def urdf(self, root: Element) -> str:
-        urdf.check_expanded(root)
-        self.dropped += urdf.dropped(root)
-        urdf.adapt(root)
+        urdf.check(root)
         folder, settings = source(root).parent, _settings(root.findall("mujoco/compiler"))
         # With several packages, a guess could take one's mesh for another's.
         own_package = len(packages([mesh.get("filename", "") for mesh in root.findall("link//mesh")])) == 1
         for mesh in root.findall("link/collision/geometry/mesh[@filename]"):
             file = _find(mesh, mesh.attrib["filename"], folder, settings, own_package)
             mesh.set("filename", self._mesh(mesh, file).as_posix())
-        missing = []
-        for mesh in root.findall("link/visual/geometry/mesh[@filename]"):
-            try:
-                _find(mesh, mesh.attrib["filename"], folder, settings, own_package)
-            except FileNotFoundError:
-                missing.append(mesh.attrib["filename"])
-        self.dropped += named("visual meshes that do not exist", missing)
+        self.extras, remarks = urdf.adapt(
+            root, lambda x: _find(x, x.get("filename", ""), folder, settings, own_package)
+        )
+        self.remarks += remarks
         return serialised(root, self.locations)
 
     def text(self, root: Element, chain: tuple[Path, ...] = ()) -> str:
@@ -163,26 +161,52 @@ class _Preprocessor:
 
     def reworded(self, message: str) -> str:
         """Puts a message of MuJoCo's on one line, and makes it refer to the user's files and lines."""
-        for copy, original in self.originals.items():
-            message = message.replace(copy, str(original))
+        for path, original in self.originals.items():
+            message = message.replace(path, str(original))
         lines = {str(number): where for number, where in enumerate(self.locations, 1)}
         message = re.sub(r"(?<=, )line (\d+)", lambda found: lines.get(found[1], found[0]), message)
         message = re.sub(r"(XML )?Error: |WARNING: ", "", message)
         return "; ".join(line.strip(" .") for line in message.splitlines() if line.strip())
 
 
-def read_model(path: str | os.PathLike[str]) -> tuple[Any, list[str]]:
-    """Returns the `mujoco.MjModel` of an MJCF or URDF file, and phrases for what compiling it dropped or changed."""
-    mujoco, prefix = require_mujoco(), f"cannot load {os.fspath(path)!r}:"
-    file = Path(os.path.expanduser(path)).absolute()
+def _is_text(given: Any) -> bool:
+    return isinstance(given, str) and given.lstrip("\ufeff \t\r\n").startswith("<")
+
+
+def describe(given: Any) -> str:
+    """Names a source of a model for a message."""
+    if _is_text(given):
+        return "the XML text"
+    return repr(os.fspath(given)) if isinstance(given, str | os.PathLike) else f"the {type(given).__name__}"
+
+
+def _tree(given: str | os.PathLike[str]) -> Element:
+    if _is_text(given):
+        return parse_text(str(given), Path.cwd() / "XML text")
+    file = Path(os.path.expanduser(given)).absolute()
     if file.is_dir():
-        raise ValueError(f"{prefix} it is a folder. Pass the MJCF or URDF file in it.")
+        raise ValueError("it is a folder. Pass the MJCF or URDF file in it.")
     if not file.exists():
-        raise FileNotFoundError(f"{prefix} the file {str(file)!r} does not exist")
+        raise FileNotFoundError(f"the file {str(file)!r} does not exist")
+    return parse(file)
+
+
+def read_model(given: Any) -> tuple[Any, list[str], urdf.UrdfExtras | None]:
+    """Returns a `mujoco.MjModel` of its own, phrases for what compiling it changed, and the rest of a URDF file."""
+    mujoco, prefix = require_mujoco(), f"cannot load {describe(given)}:"
+    if isinstance(given, mujoco.MjModel):
+        return copy.copy(given), [], None
+    if isinstance(given, mujoco.MjSpec):
+        try:
+            return given.copy().compile(), [], None
+        except ValueError as error:
+            raise ValueError(f"{prefix} {error}") from None
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"a model must be a path, XML text, an MjModel or an MjSpec, got {type(given).__name__}")
     with tempfile.TemporaryDirectory() as scratch, _collected_warnings(mujoco) as messages:
         preprocessor = _Preprocessor(Path(scratch))
         try:
-            text = preprocessor.text(root := parse(file))
+            text = preprocessor.text(root := _tree(given))
         except FileNotFoundError as error:
             raise FileNotFoundError(f"{prefix} {error}") from None
         except ValueError as error:
@@ -197,4 +221,8 @@ def read_model(path: str | os.PathLike[str]) -> tuple[Any, list[str]]:
     # The empty ranges of a URDF are listed already, including those that MuJoCo does not warn of.
     messages = [message for message in messages if root.tag != "robot" or "equal lower and upper" not in message]
     remarks = named("what MuJoCo warns of", [preprocessor.reworded(message) for message in messages])
-    return model, list(dict.fromkeys([*preprocessor.dropped, *changed, *remarks]))
+    return (
+        model,
+        list(dict.fromkeys([*preprocessor.remarks, *changed, *remarks])),
+        preprocessor.extras if root.tag == "robot" else None,
+    )

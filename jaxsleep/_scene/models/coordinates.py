@@ -11,15 +11,13 @@ from jaxsleep._base.status import Status
 from jaxsleep._edits.body_rows import differs, unless_rounding
 from jaxsleep._edits.joints.api import rotation_vectors
 from jaxsleep._edits.joints.articulations import MOTION, merged, place_links, rows_at
-from jaxsleep._edits.joints.remove import wake_bodies
 from jaxsleep._edits.wake import PendingWake, wake_neighbours
 from jaxsleep._edits.write import edit
-from jaxsleep._runtime.access import only, put, take
+from jaxsleep._runtime.access import only, put
 from jaxsleep._runtime.lanes import fused
 from jaxsleep._runtime.math import (
     Pose,
     Vec,
-    clip,
     columns,
     compose,
     conjugate,
@@ -39,13 +37,14 @@ from jaxsleep._state.joints import AXES, TURN
 from jaxsleep._state.state import State, check_state, has_articulations, has_joints, with_fault, with_multibody
 
 
-def _layout(state: State, model: Model) -> CoordinateLayout:
+def layout_of(state: State, model: Model) -> CoordinateLayout:
     """Returns the model's coordinate layout, after checking that the state is large enough to hold the model."""
     check_state(state)
     if not isinstance(model, Model):
         raise TypeError(f"model must be what add_model returned, or scene.models[0], got {type(model).__name__}")
     layout, joints = model._layout, state.multibody.joints.kind.shape[-1] if has_joints(state) else 0
-    if layout.slots > state.bodies.alive.shape[-1] or layout.joints > joints:
+    actuators = 0 if state.actuators is None else state.actuators.gear.shape[-1]
+    if layout.slots > state.bodies.alive.shape[-1] or layout.joints > joints or layout.actuators.stop > actuators:
         raise ValueError(f"this state was not built with {model!r}. Use a model of its own scene.")
     return layout
 
@@ -105,7 +104,7 @@ def get_coordinates(state: State, model: Model) -> tuple[Array, Array]:
 
     Free joints are expressed in the frame at which the model was added.
     """
-    _layout(state, model)
+    layout_of(state, model)
     return _get(state, model)
 
 
@@ -156,11 +155,11 @@ def _set(state: State, model: Model, qpos: Array | None, qvel: Array | None, wak
     return merged(result, place_links(state, *masks))
 
 
-def _vector(state: State, name: str, value: Any, size: int) -> Any:
+def vector_of(state: State, name: str, value: Any, size: int) -> Any:
     return Reader(state.dt.dtype, (), lambda _: "the model").numbers(name, value, Rule((size,)))[0]
 
 
-def _flag(state: State, wake: Any) -> Any:
+def flag_of(state: State, wake: Any) -> Any:
     return Reader(state.dt.dtype, (), lambda _: "this call").flags("wake", wake)[0]
 
 
@@ -169,37 +168,11 @@ def set_coordinates(state: State, model: Model, qpos: Any, qvel: Any = None, *, 
 
     Passing `None` for either vector keeps its value.
     """
-    layout = _layout(state, model)
+    layout = layout_of(state, model)
     vectors = zip(("qpos", "qvel"), (qpos, qvel), layout.sizes, strict=False)
-    qpos, qvel = (None if x is None else _vector(state, name, x, size) for name, x, size in vectors)
+    qpos, qvel = (None if x is None else vector_of(state, name, x, size) for name, x, size in vectors)
     if isinstance(qpos, np.ndarray):
         for start in (*layout.ball.qpos, *layout.free.qpos + 3):
             if not qpos[start : start + 4].any():
                 raise ValueError(f"qpos[{start}:{start + 4}] is a quaternion (w, x, y, z), so it cannot be zero")
-    return wake_neighbours(_set(state, model, qpos, qvel, _flag(state, wake)))
-
-
-@per_world
-def _control(state: State, model: Model, control: Array, wake: Array) -> State:
-    controls, drive, dtype = model._layout.controls, state.multibody.axes.drive, state.dt.dtype
-    given, old = control[controls.entry], drive[controls.axis, controls.column]
-    lower, upper = controls.range.astype(dtype).T
-    new = clip(given, lower, upper) * controls.scale.astype(dtype) + controls.offset.astype(dtype)
-    state, new = (
-        with_fault(state, Status.INVALID_VALUE, ~jnp.isfinite(new).all()),
-        jnp.where(jnp.isfinite(new), new, old),
-    )
-    state = with_multibody(state, axes={"drive": drive.at[controls.axis, controls.column].set(new)})
-    return wake_bodies(
-        state, only(wake & (new != old), take(state.multibody.joints.bodies, controls.axis // AXES)[:, 1])
-    )
-
-
-def set_control(state: State, model: Model, control: Any, *, wake: Any = True) -> State:
-    """Sets MuJoCo's `ctrl`, clamped to `model.control_range`.
-
-    The control holds until it is set again. A change wakes the bodies that it drives.
-    """
-    layout = _layout(state, model)
-    control = _vector(state, "control", control, layout.sizes[2])
-    return _control(state, model, control, _flag(state, wake)) if len(layout.controls.entry) else state
+    return wake_neighbours(_set(state, model, qpos, qvel, flag_of(state, wake)))

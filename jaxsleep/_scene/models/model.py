@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsleep._scene.models.file import ModelFile
 from jaxsleep._state.arguments import suggestion
 from jaxsleep._state.describe import counted
-from jaxsleep._state.handles import Body, Joint, Site
+from jaxsleep._state.handles import Body, Joint, Part, Site
 
 
 class Keyframe(NamedTuple):
@@ -20,6 +21,7 @@ class Keyframe(NamedTuple):
     mocap_pos: np.ndarray
     mocap_quat: np.ndarray
     time: float
+    act: np.ndarray
 
 
 class Keyframes(dict[str | int, Keyframe]):
@@ -39,17 +41,6 @@ class JointAddresses(NamedTuple):
     qvel: np.ndarray
 
 
-class ControlMap(NamedTuple):
-    """Maps each control to one entry of the drives, which is set to `scale * control + offset`."""
-
-    entry: np.ndarray  # of the control vector
-    axis: np.ndarray
-    column: np.ndarray
-    scale: np.ndarray
-    offset: np.ndarray
-    range: np.ndarray  # (2,), to which the control is clamped
-
-
 class CoordinateLayout(NamedTuple):
     """Relates MuJoCo's `qpos`, `qvel` and `ctrl` to the tables of a state."""
 
@@ -58,7 +49,11 @@ class CoordinateLayout(NamedTuple):
     scalar: JointAddresses  # hinges and sliders; their rows index the table of axes
     ball: JointAddresses
     free: JointAddresses
-    controls: ControlMap
+    actuators: slice  # their rows
+    controls: np.ndarray  # the entry of `ctrl` for each,
+    clamps: np.ndarray  # and the range that it is kept in
+    motors: np.ndarray  # (2,) for each actuator that is a linear motor: its number, and the row of its axis
+    tendons: np.ndarray  # (2,) for each tendon: the row of its joint, and its route, or -1
     slots: int  # the least number of body slots in a state that holds the model
     joints: int  # the least number of joints in such a state
 
@@ -72,10 +67,15 @@ class Model:
     joints: Joint  # a free joint has index -1
     sites: Site
     equalities: Joint  # a connect or a weld is a joint; the others have index -1
+    geoms: tuple[Part, ...]  # one that is only drawn has a body with index -1
     actuators: tuple[str | None, ...]  # their names
+    sensors: tuple[str | None, ...]  # likewise
+    qpos0: np.ndarray
+    joint_range: np.ndarray  # (joint, 2); zeros without a limit
     control_range: np.ndarray  # (control, 2); infinite without a limit
     keyframes: Keyframes
     _layout: CoordinateLayout
+    _file: ModelFile
 
     def __repr__(self) -> str:
         counts = counted(len(self.bodies) - 1, "body", "bodies"), counted(len(self.joints), "joint", "joints")

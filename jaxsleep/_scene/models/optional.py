@@ -13,6 +13,7 @@ def require_mujoco() -> ModuleType:
             raise  # it is installed, and its own error says more
         raise ModuleNotFoundError(
             "loading a model needs mujoco, which is part of the optional models extra. Install it with "
-            '`pip install mujoco-core beautifulsoup4`, or with `pip install ".[models]"` in a clone of jaxsleep.',
+            '`pip install mujoco-core beautifulsoup4 trimesh pycollada`, or with `pip install ".[models]"` in a clone '
+            "of jaxsleep.",
             name="mujoco",
         ) from None

@@ -1,24 +1,39 @@
-"""Decides which parts of a compiled MuJoCo model are simulated, and describes all the others."""
+"""Finds the features of a compiled MuJoCo model that change its motion and are not simulated."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxsleep._scene.models.optional import require_mujoco
+from jaxsleep._scene.models.enums import among, has_flags
 
 FILTER_BITS = 15  # of contype and conaffinity
 _MOST_NAMES = 3  # that one phrase lists
-_SHOWN_GROUPS = 3  # MuJoCo draws the geoms of groups 0 to 2
-_GREY = (0.5, 0.5, 0.5, 1)  # a geom of this colour takes that of its material
-_READ_OPTIONS = {"timestep", "gravity", "disableflags", "enableflags", "disableactuator"}
-_FLUID_OPTIONS = {"density", "viscosity", "wind"}
-_READ_FLAGS = {
-    *("constraint", "equality", "frictionloss", "limit", "contact", "spring", "damper", "gravity"),
-    *("clampctrl", "filterparent", "actuation", "sleep"),
+
+# What `ignore=` takes, and what each name stands for.
+FEATURES = {
+    "flex": "flex objects",
+    "plugins": "plugins",
+    "sdf": "SDF geoms",
+    "moving_height_fields": "height fields on bodies with joints",
+    "filter_bits": f"contype and conaffinity bits above {FILTER_BITS - 1} of geoms",
+    "surface_velocity": "the surface velocity of geoms",
+    "geom_adhesion": "the passive adhesion of geoms and pairs",
+    "anisotropic_friction": "the anisotropic friction of rigid contacts, in pairs",
+    "solreffriction": "the solreffriction of pairs",
+    "free_joint_springs": "the stiffness of free joints",
+    "free_joint_armature": "armature and dry friction away from the centre of mass, in free joints",
+    "nonlinear_springs": "polynomial stiffness and damping",
+    "plastic_springs": "plastic springs",
+    "dead_bands": "the dead bands of fixed tendons' springs",
+    "shared_force_ranges": "the actuatorfrcrange of tendons, and of joints that more than their own motor acts on",
+    "wrapping_chains": "tendons around spools or several geoms in a row",
+    "capstan_friction": "the capstan friction of tendons",
+    "curved_tendon_equalities": "nonlinear equalities between tendons",
+    "actuator_types": "DC motors, PID, orientation and user-defined actuators",
+    "actuator_delays": "the delays of actuators",
+    "sensor_types": "sensors of cameras, distances between geoms, tactile, plugin, user-defined and delayed ones",
 }
-# Comparing with this model reveals the settings that differ from MuJoCo's defaults.
-_DEFAULTS = '<mujoco><asset><material name="m"/></asset><worldbody><geom size="1"/></worldbody></mujoco>'
 
 
 def counted(noun: str, count: int) -> list[str]:
@@ -27,248 +42,154 @@ def counted(noun: str, count: int) -> list[str]:
 
 
 def named(feature: str, names: Sequence[str | int]) -> list[str]:
-    """Returns a phrase such as ["spatial tendons ('a', #1)"], or no phrase for no names. Numbers are unnamed items."""
+    """Returns a phrase such as ["flex objects ('a', #1)"], or no phrase for no names. Numbers are unnamed items."""
     distinct = list(dict.fromkeys(names))
     shown = ", ".join(repr(name) if isinstance(name, str) else f"#{name}" for name in distinct[:_MOST_NAMES])
     more = f" and {len(distinct) - _MOST_NAMES} more" if len(distinct) > _MOST_NAMES else ""
     return [f"{feature} ({shown}{more})"] if distinct else []
 
 
-def _among(values: np.ndarray, enum: str, *members: str) -> np.ndarray:
-    """Marks the values that equal one of an enum's members, named without prefix: "HINGE" for mjJNT_HINGE."""
-    known = {name.partition("_")[2]: int(value) for name, value in getattr(require_mujoco(), enum).__members__.items()}
-    return np.isin(values, [known[member] for member in members])
-
-
-def _any_per_row(differs: np.ndarray) -> np.ndarray:
-    return np.asarray(differs.any(axis=tuple(range(1, differs.ndim))))
-
-
-def _feature_phrases(m: Any, kind: str, features: dict[str, np.ndarray], where: np.ndarray | bool = True) -> list[str]:
-    """Returns a phrase for each feature in use. An element has a feature if its row of that array is not zero."""
-    return [
-        phrase
-        for feature, values in features.items()
-        for phrase in named(
-            feature, [getattr(m, kind)(i).name or i for i in np.flatnonzero(_any_per_row(values != 0) & where).tolist()]
-        )
-    ]
-
-
-def _has_custom_softness(solref: np.ndarray, solimp: np.ndarray, defaults: Any) -> np.ndarray:
-    return _any_per_row(solref != defaults.opt.o_solref) | _any_per_row(solimp != defaults.opt.o_solimp)
+def _rows(values: np.ndarray) -> np.ndarray:
+    """Marks the rows that are not all zero."""
+    return np.asarray((values != 0).any(axis=tuple(range(1, values.ndim))))
 
 
 def simulated_geoms(m: Any) -> np.ndarray:
-    """Returns a mask of the geoms that jaxsleep has a shape for, whether or not they collide with anything."""
-    solid = _among(m.geom_type, "mjtGeom", "PLANE", "SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "BOX", "MESH")
-    return solid | (_among(m.geom_type, "mjtGeom", "HFIELD") & (m.body_treeid[m.geom_bodyid] < 0))
+    """Marks the geoms that jaxsleep has a shape for, whether or not they collide with anything."""
+    solid = among(m.geom_type, "mjtGeom", "PLANE", "SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "BOX", "MESH")
+    return solid | (among(m.geom_type, "mjtGeom", "HFIELD") & (m.body_treeid[m.geom_bodyid] < 0))
+
+
+def colliding_geoms(m: Any) -> np.ndarray:
+    """Marks the geoms that a filter or an explicit pair lets touch something."""
+    return ((m.geom_contype | m.geom_conaffinity) != 0) | np.isin(np.arange(m.ngeom), [m.pair_geom1, m.pair_geom2])
+
+
+def fixed_tendons(m: Any) -> np.ndarray:
+    return among(m.tendon_type, "mjtTendon", "FIXED")
+
+
+def wraps_of(m: Any, tendon: int) -> slice:
+    return slice(m.tendon_adr[tendon], m.tendon_adr[tendon] + m.tendon_num[tendon])
 
 
 def simulated_tendons(m: Any) -> np.ndarray:
-    """Returns a mask of the fixed tendons, which MuJoCo allows only over hinges and sliders."""
-    return _among(m.tendon_type, "mjtTendon", "FIXED")
+    """Marks the fixed tendons, and those whose spheres and cylinders each lie between two sites."""
+    geoms = among(m.wrap_type, "mjtWrap", "SPHERE", "CYLINDER")
+    chained = among(m.wrap_type, "mjtWrap", "SPOOL") | (geoms & np.roll(geoms, 1))
+    return np.array([not chained[wraps_of(m, tendon)].any() for tendon in range(m.ntendon)], bool)
+
+
+def _curved_between_tendons(m: Any) -> np.ndarray:
+    return among(m.eq_type, "mjtEq", "TENDON") & (m.eq_obj2id >= 0) & _rows(m.eq_data[:, 2:5])
 
 
 def simulated_equalities(m: Any) -> np.ndarray:
-    """Returns a mask of the active connect, weld and joint equalities."""
-    return _among(m.eq_type, "mjtEq", "CONNECT", "WELD", "JOINT") & m.eq_active0.astype(bool)
+    """Marks the active connect, weld, joint and tendon equalities."""
+    lacking = np.flatnonzero(~simulated_tendons(m))
+    on_lacking = among(m.eq_type, "mjtEq", "TENDON") & (np.isin(m.eq_obj1id, lacking) | np.isin(m.eq_obj2id, lacking))
+    known = among(m.eq_type, "mjtEq", "CONNECT", "WELD", "JOINT", "TENDON")
+    return known & m.eq_active0.astype(bool) & ~_curved_between_tendons(m) & ~on_lacking
 
 
-def on_joint(m: Any) -> np.ndarray:
-    """Returns a mask of the actuators whose transmission is a joint."""
-    return _among(m.actuator_trntype, "mjtTrn", "JOINT", "JOINTINPARENT")  # the same for hinges and sliders
+def on_scalar_joint(m: Any) -> np.ndarray:
+    """Marks the actuators whose transmission is a hinge or a slider."""
+    scalar = np.flatnonzero(among(m.jnt_type, "mjtJoint", "HINGE", "SLIDE"))
+    return among(m.actuator_trntype, "mjtTrn", "JOINT", "JOINTINPARENT") & np.isin(m.actuator_trnid[:, 0], scalar)
 
 
-def _reasons_to_omit_actuators(m: Any) -> dict[str, np.ndarray]:
-    """Maps each reason to leave an actuator out to a mask of the actuators that it applies to."""
-    target, group = m.actuator_trnid[:, 0], m.actuator_group
-    direct, on_tendon = on_joint(m), _among(m.actuator_trntype, "mjtTrn", "TENDON")
-    on_scalar = np.isin(target, np.flatnonzero(_among(m.jnt_type, "mjtJoint", "HINGE", "SLIDE")))
-    on_fixed = np.isin(target, np.flatnonzero(simulated_tendons(m)))
-    muscle = _among(m.actuator_gaintype, "mjtGain", "MUSCLE")
-    affine = _among(m.actuator_biastype, "mjtBias", "AFFINE")
-    linear = _among(m.actuator_gaintype, "mjtGain", "FIXED") & (affine | _among(m.actuator_biastype, "mjtBias", "NONE"))
-    return {
-        "actuators in disabled groups": np.isin(group, [i for i in range(31) if m.opt.disableactuator >> i & 1]),
-        "plugin actuators": m.actuator_plugin >= 0,
-        "muscles": muscle,
-        "adhesion actuators": _among(m.actuator_trntype, "mjtTrn", "BODY"),
-        "actuators on ball or free joints": direct & ~on_scalar,
-        "actuators on spatial tendons": on_tendon & ~on_fixed,
-        "actuators on sites, slider-cranks or orientations": ~direct & ~on_tendon,
-        "actuators with activation dynamics": ~_among(m.actuator_dyntype, "mjtDyn", "NONE") | (m.actuator_actnum > 0),
-        "actuators with a varying gain or a nonlinear bias": ~linear,
-        "actuators without exactly one control and one force": (m.actuator_ctrlnum != 1) | (m.actuator_outnum != 1),
-        "actuators with positive feedback": affine & _any_per_row(m.actuator_biasprm[:, 1:3] > 0),
-        "actuators with a delay": m.actuator_delay > 0,
-    }
+def _of_known_type(m: Any) -> np.ndarray:
+    known = among(m.actuator_dyntype, "mjtDyn", "NONE", "INTEGRATOR", "FILTER", "FILTEREXACT", "MUSCLE")
+    known &= among(m.actuator_gaintype, "mjtGain", "FIXED", "AFFINE", "MUSCLE")
+    known &= among(m.actuator_biastype, "mjtBias", "NONE", "AFFINE", "MUSCLE")
+    return known & ~among(m.actuator_trntype, "mjtTrn", "SO3") & (m.actuator_ctrlnum == 1) & (m.actuator_outnum == 1)
 
 
-def simulated_actuators(m: Any) -> np.ndarray:
-    """Returns a mask of the motors and servos that act on a hinge, a slider or a fixed tendon."""
-    return ~np.any(list(_reasons_to_omit_actuators(m).values()), axis=0)
-
-
-def _options(m: Any, defaults: Any) -> list[str]:
-    mujoco = require_mujoco()
-    changed = [
-        name
-        for name in dir(m.opt)
-        if not (name.startswith("_") or name in _READ_OPTIONS)
-        and not np.array_equal(getattr(m.opt, name), getattr(defaults.opt, name))
-    ]
-    flags = [
-        flag
-        for enum, field in ((mujoco.mjtDisableBit, "disableflags"), (mujoco.mjtEnableBit, "enableflags"))
-        for name, bit in enum.__members__.items()
-        if (flag := name.partition("_")[2].lower()) and flag not in _READ_FLAGS
-        if (getattr(m.opt, field) ^ getattr(defaults.opt, field)) & int(bit)
-    ]
-    groups = {
-        "fluid forces": [name for name in changed if name in _FLUID_OPTIONS],
-        "options": [name for name in changed if name not in _FLUID_OPTIONS],
-        "flags": flags,
-    }
-    return [f"{group} ({', '.join(names)})" for group, names in groups.items() if names]
-
-
-def _geoms(m: Any, defaults: Any) -> list[str]:
-    kept, terrain = simulated_geoms(m), _among(m.geom_type, "mjtGeom", "HFIELD")
-    filters = m.geom_contype | m.geom_conaffinity
-    left_out = {
-        "SDF geoms": ~kept & ~terrain,
-        "height fields on moving bodies": ~kept & terrain,
-        "fluid shapes of geoms": m.geom_fluid[:, 0],
-    }
-    contact = {
-        f"contype and conaffinity bits above {FILTER_BITS - 1} of geoms": filters >> FILTER_BITS,
-        "torsional and rolling friction of geoms": m.geom_condim > 3,
-        "priority of geoms": m.geom_priority,
-        "margin of geoms": m.geom_margin,
-        "gap of geoms": m.geom_gap,
-        "solref and solimp of geoms": _has_custom_softness(m.geom_solref, m.geom_solimp, defaults),
-        "surface velocity of geoms": m.geom_surfacevel,
-        "adhesion of geoms": m.geom_adhesion,
-    }
-    return _feature_phrases(m, "geom", left_out) + _feature_phrases(m, "geom", contact, kept & (filters != 0))
-
-
-def _joints(m: Any, defaults: Any) -> list[str]:
-    def of_dofs(mask: np.ndarray) -> np.ndarray:
-        return np.isin(np.arange(m.njnt), m.dof_jntid[mask])
-
-    kept, direct, target = simulated_actuators(m), on_joint(m), m.actuator_trnid[:, 0]
-    shared = np.bincount(target[kept & direct], minlength=m.njnt) > 1
-    for tendon in target[kept & ~direct]:
-        shared[m.wrap_objid[m.tendon_adr[tendon] :][: m.tendon_num[tendon]]] = True
-    limited = m.jnt_limited.astype(bool)
-    soft_friction = of_dofs((m.dof_frictionloss > 0) & _has_custom_softness(m.dof_solref, m.dof_solimp, defaults))
-    features = {
-        "stiffness of free joints": _among(m.jnt_type, "mjtJoint", "FREE") & (m.jnt_stiffness != 0),
-        "nonlinear stiffness of joints": m.jnt_stiffnesspoly,
-        "nonlinear damping of joints": of_dofs(_any_per_row(m.dof_dampingpoly != 0)),
-        "plastic springs of joints": m.jnt_plasticadr >= 0,
-        "margin of joints": limited & (m.jnt_margin != 0),
-        "solref and solimp of joints": limited & _has_custom_softness(m.jnt_solref, m.jnt_solimp, defaults)
-        | soft_friction,
-        "actuatorfrcrange of joints that a tendon or several actuators drive": shared & (m.jnt_actfrclimited != 0),
-        "actuatorgravcomp of joints": m.jnt_actgravcomp,
-    }
-    return _feature_phrases(m, "joint", features)
-
-
-def _tendons(m: Any, defaults: Any) -> list[str]:
-    kept, limited, (shortest, longest) = simulated_tendons(m), m.tendon_limited.astype(bool), m.tendon_lengthspring.T
-    soft_limit = limited & _has_custom_softness(m.tendon_solref_lim, m.tendon_solimp_lim, defaults)
-    soft_friction = (m.tendon_frictionloss > 0) & _has_custom_softness(
-        m.tendon_solref_fri, m.tendon_solimp_fri, defaults
+def acting_actuators(m: Any) -> np.ndarray:
+    """Marks the actuators that are simulated and not turned off."""
+    off = np.isin(m.actuator_group, [i for i in range(31) if m.opt.disableactuator >> i & 1])
+    off |= among(m.actuator_trntype, "mjtTrn", "TENDON") & np.isin(
+        m.actuator_trnid[:, 0], np.flatnonzero(~simulated_tendons(m))
     )
-    features = {
-        "spring dead bands of tendons": (m.tendon_stiffness != 0) & (shortest != longest),
-        "nonlinear stiffness of tendons": m.tendon_stiffnesspoly,
-        "nonlinear damping of tendons": m.tendon_dampingpoly,
-        "plastic springs of tendons": m.tendon_plasticadr >= 0,
-        "margin of tendons": limited & (m.tendon_margin != 0),
-        "solref and solimp of tendons": soft_limit | soft_friction,
-        "actuatorfrcrange of tendons": m.tendon_actfrclimited,
-    }
-    return _feature_phrases(m, "tendon", {"spatial tendons": ~kept}) + _feature_phrases(m, "tendon", features, kept)
+    return _of_known_type(m) & (m.actuator_plugin < 0) & ~off & has_flags(m, "actuation")
 
 
-def _equalities(m: Any, defaults: Any) -> list[str]:
-    kept, active, on_tendons = simulated_equalities(m), m.eq_active0.astype(bool), _among(m.eq_type, "mjtEq", "TENDON")
-    scaled = _among(m.eq_type, "mjtEq", "WELD") & ~np.isin(m.eq_data[:, 10], (0, 1))
-    features = {
-        "inactive equalities": ~active,
-        "tendon equalities": active & on_tendons,
-        "flex equalities": active & ~kept & ~on_tendons,
-        "solref and solimp of equalities": kept & _has_custom_softness(m.eq_solref, m.eq_solimp, defaults),
-        "torquescale of welds": kept & scaled,
-    }
-    return _feature_phrases(m, "equality", features)
+def simulated_sensors(m: Any) -> np.ndarray:
+    lacking = "CAMPROJECTION", "GEOMDIST", "GEOMNORMAL", "GEOMFROMTO", "TACTILE", "PLUGIN", "USER"
+    by_camera = among(m.sensor_type, "mjtSensor", "RANGEFINDER") & among(m.sensor_objtype, "mjtObj", "CAMERA")
+    late = (m.sensor_delay > 0) | (m.sensor_interval[:, 0] > 0)
+    return ~among(m.sensor_type, "mjtSensor", *lacking) & ~by_camera & ~late
 
 
-def _actuators(m: Any) -> list[str]:
-    phrases, kept = [], np.ones(m.nactuator, bool)
-    for reason, mask in _reasons_to_omit_actuators(m).items():  # each actuator is listed under its first reason only
-        phrases += _feature_phrases(m, "actuator", {reason: mask}, kept)
-        kept &= ~mask
-    features = {
-        "damping of actuators": (m.actuator_damping != 0) | _any_per_row(m.actuator_dampingpoly != 0),
-        "armature of actuators": m.actuator_armature,
-        "control history of actuators": m.actuator_history[:, 0],
-    }
-    return phrases + _feature_phrases(m, "actuator", features, kept)
+def _needs_high_bits(m: Any) -> np.ndarray:
+    """Marks the geoms that would pair differently without their high bits."""
+    words, kinds = np.unique(np.c_[m.geom_contype, m.geom_conaffinity], axis=0, return_inverse=True)
+    meets = words[:, :1] & words[:, 1]
+    meets |= meets.T
+    return ((meets != 0) & (meets % 2**FILTER_BITS == 0)).any(1)[kinds.ravel()] if m.ngeom else np.zeros(0, bool)
 
 
-def geom_colours(m: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the RGBA colour of each geom, and a mask of the geoms that MuJoCo draws."""
-    colours = m.geom_rgba.copy()
-    inherits = (m.geom_matid >= 0) & ~_any_per_row(colours != _GREY)
-    colours[inherits] = m.mat_rgba[m.geom_matid[inherits]]
-    return colours, (m.geom_group < _SHOWN_GROUPS) & (colours[:, 3] > 0)
+def _shares_force_range(m: Any) -> np.ndarray:
+    acting, direct, target = acting_actuators(m), on_scalar_joint(m), m.actuator_trnid[:, 0]
+    shared, on_tendon = (
+        np.bincount(target[acting & direct], minlength=m.njnt) > 1,
+        among(m.actuator_trntype, "mjtTrn", "TENDON"),
+    )
+    for tendon in target[acting & on_tendon & np.isin(target, np.flatnonzero(fixed_tendons(m)))]:
+        shared[m.wrap_objid[wraps_of(m, tendon)]] = True
+    return (shared | (m.jnt_actgravcomp != 0)) & (m.jnt_actfrclimited != 0)
 
 
-def _appearance(m: Any, defaults: Any) -> list[str]:
-    colours, shown = geom_colours(m)
-    shown &= m.geom_bodyid > 0  # each geom of the world is a body of its own
-    painted = np.unique(np.column_stack([m.geom_bodyid, colours])[shown], axis=0)[:, 0].astype(int)
-    fields = ("emission", "specular", "shininess", "reflectance", "metallic", "roughness")
-    finish = np.column_stack([getattr(m, f"mat_{field}") != getattr(defaults, f"mat_{field}") for field in fields])
+def _elements(m: Any, compliant: bool) -> list[tuple[str, str, np.ndarray]]:
+    """Lists each feature with a kind of element, and with an array whose row is not zero if that element has it."""
+
+    def of_dofs(values: np.ndarray) -> np.ndarray:
+        return np.isin(np.arange(m.njnt), m.dof_jntid[_rows(values)])
+
+    solid, free = colliding_geoms(m) & has_flags(m, "contact", "constraint"), among(m.jnt_type, "mjtJoint", "FREE")
+    offset = free & (np.linalg.norm(m.body_ipos[m.jnt_bodyid], axis=1) > 1e-3)
+    heavy = (m.dof_armature > 0.01 * m.body_subtreemass[m.dof_bodyid]) | (m.dof_frictionloss > 0)
+    lacking, terrain = solid & ~simulated_geoms(m), among(m.geom_type, "mjtGeom", "HFIELD")
+    capstan = np.array([m.wrap_capstan[wraps_of(m, tendon)].any() for tendon in range(m.ntendon)], bool)
     return [
-        *_feature_phrases(m, "body", {"several colours on one body": np.bincount(painted, minlength=m.nbody) > 1}),
-        *_feature_phrases(m, "material", {"gloss and glow of materials": finish}),
-        *(["<visual> settings"] if repr(m.vis) != repr(defaults.vis) else []),
-    ]
-
-
-def unsupported(m: Any) -> list[str]:
-    """Returns a phrase for each feature of a `mujoco.MjModel` that is not simulated, those affecting motion first."""
-    defaults = require_mujoco().MjModel.from_xml_string(_DEFAULTS)
-    counts = {
-        "explicit contact pair": m.npair,
-        "flex object": m.nflex,
-        "plugin": m.nplugin,
-        "sensor": m.nsensor,
-        "camera": m.ncam,
-        "light": m.nlight,
-        "texture": m.ntex,
-        "skin": m.nskin,
-        "custom field": m.nnumeric + m.ntext + m.ntuple,
-    }
-    has_user_data = m.nuserdata or any(getattr(m, name) for name in dir(m) if name.startswith("nuser_"))
-    return [
-        *_actuators(m),
-        *_tendons(m, defaults),
-        *_equalities(m, defaults),
-        *_joints(m, defaults),
-        *_geoms(m, defaults),
-        *_options(m, defaults),
-        *_feature_phrases(
-            m, "key", {"activations in keyframes": m.key_act, "plastic state in keyframes": m.key_plastic}
+        ("plugins", "body", m.body_plugin >= 0),
+        ("plugins", "actuator", m.actuator_plugin >= 0),
+        ("sdf", "geom", lacking & ~terrain),
+        ("moving_height_fields", "geom", lacking & terrain),
+        ("filter_bits", "geom", solid & _needs_high_bits(m)),
+        ("surface_velocity", "geom", solid & _rows(m.geom_surfacevel)),
+        ("geom_adhesion", "geom", solid & _rows(m.geom_adhesion)),
+        ("geom_adhesion", "pair", m.pair_adhesion),
+        (
+            "anisotropic_friction",
+            "pair",
+            (m.pair_friction[:, 0] != m.pair_friction[:, 1]) & (m.pair_dim > 1) & (not compliant),
         ),
-        *(phrase for noun, count in counts.items() for phrase in counted(noun, count)),
-        *(["user data"] if has_user_data else []),
-        *_appearance(m, defaults),
+        ("solreffriction", "pair", _rows(m.pair_solreffriction) & (compliant and m.opt.cone != 0)),
+        ("free_joint_springs", "joint", free & (m.jnt_stiffness != 0)),
+        ("free_joint_armature", "joint", offset & of_dofs(heavy)),
+        ("nonlinear_springs", "joint", _rows(m.jnt_stiffnesspoly) | of_dofs(m.dof_dampingpoly)),
+        ("nonlinear_springs", "tendon", _rows(m.tendon_stiffnesspoly) | _rows(m.tendon_dampingpoly)),
+        ("nonlinear_springs", "actuator", m.actuator_dampingpoly),
+        ("plastic_springs", "joint", m.jnt_plasticadr >= 0),
+        ("plastic_springs", "tendon", m.tendon_plasticadr >= 0),
+        ("dead_bands", "tendon", fixed_tendons(m) * m.tendon_stiffness * np.ptp(m.tendon_lengthspring, axis=1)),
+        ("shared_force_ranges", "joint", _shares_force_range(m)),
+        ("shared_force_ranges", "tendon", m.tendon_actfrclimited),
+        ("wrapping_chains", "tendon", ~simulated_tendons(m)),
+        ("capstan_friction", "tendon", capstan),
+        ("curved_tendon_equalities", "equality", _curved_between_tendons(m) & m.eq_active0.astype(bool)),
+        ("actuator_types", "actuator", ~_of_known_type(m) & (m.actuator_plugin < 0)),
+        ("actuator_delays", "actuator", m.actuator_delay),
+        ("sensor_types", "sensor", ~simulated_sensors(m)),
     ]
+
+
+def unsupported(m: Any, compliant: bool = True) -> dict[str, str]:
+    """Returns a phrase for each of the `FEATURES` that a `mujoco.MjModel` has, which names its first elements."""
+    found: dict[str, list[str | int]] = {"flex": list(range(m.nflex))}
+    for feature, kind, values in _elements(m, compliant):
+        found.setdefault(feature, []).extend(
+            getattr(m, kind)(i).name or i for i in np.flatnonzero(_rows(values)).tolist()
+        )
+    return {feature: phrase for feature, names in found.items() for phrase in named(FEATURES[feature], names)}

@@ -91,17 +91,27 @@ class _TreeReader(HTMLParser):
             self._refuse("it declares an entity, which MuJoCo does not read either; write its text in place")
 
 
+def _check_size(file: Path, size: int) -> None:
+    if size > _SIZE_LIMIT:
+        raise ValueError(
+            f"{file.name!r} is larger than {_SIZE_LIMIT // 2**20} MiB, the limit for an MJCF or URDF file. Check that "
+            "it is the right file, or move its inline meshes into STL or OBJ files."
+        )
+
+
+def parse_text(text: str, file: Path) -> ElementTree.Element:
+    """Reads a model as if it were the content of this file."""
+    _check_size(file, len(text))
+    return _TreeReader(file, False).read(text)
+
+
 def parse(file: Path, included: bool = False) -> ElementTree.Element:
     """Reads a model file into a tree. Only an included file may have a root other than <mujoco> or <robot>."""
     from bs4 import UnicodeDammit  # part of the optional extra
 
     with file.open("rb") as stream:
         data = stream.read(_SIZE_LIMIT + 1)
-    if len(data) > _SIZE_LIMIT:
-        raise ValueError(
-            f"{file.name!r} is larger than {_SIZE_LIMIT // 2**20} MiB, the limit for an MJCF or URDF file. Check that "
-            "it is the right file, or move its inline meshes into STL or OBJ files."
-        )
+    _check_size(file, len(data))
     return _TreeReader(file, included).read(UnicodeDammit(data, user_encodings=["utf-8"]).unicode_markup or "")
 
 

@@ -1,23 +1,22 @@
-"""MJCF and URDF files as people save them, and the list of what in them is not simulated."""
+"""MJCF and URDF files as people save them, and the errors for what in them is not simulated."""
 
 import itertools
 import re
 import struct
 import sys
 import tracemalloc
+import warnings
 
+import jax
+import mujoco
 import numpy as np
 import pytest
+import trimesh
 from scipy.spatial import ConvexHull
 
+import jaxsleep as js
 from jaxsleep._scene.models.compile import read_model
-from jaxsleep._scene.models.unsupported import (
-    simulated_actuators,
-    simulated_equalities,
-    simulated_geoms,
-    simulated_tendons,
-    unsupported,
-)
+from jaxsleep._scene.models.unsupported import FEATURES, unsupported
 
 pytestmark = pytest.mark.xdist_group("model_files")
 
@@ -84,7 +83,7 @@ def urdf(name="ball"):
     return robot(link(name, INERTIAL, shape("collision")))
 
 
-def arm(in_joint="", in_link="", rest="", kind="revolute"):
+def arm(in_joint='<limit upper="1"/>', in_link="", rest="", kind="revolute"):
     return robot(link("a", INERTIAL), link("b", INERTIAL, in_link), joint("j", kind, "a", "b", in_joint), rest)
 
 
@@ -120,9 +119,9 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 @pytest.mark.parametrize("model", [mjcf, urdf])
 def test_encodings_and_line_ends(write, model, form):
-    m, dropped = read_model(write("m.xml", SAVED[form](model("Füße & Zehen"))))
+    m, dropped, _ = read_model(write("m.xml", SAVED[form](model("Füße & Zehen"))))
     assert m.body("Füße & Zehen").mass == 2
-    assert dropped == unsupported(m) == []
+    assert not dropped and not unsupported(m)
 
 
 @pytest.mark.parametrize("name", ["m.mjcf", "m.urdf", "M.URDF", "m", "my models/größe 模型.xml"])
@@ -141,7 +140,7 @@ def test_nested_includes_have_their_own_encodings_and_folders(write):
     write("ä b/parts/deep/toe.xml", SAVED["windows-1252"]('<mujoco><geom name="€" type="mesh" mesh="c"/></mujoco>'))
     write("ä b/parts/deep/c.stl", cube(3))
     write("ä b/x.xml", mjcf())
-    m, _ = read_model(write("ä b/m.xml", '<mujoco><include file="parts/top.xml"/></mujoco>'))
+    m, *_ = read_model(write("ä b/m.xml", '<mujoco><include file="parts/top.xml"/></mujoco>'))
     assert m.geom("€").size == pytest.approx(3)
     assert m.body("ball").mass == 2
 
@@ -242,7 +241,9 @@ BROKEN = {
     "xacro file, with a macro in line 3": arm(in_link=shape("collision", '<sphere radius="${r}"/>')),
     "no <link>": robot(),
     "size.*line 2 of 'm.xml'": robot(link("a", shape("collision", '<box size="1 1"/>'))),
-    r"c\.dae.*Convert it": meshed("c.dae"),
+    r"c\.dae.*damaged.*line 2": meshed("c.dae"),
+    "<origin> in line 4 of 'm.xml' has the attribute 'pos'.*xyz, rpy": arm('<origin pos="0 0 1"/>'),
+    "<limit> in line 4 of 'm.xml' has the attribute 'uper'": arm('<limit uper="1"/>'),
     r"cut\.stl": meshed("cut.stl"),
     r"text\.stl.*damaged": meshed("text.stl"),
 }
@@ -303,15 +304,15 @@ def test_fixed_links_stay_bodies_and_mimic_and_effort_are_kept(write):
     rest = (
         link("c", INERTIAL) + joint("k", "continuous", "a", "c", mimic) + link("tip") + joint("f", "fixed", "c", "tip")
     )
-    m, dropped = read_model(write("m.urdf", arm('<limit lower="-1" upper="2" effort="3" velocity="0"/>', rest=rest)))
+    m, dropped, _ = read_model(write("m.urdf", arm('<limit lower="-1" upper="2" effort="3" velocity="0"/>', rest=rest)))
     assert [m.body(name).mass[0] for name in ("a", "b", "c", "tip")] == [2, 2, 2, 0]
     assert (m.eq_obj1id[0], m.eq_obj2id[0], *m.eq_data[0, :2]) == (m.joint("k").id, m.joint("j").id, 0.1, 2)
     assert m.jnt_actfrcrange[m.joint("j").id].tolist() == [-3, 3]
-    assert dropped == unsupported(m) == []
+    assert not dropped and not unsupported(m)
 
 
 def test_floating_joint_on_a_root_link_is_free(write):
-    m, _ = read_model(write("m.urdf", arm('<origin xyz="1 2 3"/>', kind="floating")))
+    m, *_ = read_model(write("m.urdf", arm('<origin xyz="1 2 3"/>', kind="floating")))
     assert m.qpos0.tolist() == [1, 2, 3, 1, 0, 0, 0]
     assert m.body("a").mass == 2
 
@@ -323,14 +324,33 @@ def test_floating_joint_on_a_root_link_is_free(write):
         (INERTIAL.replace('"1"', '"0"').replace('"2"', '"0"'), 1e-3, "without mass"),
         (INERTIAL.replace('"1"', '"0"'), 2, "without mass or inertia"),
         (INERTIAL.replace('ixx="1"', 'ixx="7"'), 2, "impossible moments"),
+        (INERTIAL.replace('ixy="0"', 'ixy="2"'), 2, "impossible moments"),
     ],
 )
 def test_unphysical_link_is_repaired_and_listed(write, inertial, mass, words):
     rest = link("c", inertial) + joint("k", "continuous", "b", "c")
-    m, (phrase,) = read_model(write("m.urdf", arm(rest=rest)))
+    m, (phrase,), _ = read_model(write("m.urdf", arm(rest=rest)))
     assert m.body("c").mass == mass
     assert m.body("b").inertia.tolist() == [1, 1, 1]
     assert re.search(f"{words}.*'c'", phrase)
+
+
+def test_m11_link_without_an_inertial_has_no_mass(write):
+    rest = link("c", shape("collision", '<box size="0.3 0.3 0.3"/>')) + joint("k", "fixed", "b", "c")
+    m, dropped, _ = read_model(write("m.urdf", arm('<limit upper="1"/>', rest=rest)))
+    assert m.body("b").subtreemass == 2 and not dropped
+
+
+def test_m13_rod_keeps_its_inertia_but_for_a_little_about_its_axis(write):
+    rest = link("c", INERTIAL.replace('izz="1"', 'izz="0"')) + joint("k", "continuous", "b", "c")
+    m, dropped, _ = read_model(write("m.urdf", arm('<limit upper="1"/>', rest=rest)))
+    assert sorted(m.body("c").inertia) == pytest.approx([2e-4, 1, 1]) and not dropped
+
+
+def test_collada_mesh_is_read_in_its_own_unit(write):
+    text = trimesh.exchange.dae.export_collada(trimesh.creation.box((400, 400, 400))).decode()
+    write("c.dae", re.sub("<up_axis>", '<unit name="millimeter" meter="0.001"/><up_axis>', text))
+    assert half_sizes(write("m.urdf", meshed("c.dae"))) == [0.2]
 
 
 def test_collision_shapes_take_the_colour_of_visuals_that_need_not_load(write):
@@ -342,26 +362,25 @@ def test_collision_shapes_take_the_colour_of_visuals_that_need_not_load(write):
         link("b", shape("visual", '<mesh filename="gone.stl"/>', '<material name="blue"/>'), shape("collision")),
         link("c", shape("visual", BOX, red), shape("collision")),
     )
-    m, dropped = read_model(
+    m, dropped, _ = read_model(
         write("m.urdf", robot(*parts, joint("j", "fixed", "a", "b"), joint("k", "fixed", "a", "c")))
     )
     assert m.geom_rgba.tolist() == [[1, 0, 0, 1], [0, 0, 1, 1], [1, 0, 0, 1]]
-    assert dropped == ["visual geometry of links ('a', 'b')", "visual meshes that do not exist ('gone.stl')"]
+    assert dropped == ["visual meshes that do not exist or cannot be read ('c.dae', 'gone.stl')"]
 
 
 DROPPED = {
-    "2 <transmission> elements": arm(rest="<transmission/><transmission/>"),
-    "1 <gazebo> element": arm(rest='<gazebo><plugin file="$(find x)/y"/><sensor:camera/></gazebo>'),
-    "1 <safety_controller> element": arm('<safety_controller k_velocity="1"/>'),
     "1 <contact> element": arm(in_link='<contact><lateral_friction value="1"/></contact>'),
-    "1 <texture> element": arm(rest='<material name="m"><texture filename="gone.png"/></material>'),
-    "1 <mujoco><equality> element": arm(rest="<mujoco><equality/></mujoco>"),
-    "velocity limits of joints ('j')": arm('<limit lower="0" upper="1" velocity="2"/>'),
-    "joint attributes ('spring_stiffness')": arm('<dynamics damping="1" spring_stiffness="2"/>'),
+    "1 <equality> element": arm(rest="<mujoco><equality/></mujoco>"),
     "<mimic> on joint 'j' ignored": arm('<mimic joint="j"/>', kind="spherical"),
     "'NaN'": mjcf().replace("<geom", '<geom pos="nan 0 0"'),
-    "<statistic> settings": mjcf(rest='<statistic extent="2"/>'),
 }
+
+
+def test_what_other_programs_read_in_a_urdf_gets_no_remark(write):
+    rest = '<transmission/><gazebo><plugin file="$(find x)/y"/><sensor:camera/></gazebo>'
+    rest += '<material name="m"><texture filename="gone.png"/></material>'
+    assert not read_model(write("m.urdf", arm('<limit upper="1"/><safety_controller k_velocity="1"/>', rest=rest)))[1]
 
 
 @pytest.mark.parametrize("words", DROPPED)
@@ -372,7 +391,7 @@ def test_what_the_compiler_drops_is_listed(write, words):
 
 @pytest.mark.parametrize("limit", ['lower="0" upper="0"', 'lower="1" upper="-1"', 'effort="1"'])
 def test_joint_with_an_empty_range_is_unlimited_and_listed(write, limit):
-    m, dropped = read_model(write("m.urdf", arm(f"<limit {limit}/>")))
+    m, dropped, _ = read_model(write("m.urdf", arm(f"<limit {limit}/>")))
     assert not m.jnt_limited[0]
     assert dropped == ["empty ranges of joints, which move freely instead ('j')"]
 
@@ -399,109 +418,79 @@ TETRAHEDRON = '<asset><mesh name="m" vertex="0 0 0 1 0 0 0 1 0 0 0 1"/></asset>'
 SKIN = """<deformable><skin vertex="0 0 0 1 0 0 0 1 0" face="0 1 2">
 <bone body="a" bindpos="0 0 0" bindquat="1 0 0 0" vertid="0 1 2" vertweight="1 1 1"/></skin></deformable>"""
 PID = '<extension><plugin plugin="mujoco.pid"><instance name="p"/></plugin></extension>'
-LIMITED = 'range="0 1" '
-FEATURES = {
-    "2 sensors": scene('<sensor><jointpos joint="j"/><clock/></sensor>'),
-    "1 camera": scene(inside="<camera/>"),
-    "1 light": scene(inside="<light/>"),
-    "1 texture": scene('<asset><texture name="t" builtin="flat" width="1" height="1"/></asset>'),
-    "1 skin": scene(SKIN),
-    "flex equalities (#0); 1 flex object": scene(f"<worldbody>{FLEX}</worldbody>"),
-    "1 explicit contact pair": scene('<contact><pair geom1="g" geom2="floor"/></contact>'),
-    "2 custom fields": scene('<custom><numeric name="n" data="1"/><text name="t"><![CDATA[a\nb]]></text></custom>'),
-    "user data": scene(geom='user="1"'),
-    "<visual> settings": scene('<visual><map znear="1"/></visual>'),
-    "gloss and glow of materials ('m')": scene('<asset><material name="m" reflectance="1"/></asset>'),
-    "several colours on one body ('a')": scene(inside='<geom size="1" rgba="1 0 0 1"/>'),
-    "options (cone, impratio, integrator)": scene('<option integrator="RK4" cone="elliptic" impratio="2"/>'),
-    "options (fricmix, sleep_tolerance, solver)": scene('<option sleep_tolerance="1" solver="CG" fricmix="min"/>'),
-    "fluid forces (density, wind)": scene('<option density="1" wind="1 0 0"/>'),
-    "flags (warmstart, override)": scene('<option><flag warmstart="disable" override="enable"/></option>'),
-    "SDF geoms ('g')": scene(TETRAHEDRON, geom='type="sdf" mesh="m"'),
-    "height fields on moving bodies ('h')": scene(FIELD, inside='<geom name="h" type="hfield" hfield="h"/>'),
-    "fluid shapes of geoms ('g')": scene(geom='fluidshape="ellipsoid"'),
-    "contype and conaffinity bits above 14 of geoms ('g')": scene(geom='contype="32768"'),
-    "torsional and rolling friction of geoms ('g')": scene(geom='condim="4"'),
-    "priority of geoms (#2, #3, #4 and 1 more)": scene(inside='<geom size="1" priority="1"/>' * 4),
-    "margin of geoms ('g'); gap of geoms ('g')": scene(geom='margin="0.1" gap="0.1"'),
-    "solref and solimp of geoms ('g')": scene(geom='solref="0.1 1"'),
-    "surface velocity of geoms ('g')": scene(geom='surfacevel="1 0 0 0 0 0"'),
-    "adhesion of geoms ('g')": scene(geom='adhesion="1"'),
-    "stiffness of free joints ('free')": scene(free='stiffness="1"'),
-    "nonlinear stiffness of joints ('j')": scene(hinge='stiffness="1 2"'),
-    "nonlinear damping of joints ('free')": scene(free='damping="1 2"'),
-    "plastic springs of joints ('j')": scene(hinge='stiffness="1" springyield="1"'),
-    "margin of joints ('j')": scene(hinge=LIMITED + 'margin="0.1"'),
-    "solref and solimp of joints ('j')": scene(hinge='frictionloss="1" solreffriction="0.1 1"'),
-    "actuatorgravcomp of joints ('j')": scene(hinge='actuatorgravcomp="true"'),
-    "actuatorfrcrange of joints that a tendon or several actuators drive ('j')": driven(
-        '<motor joint="j"/>' * 2, hinge='actuatorfrcrange="-1 1"'
-    ),
-    "spatial tendons ('rope')": scene(ROPE),
-    "spring dead bands of tendons ('f')": scene(tendon='stiffness="1" springlength="0 1"'),
-    "nonlinear stiffness of tendons ('f')": scene(tendon='stiffness="1 2"'),
-    "nonlinear damping of tendons ('f')": scene(tendon='damping="1 2"'),
-    "plastic springs of tendons ('f')": scene(tendon='stiffness="1" springyield="1"'),
-    "margin of tendons ('f')": scene(tendon=LIMITED + 'margin="0.1"'),
-    "solref and solimp of tendons ('f')": scene(tendon=LIMITED + 'solreflimit="0.1 1"'),
-    "actuatorfrcrange of tendons ('f')": scene(tendon='actuatorfrclimited="true" actuatorfrcrange="-1 1"'),
-    "inactive equalities (#0)": scene('<equality><weld body1="a" active="false"/></equality>'),
-    "tendon equalities (#0)": scene('<equality><tendon tendon1="f"/></equality>'),
-    "torquescale of welds (#0)": scene('<equality><weld body1="a" torquescale="2"/></equality>'),
-    "solref and solimp of equalities (#0)": scene('<equality><joint joint1="j" solimp="0.5 0.6 0.1"/></equality>'),
-    "muscles (#0)": driven('<muscle joint="j" lengthrange="0 1"/>'),
-    "adhesion actuators (#0)": driven('<adhesion body="a" ctrlrange="0 1"/>'),
-    "plugin actuators (#0); 1 plugin": driven('<plugin joint="j" plugin="mujoco.pid" instance="p"/>', PID),
-    "actuators in disabled groups (#0)": driven('<motor joint="j" group="2"/>', '<option actuatorgroupdisable="2"/>'),
-    "actuators on ball or free joints (#0)": driven('<motor joint="ball"/>'),
-    "actuators on spatial tendons (#0); spatial tendons ('rope')": driven('<motor tendon="rope"/>', ROPE),
-    "actuators on sites, slider-cranks or orientations (#0)": driven('<motor site="t"/>'),
-    "actuators with activation dynamics (#0); activations in keyframes ('k')": driven(
-        '<position joint="j" timeconst="1"/>', '<keyframe><key name="k" act="1"/></keyframe>'
-    ),
-    "actuators with a varying gain or a nonlinear bias (#0)": driven('<damper joint="j" kv="1" ctrlrange="0 1"/>'),
-    "actuators with positive feedback (#0)": driven('<general joint="j" biastype="affine" biasprm="0 1 0"/>'),
-    "actuators with a delay (#0)": driven('<motor joint="j" delay="0.01" nsample="5"/>'),
-    "control history of actuators (#0)": driven('<motor joint="j" nsample="5"/>'),
-    "damping of actuators (#0); armature of actuators (#0)": driven('<motor joint="j" damping="1" armature="1"/>'),
-}
+WRAPS = '<geom geom="h" sidesite="u"/><geom geom="i" sidesite="u"/>'
+CHAIN = f'<tendon><spatial name="rope"><site site="s"/>{WRAPS}<site site="t"/></spatial></tendon>'
+DRUMS = "".join(f'<geom name="{x}" type="cylinder" size="0.1 0.1" pos="{i + 2} 0 0"/>' for i, x in enumerate("hi"))
+PAIR = '<contact><pair name="p" geom1="g" geom2="floor" %s/></contact>'
+# Each entry has the name for `ignore`, the element that the error names, and the model.
+LACKING = [
+    ("flex", "#0", scene(f"<worldbody>{FLEX}</worldbody>")),
+    ("plugins", "#0", driven('<plugin joint="j" plugin="mujoco.pid" instance="p"/>', PID)),
+    ("sdf", "'g'", scene(TETRAHEDRON, geom='type="sdf" mesh="m"')),
+    ("moving_height_fields", "'h'", scene(FIELD, inside='<geom name="h" type="hfield" hfield="h"/>')),
+    ("filter_bits", "'g'", scene(geom='contype="32768" conaffinity="32768"')),
+    ("surface_velocity", "'g'", scene(geom='surfacevel="1 0 0 0 0 0"')),
+    ("geom_adhesion", "#2, #3, #4 and 1 more", scene(inside='<geom size="1" adhesion="1"/>' * 4)),
+    ("solreffriction", "'p'", scene('<option cone="elliptic"/>' + PAIR % 'solreffriction="0.1 1"')),
+    ("free_joint_springs", "'free'", scene(free='stiffness="1"')),
+    ("nonlinear_springs", "'j'", scene(hinge='stiffness="1 2"')),
+    ("nonlinear_springs", "'free'", scene(free='damping="1 2"')),
+    ("nonlinear_springs", "'f'", scene(tendon='damping="1 2"')),
+    ("plastic_springs", "'j'", scene(hinge='stiffness="1" springyield="1"')),
+    ("dead_bands", "'f'", scene(tendon='stiffness="1" springlength="0 1"')),
+    ("shared_force_ranges", "'j'", driven('<motor joint="j"/>' * 2, hinge='actuatorfrcrange="-1 1"')),
+    ("shared_force_ranges", "'f'", scene(tendon='actuatorfrclimited="true" actuatorfrcrange="-1 1"')),
+    ("wrapping_chains", "'rope'", scene(CHAIN, inside=DRUMS + '<site name="u" pos="3 2 0"/>')),
+    ("actuator_delays", "#0", driven('<motor joint="j" delay="0.01" nsample="5"/>')),
+    ("actuator_types", "#0", driven('<general joint="j" gaintype="user"/>')),
+]
 
 
-@pytest.mark.parametrize("phrases", FEATURES)
-def test_feature_that_is_not_simulated_is_listed(write, phrases):
-    assert unsupported(read_model(write("m.xml", FEATURES[phrases]))[0]) == phrases.split("; ")
+@pytest.mark.parametrize(("name", "element", "text"), LACKING, ids=[" ".join(x[:2]) for x in LACKING])
+def test_what_would_change_the_motion_is_an_error_unless_it_is_ignored(name, element, text):
+    words = f"{FEATURES[name]} ({element}). To load it without them, pass ignore=('{name}',)"
+    with pytest.raises(ValueError, match=re.escape(words)):
+        js.load_model(text)
+    with warnings.catch_warnings(action="error"):
+        assert len(js.load_model(text, ignore=[name]).models[0].joints) >= 4
 
 
-def test_simulated_features_are_not_listed(write):
-    rest = f"""<option timestep="0.01" gravity="0 0 -1"><flag contact="disable" sleep="enable"/></option>{FIELD}
-    <worldbody><body mocap="true"><geom type="hfield" hfield="h"/></body></worldbody>
-    <contact><exclude body1="a" body2="b"/></contact><keyframe><key time="1"/></keyframe>
-    <equality><weld body1="a"/><weld body1="b" torquescale="0"/><connect site1="s" site2="t"/>
-    <joint joint1="j" joint2="k" polycoef="0 1 2 0 0"/></equality>"""
-    actuators = '<position joint="k" dampratio="1"/><velocity joint="k"/><motor tendon="f" gear="2" ctrlrange="0 1"/>'
-    passive = LIMITED + 'stiffness="1" damping="1" armature="1" frictionloss="1"'
-    text = driven(actuators, rest, hinge=passive, tendon=passive, geom='condim="1" contype="16384" friction="0.3"')
-    m, dropped = read_model(write("m.xml", text))
-    assert dropped == unsupported(m) == []
-    assert all(
-        mask(m).all() for mask in (simulated_actuators, simulated_equalities, simulated_geoms, simulated_tendons)
-    )
+def test_refused_model_leaves_the_scene_as_it_was():
+    scene = js.load_model(mjcf())
+    with pytest.raises(ValueError, match="flex"):
+        scene.add_model(LACKING[0][2])
+    with pytest.raises(ValueError, match="unknown feature 'flexes'.*'flex'"):
+        scene.add_model(LACKING[0][2], ignore=["flexes"])
+    with pytest.raises(ValueError, match='contacts must be "file" or "rigid"'):
+        scene.add_model(mjcf("other"), contacts="soft")
+    with pytest.raises(TypeError, match="a path, XML text, an MjModel or an MjSpec"):
+        scene.add_model(None)
+    assert len(scene.models) == len(scene.build().bodies.mass) == 1
 
 
-def test_masks_tell_the_elements_apart(write):
-    rest = (
-        ROPE + FIELD + '<equality><tendon tendon1="f"/><joint joint1="j"/><weld body1="a" active="false"/></equality>'
-    )
-    actuators = '<motor tendon="rope"/><motor tendon="f"/><motor joint="free"/><motor jointinparent="k"/>'
-    m, _ = read_model(write("m.xml", driven(actuators, rest, inside='<geom type="hfield" hfield="h"/>')))
-    assert simulated_actuators(m).tolist() == [False, True, False, True]
-    assert simulated_tendons(m).tolist() == [True, False]
-    assert simulated_equalities(m).tolist() == [False, True, False]
-    assert simulated_geoms(m).tolist() == [True, True, False, True, True]
+def test_looks_and_solver_options_get_no_warning():
+    rest = f"""<option solver="CG" iterations="3" tolerance="0.1"><flag warmstart="disable"/></option>{SKIN}{ROPE}
+    <asset><texture name="t" builtin="flat" width="1" height="1"/><material name="m" reflectance="1"/></asset>
+    <visual><map znear="1"/></visual><statistic extent="2"/><custom><numeric name="n" data="1"/></custom>
+    <equality><weld body1="a" active="false"/></equality>"""
+    with warnings.catch_warnings(action="error"):
+        assert len(js.load_model(scene(rest, inside="<camera/><light/>", geom='user="1"')).models) == 1
 
 
-def test_empty_model_has_empty_masks(write):
-    m, dropped = read_model(write("m.xml", "<mujoco/>"))
-    assert dropped == unsupported(m) == []
-    for mask in (simulated_actuators, simulated_equalities, simulated_geoms, simulated_tendons):
-        assert (mask(m).shape, mask(m).dtype) == ((0,), bool)
+# Other sources
+
+
+def test_text_spec_and_compiled_model_give_the_state_that_the_file_gives(write):
+    text = driven('<position joint="j" kp="3"/>', ROPE)
+    wanted, compiled = js.load_model(write("m.xml", text)).build(), mujoco.MjModel.from_xml_string(text)
+    scenes = [js.load_model(x) for x in (text, f"\ufeff\n{text}", mujoco.MjSpec.from_string(text), compiled)]
+    compiled.body_mass[:] = 1  # too late
+    for state in (scene.build() for scene in scenes):
+        assert state.static == wanted.static and jax.tree.all(jax.tree.map(np.array_equal, state, wanted))
+    assert js.get_body(js.load_model(compiled).build(), "a").mass == 1
+    model = scenes[0].models[0]
+    assert model.qpos0 == pytest.approx(compiled.qpos0) and model.joint_range == pytest.approx(compiled.jnt_range)
+
+
+def test_empty_model_loads():
+    assert not js.load_model("<mujoco/>").models[0].geoms

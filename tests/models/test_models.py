@@ -90,9 +90,8 @@ GADGETS = f"""
 """
 
 
-def quietly(path, **keywords):
-    with warnings.catch_warnings(action="ignore"):
-        scene = js.load_model(path, **keywords)
+def loaded(path, **keywords):
+    scene = js.load_model(path, **keywords)
     return scene.build(), scene.models[0], mujoco.MjModel.from_xml_path(str(path))
 
 
@@ -113,7 +112,7 @@ def posed(m, qpos, qvel=None, control=0):
 @pytest.fixture(scope="module")
 def gadgets(tmp_path_factory):
     (path := tmp_path_factory.mktemp("gadgets") / "gadgets.xml").write_text(GADGETS)
-    return quietly(path)
+    return loaded(path, contacts="rigid")
 
 
 def matrices(quaternions):
@@ -244,7 +243,7 @@ def test_urdf_with_a_mesh_and_a_height_field_become_shapes_in_their_places(tmp_p
         '<worldbody><geom type="hfield" hfield="h" pos="0 5 0"/></worldbody></mujoco>'
     )
     scene = js.Scene()
-    with pytest.warns(UserWarning, match="a.urdf.*velocity") as caught:
+    with pytest.warns(UserWarning, match="a.urdf.*without mass.*'arm'") as caught:
         scene.add_model(tmp_path / "a.urdf"), scene.add_model(tmp_path / "b.xml")
     state, m = scene.build(), mujoco.MjModel.from_xml_path(str(tmp_path / "b.xml"))
     view, origins = (
@@ -262,7 +261,7 @@ def test_humanoid_moves_as_in_mujoco_and_sleeps_once_it_has_fallen(tmp_path, cap
     text = (MODELS / "humanoid.xml").read_text("utf-8").replace('<option timestep="0.005"/>', "")
     options = '<option timestep="0.0002" integrator="implicitfast"><flag limit="disable" contact="disable"/></option>'
     (tmp_path / "loose.xml").write_text(re.sub("(?=<visual>)", options, text))
-    (state, model, m), random = quietly(tmp_path / "loose.xml"), np.random.default_rng(0)
+    (state, model, m), random = loaded(tmp_path / "loose.xml"), np.random.default_rng(0)
     check_inertias(state, model, m)
     data = posed(m, m.qpos0)
     for _ in range(10):
@@ -271,14 +270,15 @@ def test_humanoid_moves_as_in_mujoco_and_sleeps_once_it_has_fallen(tmp_path, cap
         mujoco.mj_step(m, data, 125)
         assert js.get_coordinates(state, model)[0] == approx(data.qpos, abs=0.02)
 
-    main(["run", str(MODELS / "humanoid.xml"), "--seconds", "10", "--html", str(tmp_path / "run.html")])
+    options = "--contacts", "rigid", "--seconds", "10", "--html", str(tmp_path / "run.html")
+    main(["run", str(MODELS / "humanoid.xml"), *options])
     output = capsys.readouterr()
-    assert re.search(r" 1\.0\d s +16 awake.*10\.00 s +0 awake", output.out, re.S) and "3 cameras" in output.err
+    assert re.search(r" 1\.0\d s +16 awake.*10\.00 s +0 awake", output.out, re.S) and not output.err
     assert "0 of 16 awake" in (tmp_path / "run.html").read_text("utf-8")
 
 
 def tilts_and_wakes(name, seconds):
-    state, model, _ = quietly(MODELS / name)
+    state, model, _ = loaded(MODELS / name)
     views = [js.get_body(state, model.bodies[1:])]
     for _ in range(4 * seconds):
         views.append(js.get_body(state := js.advance(state, round(0.25 / float(state.dt))), model.bodies[1:]))
