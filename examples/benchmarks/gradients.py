@@ -6,8 +6,10 @@ python gradients.py sliding    # prints one JSON line
 import argparse
 import json
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +17,7 @@ import numpy as np
 
 import jaxsleep as js
 import workloads
-from measure import ROUNDS, Figures, interleaved, stepper
+from measure import ROUNDS, Figures, Runner, interleaved, stepper
 from scenes import build
 
 # The sliding box. It stops within these steps, after v² / (2 μ g) metres.
@@ -71,23 +73,50 @@ def sliding_mjx() -> Figures:
 
 
 def towers_gradient(batch: js.State, steps: int) -> tuple[Any, float]:
+    """Of the final heights of the boxes that are awake at the start, in all velocities."""
+
     def height(velocity: jax.Array, batch: js.State) -> jax.Array:
         end = js.advance(batch.replace(bodies=batch.bodies.replace(velocity=velocity)), steps)
-        return end.bodies.position[..., 2].sum()
+        return (end.bodies.position[..., 2] * batch.bodies.awake).sum()
 
     return compiled(jax.grad(height), batch.bodies.velocity, batch)
 
 
 def towers() -> Figures:
-    batch, steps = build(workloads.towers(64, 1)), 240
-    gradient, _ = towers_gradient(batch, steps)
+    steps = 240
+    awake, tenth = (js.advance(build(workloads.towers(64, every)), 480) for every in (1, 10))
+    gradient, _ = towers_gradient(awake, steps)
 
     def derivative(batch: js.State) -> js.State:
         jax.block_until_ready(gradient(batch.bodies.velocity, batch))
         return batch
 
-    cases = {"forward": (stepper(steps), batch), "gradient": (derivative, batch)}
+    cases = {"forward": (stepper(steps), awake), "gradient": (derivative, awake), "10%": (derivative, tenth)}
     return interleaved(cases, steps)
+
+
+def arm() -> Figures:
+    """Of the place of its box, in the controls of the 300 steps in which the arm grips and lifts it."""
+    import robots
+
+    def case(task: robots.Task) -> tuple[Runner, js.State]:
+        run, start, model = robots.prepared(task)
+        start, controls = run(start, task.controls[:30]), task.controls[30:60]
+
+        def miss(controls: jax.Array, batch: js.State) -> jax.Array:
+            qpos = js.get_coordinates(run(batch, controls), model)[0]
+            return (task.misses(qpos) ** 2).sum()
+
+        def derivative(batch: js.State) -> js.State:
+            assert np.isfinite(gradient(controls, batch)).all()
+            return batch
+
+        gradient = jax.jit(jax.grad(miss))
+        return derivative, start
+
+    with tempfile.TemporaryDirectory() as folder:
+        tasks = {f"{boxes} boxes": robots.warehouse(Path(folder), boxes, worlds=32) for boxes in (300, 30)}
+        return interleaved({name: case(task) for name, task in tasks.items()}, 30 * robots.HOLD)
 
 
 def memory() -> Figures:
@@ -102,7 +131,7 @@ def memory() -> Figures:
 
 
 if __name__ == "__main__":
-    measurements = {function.__name__: function for function in (sliding, sliding_mjx, towers, memory)}
+    measurements = {function.__name__: function for function in (sliding, sliding_mjx, towers, arm, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurement", choices=measurements)
     jax.config.update("jax_enable_compilation_cache", False)

@@ -4,6 +4,7 @@ The arm does the whole job of examples/warehouse_robot.py. MJX, which costs the 
 of it. The humanoid and the Go1 flail under random controls, with sleep off. All get a new control every ten steps.
 """
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -38,15 +39,20 @@ def milliseconds(function: Callable[[], Any], steps: int) -> float:
     return 1e3 * (time.perf_counter() - start) / steps
 
 
+@dataclasses.dataclass
 class Task:
-    """A file, a first `qpos` for each world, and controls as (time, world, actuator)."""
+    path: Path
+    qpos: np.ndarray  # the first of each world
+    controls: np.ndarray  # (time, world, actuator)
+    misses: Callable[[Any], Any]  # from the last `qpos`, a vector for each world that should be shorter than 1
 
-    def __init__(
-        self, path: Path, qpos: np.ndarray, controls: np.ndarray, verify: Callable[[np.ndarray], float]
-    ) -> None:
-        self.qpos, self.controls = qpos.astype("float32"), controls.astype("float32")
-        self.path, self.verify = path, verify
-        self.steps = len(controls) * HOLD
+    def __post_init__(self) -> None:
+        self.qpos, self.controls = self.qpos.astype("float32"), self.controls.astype("float32")
+        self.steps = len(self.controls) * HOLD
+
+    def verify(self, qpos: np.ndarray) -> float:
+        """Returns the share of worlds that end as they should."""
+        return float(np.mean(np.linalg.norm(self.misses(qpos), axis=1) < 1))
 
     def model(self, **options: Any) -> Any:
         model = mujoco.MjModel.from_xml_path(str(self.path))
@@ -55,7 +61,7 @@ class Task:
         return model
 
 
-def warehouse(folder: Path, boxes: int) -> Task:
+def warehouse(folder: Path, boxes: int, worlds: int = WORLDS) -> Task:
     places = job.stock(boxes)
     box = f'<freejoint/><geom type="box" size="{job.HALF} {job.HALF} {job.HALF}" mass="0.2" friction="0.5"/>'
     bodies = "".join(f'<body pos="{x} {y} {z}">{box}</body>' for x, y, z in places.reshape(-1, 3))
@@ -66,17 +72,16 @@ def warehouse(folder: Path, boxes: int) -> Task:
         f'<size memory="16M"/><custom>{custom}</custom>'
         f'<worldbody><geom type="plane" size="0 0 1" friction="0.5"/>{bodies}</worldbody></mujoco>'
     )
-    source, goals = job.orders(places, WORLDS)
+    source, goals = job.orders(places, worlds)
     tables, steps = jax.vmap(job.waypoints)(places[source, -1], goals), jnp.arange(0, 9 * job.PHASE, HOLD)
     controls = np.asarray(jax.vmap(jax.vmap(job.control, (0, None)), (None, 0))(tables, steps))
-    qpos = np.tile(mujoco.MjModel.from_xml_path(str(path)).qpos0, (WORLDS, 1))
+    qpos = np.tile(mujoco.MjModel.from_xml_path(str(path)).qpos0, (worlds, 1))
     qpos[:, :9] = np.c_[controls[0], controls[0, :, -1]]
 
-    def placed(qpos: np.ndarray) -> float:
-        moved = qpos[:, 9:].reshape(WORLDS, -1, job.LEVELS, 7)[np.arange(WORLDS), source, -1, :3]
-        return float(np.mean(np.linalg.norm(moved - goals, axis=1) < 0.02))
+    def misses(qpos: Any) -> Any:
+        return (qpos[:, 9:].reshape(worlds, -1, job.LEVELS, 7)[np.arange(worlds), source, -1, :3] - goals) / 0.02
 
-    return Task(path, qpos, controls, placed)
+    return Task(path, qpos, controls, misses)
 
 
 def flailing(path: Path, worlds: int) -> Task:
@@ -84,7 +89,7 @@ def flailing(path: Path, worlds: int) -> Task:
     model = mujoco.MjModel.from_xml_path(str(path))
     qpos, control = (model.key("home").qpos, model.key("home").ctrl) if path == GO1 else (model.qpos0, 0)
     controls = control + np.random.default_rng(0).uniform(-0.4, 0.4, (40 if worlds > 1 else 400, worlds, model.nu))
-    return Task(path, np.tile(qpos, (worlds, 1)), controls, lambda qpos: float(np.mean(abs(qpos[:, 2] - 1) < 1)))
+    return Task(path, np.tile(qpos, (worlds, 1)), controls, lambda qpos: qpos[:, 2:3] - 1)
 
 
 def chain(links: int, reduced: bool, worlds: int) -> tuple[Timed, float]:
@@ -99,40 +104,41 @@ def chain(links: int, reduced: bool, worlds: int) -> tuple[Timed, float]:
     return functools.partial(milliseconds, lambda: js.advance(start, 240), 240), float(np.mean(reach < 0.1 * links))
 
 
+def prepared(task: Task, sleep: bool = True) -> tuple[Callable[[js.State, Any], js.State], js.State, Any]:
+    """Returns a function of a batch and its controls, the first batch, and the model."""
+    scene = js.load_model(task.path, sleep=js.Sleep(enabled=sleep))
+    model, state = scene.models[0], scene.build()
+
+    def hold(batch: js.State, control: jax.Array, steps: int = HOLD) -> js.State:
+        return js.advance(jax.vmap(js.set_control, (0, None, 0))(batch, model, control), steps)
+
+    @jax.jit
+    def run(batch: js.State, controls: jax.Array) -> js.State:
+        return jax.lax.scan(lambda batch, control: (hold(batch, control), None), batch, controls)[0]
+
+    start = jax.vmap(js.set_coordinates, (None, None, 0))(state, model, task.qpos)
+    return run, hold(start, task.controls[0], 30 * HOLD * sleep), model  # the boxes fall asleep
+
+
 def differentiated(task: Task) -> dict[str, tuple[Timed, float]]:
     """The gradient of the final heights in all controls, and the same run without it."""
-    scene = js.load_model(task.path, sleep=js.Sleep(enabled=False))
-    model, start = scene.models[0], js.replicate(scene.build(), len(task.qpos))
+    run, start, model = prepared(task, sleep=False)
 
     def height(controls: jax.Array, batch: js.State) -> jax.Array:
-        def hold(batch: js.State, control: jax.Array) -> tuple[js.State, None]:
-            return js.advance(jax.vmap(js.set_control, (0, None, 0))(batch, model, control), HOLD), None
-
-        return js.get_coordinates(jax.lax.scan(hold, batch, controls)[0], model)[0][:, 2].sum()
+        return js.get_coordinates(run(batch, controls), model)[0][:, 2].sum()
 
     def case(function: Any) -> tuple[Timed, float]:
-        run = functools.partial(jax.jit(function), task.controls[:24], start)
-        return functools.partial(milliseconds, run, 24 * HOLD), float(np.isfinite(run()).mean())
+        work = functools.partial(jax.jit(function), task.controls[:24], start)
+        return functools.partial(milliseconds, work, 24 * HOLD), float(np.isfinite(work()).mean())
 
     return {"humanoid, forward": case(height), "humanoid, gradient": case(jax.grad(height))}
 
 
 def in_jaxsleep(task: Task, sleep: bool = True) -> tuple[Timed, float]:
     """Also returns the share of worlds that end as they should."""
-    scene = js.load_model(task.path, sleep=js.Sleep(enabled=sleep))
-    model, state = scene.models[0], scene.build()
-
-    @jax.jit
-    def run(batch: js.State, controls: jax.Array, count: int) -> js.State:
-        def hold(i: int, batch: js.State) -> js.State:
-            return js.advance(jax.vmap(js.set_control, (0, None, 0))(batch, model, controls[i]), HOLD)
-
-        return jax.lax.fori_loop(0, count, hold, batch)
-
-    start = jax.vmap(js.set_coordinates, (None, None, 0))(state, model, task.qpos)
-    start = run(start, np.broadcast_to(task.controls[0], task.controls.shape), 30 * sleep)  # the boxes fall asleep
-    js.check(end := run(start, task.controls, len(task.controls)))
-    timed = functools.partial(milliseconds, lambda: run(start, task.controls, len(task.controls)), task.steps)
+    run, start, model = prepared(task, sleep)
+    js.check(end := run(start, task.controls))
+    timed = functools.partial(milliseconds, lambda: run(start, task.controls), task.steps)
     return timed, task.verify(np.asarray(js.get_coordinates(end, model)[0]))
 
 

@@ -106,7 +106,13 @@ def gradient() -> Iterator[Row]:
     box, theirs, ours, memory = (run("gradients.py", name) for name in ("sliding", "sliding_mjx", "towers", "memory"))
     yield "sliding box, worst error", box["worst error"], 0.02
     yield "sliding box / MJX's jacfwd", box["ms"] / theirs["ms"], 0.25
-    yield "towers in 64 worlds / forward run", ours["gradient"] / ours["forward"], 7
+    yield "towers in 64 worlds / forward run", ours["gradient"] / ours["forward"], 6
+    yield "the same at 10% awake / all awake", ours["10%"] / ours["gradient"], 0.25
+    yield (
+        "arm among 300 boxes / among 30",
+        run("gradients.py", "arm")["300 boxes"] / run("gradients.py", "arm")["30 boxes"],
+        2,
+    )
     yield "memory, 10,000 steps / 100", memory["10000"] / memory["100"], 12
 
 

@@ -43,6 +43,7 @@ IMPACT_ACROSS = 0.05  # fraction of that speed that applies to an elastic contac
 IMPACT_LEAST = 1e-4  # m/s; the impact threshold without gravity
 IMPACT_SWEEPS = 8  # sweeps in the first wave; an impact must spread through the stack below it
 LATER_SWEEPS = 3  # sweeps in each later wave, which a line search completes
+IMPACT_SKIN = 4.0  # |gravity| h²; an inelastic impact across gravity leaves this gap, in which the bodies can rock
 IMPACT_WAVES = 8  # waves per step; an impact crosses one elastic contact in each, and continues in the next step
 LOAD_LEAST = 0.1  # fraction of gravity; a contact that resists more acceleration bears a load
 RATTLES = 2  # bounces in a step after which a point counts as caught between two bodies, and stays in every wave

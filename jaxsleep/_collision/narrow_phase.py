@@ -241,14 +241,16 @@ def _manifold_round(worlds: State, pool: Pool, listed: Rows, tables: Groups, **s
 def generate_manifolds(worlds: State, pool: Pool, listed: Rows) -> tuple[State, Array]:
     """Runs rounds of conservative advancement until no listed manifold is stale.
 
-    A dense run also returns each pair's estimated time of impact in its last round but one, from which
+    A run that `records` also returns each pair's estimated time of impact in its last round but one, from which
     `replay_manifolds` starts.
     """
     toi_estimates = jnp.zeros_like(worlds.pairs.impact_time)
     if not pairings(worlds.static.geometries)[0]:
         return worlds, toi_estimates
     if pool.mode.derivative:
-        plain = dataclasses.replace(pool, mode=dataclasses.replace(pool.mode, derivative=False, taped=False))
+        plain = dataclasses.replace(
+            pool, mode=dataclasses.replace(pool.mode, records=True, derivative=False, taped=False)
+        )
         toi_estimates = generate_manifolds(lax.stop_gradient(worlds), plain, listed)[1]
         return replay_manifolds(with_pairs(worlds, impact_time=toi_estimates), pool, listed), toi_estimates
 
@@ -256,7 +258,7 @@ def generate_manifolds(worlds: State, pool: Pool, listed: Rows) -> tuple[State, 
         _, count, before, toi_estimates = state
         stage = {"at_toi": count > 0, "first": count == 0, "last": count == ADVANCES - 1}
         tables, any_stale = _manifold_round(worlds, pool, listed, before, **stage)
-        if pool.mode.dense:
+        if pool.mode.records:
             again = has(tables["pair"]["flags"], PairFlag.STALE) & stage["at_toi"]
             toi_estimates = jnp.where(again, before["pair"]["impact_time"], toi_estimates)
         return any_stale, count + 1, tables, toi_estimates

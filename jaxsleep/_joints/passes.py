@@ -154,6 +154,7 @@ def _chain_passes(finder: _Finder) -> tuple[SolverPasses, Array]:
         biased=(chunks.run(chain_solver.prepare_sweep.given(True, substeps)), settle, apply),
         relax=(chunks.run(chain_solver.prepare_sweep.given(False, substeps), moved=1), settle, apply),
         store=(chunks.run(chain_solver.store_chain),),
+        extents=(("chain", listed.chunks),),
     )
     return work, visits > 0
 

@@ -14,6 +14,7 @@ from jaxsleep._base.constants import KEPT_PROGRAMS
 from jaxsleep._pipeline.frames import default_frame
 from jaxsleep._pipeline.progress import report_progress
 from jaxsleep._pipeline.step import step, take_steps
+from jaxsleep._runtime.lists import ceil_divide
 from jaxsleep._runtime.primitives.overwrite import overwrite_worlds
 from jaxsleep._state.batch import each_world
 from jaxsleep._state.overflow import refuse_lost_contacts
@@ -23,6 +24,7 @@ from jaxsleep._state.state import State, batch_shape, check_state, on_stepped_pa
 # even a batch of a thousand can afford it.
 _KEPT_STEPS = 16
 _KEPT_BYTES = 2**21
+_TAPED_STEPS = 32  # plain steps that one call differentiates, unless the square root of their number is more
 
 
 _Body = Callable[[Any, Any], tuple[Any, Any]]
@@ -58,6 +60,11 @@ class _RolloutProgram(NamedTuple):
     observe: Callable[[State], Any] | None = None
     every: int = 1
     progress: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Returns whether nothing happens between the steps of a frame."""
+        return self.before_step is None and self.until is None and not self.progress
 
 
 def _edited(program: _RolloutProgram, state: State, x: Any) -> State:
@@ -120,7 +127,10 @@ def _run_world(program: _RolloutProgram, state: State, inputs: Any) -> tuple[Sta
 
     def one_frame(carry: tuple[State, Any, Array], x: Any) -> tuple[Any, Any]:
         assert program.observe is not None
-        carry, _ = scan(one_step, carry, x, program.every, few_frames)
+        if program.is_plain:
+            carry = _advanced(carry[0], program.every), None, carry[2] + program.every
+        else:
+            carry, _ = scan(one_step, carry, x, program.every, few_frames)
         state, aside, _ = carry
         frame = program.observe(state)
         if sets_aside:
@@ -144,6 +154,18 @@ def _compiled(program: _RolloutProgram) -> Callable[[State, Any], tuple[State, A
     return jax.jit(functools.partial(each_world, functools.partial(_run_world, program)))
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _steps_in_blocks(state: State, steps: int) -> State:
+    """A gradient keeps the state before each block, and tapes one block at a time."""
+    if not steps:
+        return state
+    blocks = ceil_divide(steps, max(_TAPED_STEPS, math.isqrt(steps)))
+    size = ceil_divide(steps, blocks)
+    blocks, rest = divmod(steps, size)
+    state = lax.scan(lambda state, _: (take_steps(state, size, size), None), state, length=blocks)[0]
+    return take_steps(state, rest, rest) if rest else state
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _plain_steps(state: State, steps: int) -> State:
     """Takes any number of steps with one compilation. Only a derivative needs the number to be static."""
@@ -152,7 +174,11 @@ def _plain_steps(state: State, steps: int) -> State:
 
 @_plain_steps.defjvp
 def _plain_steps_jvp(steps: int, primals: tuple[State], tangents: tuple[State]) -> tuple[State, State]:
-    return jax.jvp(lambda state: _compiled(_RolloutProgram(steps))(state, None)[0], primals, tangents)
+    return jax.jvp(lambda state: _steps_in_blocks(state, steps), primals, tangents)
+
+
+def _advanced(state: State, steps: int) -> State:
+    return on_stepped_part(lambda part: _plain_steps(part, steps), state)
 
 
 def _checked(state: State, program: _RolloutProgram, inputs: Any) -> tuple[_RolloutProgram, Any]:
@@ -203,8 +229,8 @@ def advance(
         progress: Shows a progress bar, also under `jit` and `vmap`.
     """
     program, inputs = _checked(state, _RolloutProgram(steps, before_step, until, progress=progress), inputs)
-    if before_step is None and until is None and not progress:
-        return refuse_lost_contacts(on_stepped_part(lambda state: _plain_steps(state, program.steps), state))
+    if program.is_plain:
+        return refuse_lost_contacts(_advanced(state, program.steps))
     return refuse_lost_contacts(_compiled(program)(state, inputs)[0])
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsleep._collision.snapshots import take_snapshots
-from jaxsleep._pipeline import step
+from jaxsleep._pipeline import simulate
 from jaxsleep._pipeline.features import features_of
 from jaxsleep._pipeline.template import state_template
 from jaxsleep._runtime.pool import Mode, Pool
@@ -60,27 +60,27 @@ def _clear_pending(worlds: State, active: Active, bit: int, unless: int = 0) -> 
 
 
 def _collide_stage(worlds: State, pool: Pool) -> State:
-    worlds = step.record_awake(worlds, pool, worlds.bodies.was_awake & 1)  # so that no body is reported twice
-    worlds, active, _ = step.find_contacts(step.begin(worlds, pool), pool)
+    worlds = simulate.record_awake(worlds, pool, worlds.bodies.was_awake & 1)  # so that no body is reported twice
+    worlds, active, _ = simulate.find_contacts(simulate.begin(worlds, pool), pool)
     return _clear_pending(worlds, active, Pending.REFRESH)
 
 
 def _islands_stage(worlds: State, pool: Pool) -> State:
-    worlds, active = step.find_islands(worlds, pool, list_active(worlds, pool, features_of(worlds)))
+    worlds, active = simulate.find_islands(worlds, pool, list_active(worlds, pool, features_of(worlds)))
     return _clear_pending(worlds, active, Pending.DISTURB, unless=Pending.REFRESH)
 
 
 def _solve_stage(worlds: State, pool: Pool) -> State:
     active = list_active(worlds, pool, features_of(worlds))
     worlds = take_snapshots(worlds, pool, active.bodies)  # again, for what was edited since `collide`
-    return step.move(worlds, pool, active)[0]
+    return simulate.move(worlds, pool, active)[0]
 
 
 def _sleep_stage(worlds: State, pool: Pool) -> State:
     edited = has(worlds.bodies.pending, Pending.REFRESH | Pending.DISTURB) & pool.spread(is_running(worlds))
     kept = jnp.where(edited, worlds.bodies.pending, 0)
     worlds = sleep_quiet_islands(worlds, pool, list_active(worlds, pool, features_of(worlds)))
-    return step.advance_clock(with_bodies(worlds, pending=worlds.bodies.pending | kept), pool)
+    return simulate.advance_clock(with_bodies(worlds, pending=worlds.bodies.pending | kept), pool)
 
 
 def collide(state: State) -> State:

@@ -20,6 +20,7 @@ from jaxsleep._state.state import State, has_articulations, has_parts, has_soft
 
 _AWAKE = 512  # awake bodies in a group of worlds; the solver's tables for that many stay in the L2 cache
 _LEAST, _MOST = 128, 8192  # bodies in a group, awake or not
+_TAPED = 192, 1024  # `_AWAKE` and `_MOST` for a derivative, whose tapes must fit too
 _SOLITARY = 2  # articulations in a call; idle lanes would push the tables of so few out of the L1 cache
 _GROUPS = 6  # the fewest groups in a batch that is large enough, so that threads share even a quiet one
 
@@ -56,7 +57,7 @@ def _articulation_shapes(state: State) -> dict[int, Dimensions]:
     return {id(getattr(table, name)): ("articulations", *shape) for name, shape in shapes.items()}
 
 
-def _groups(state: State, skips: bool) -> WorldGroups:
+def _groups(state: State, derivative: bool) -> WorldGroups:
     """Chooses how many worlds the native code steps together.
 
     A group has a fixed cost, so it grows as fewer bodies are awake. With articulations it fills the lanes of a chunk,
@@ -64,15 +65,14 @@ def _groups(state: State, skips: bool) -> WorldGroups:
     """
     worlds, slots = state.bodies.awake.shape
     load = slots + (state.soft.particles.soft.shape[1] if has_soft(state) else 0)
-    most = min(
-        max(ceil_divide(worlds, _GROUPS), ceil_divide(_LEAST, load)), ceil_divide(_MOST if skips else _AWAKE, load)
-    )
+    awake, most = _TAPED if derivative else (_AWAKE, _MOST)
+    most = min(max(ceil_divide(worlds, _GROUPS), ceil_divide(_LEAST, load)), ceil_divide(most, load))
     if has_articulations(state):
         return WorldGroups(ceil_divide(min(most, ceil_divide(_AWAKE // 2, load)), WORD) * WORD)
-    return WorldGroups(most, _AWAKE, next(i for i, x in enumerate(jax.tree.leaves(state)) if x is state.bodies.awake))
+    return WorldGroups(most, awake, next(i for i, x in enumerate(jax.tree.leaves(state)) if x is state.bodies.awake))
 
 
-def state_template(title: str, state: State, notes: Any, rows: Any, modes: Sequence[str] | None) -> Template:
+def state_template(title: str, state: State, notes: Any, rows: Any, modes: Sequence[str]) -> Template:
     """Builds the template of a batch of `stepped_part`s.
 
     For each of the `notes`, `rows` holds the state's table with as many rows, if there is one.
@@ -92,9 +92,9 @@ def state_template(title: str, state: State, notes: Any, rows: Any, modes: Seque
 
     features = dataclasses.replace(static, assets=Assets(), hooks=Hooks())
     return Template(
-        identity=(paths_of((state, notes)), features, hook_digests(state, modes or ())),
+        identity=(paths_of((state, notes)), features, hook_digests(state, modes)),
         shapes=list(map(shape, jax.tree.leaves((state, notes)), jax.tree.leaves((state, rows)))),
-        groups=_groups(state, modes is None),
+        groups=_groups(state, bool(modes)),
         title=title,
         shared=static.assets.shared(state.dt.dtype),
         restore=restore,

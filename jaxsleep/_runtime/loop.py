@@ -19,6 +19,8 @@ from jaxsleep._runtime.access import Block, Index, add, add_by_lane, lane_axis, 
 from jaxsleep._runtime.kernel import Groups, Kernel, Names, floats, merged
 from jaxsleep._runtime.lists import count_chunks, count_up
 
+Extents = dict[str, Array]
+
 
 class Visit(NamedTuple):
     """Says what one chunk works on."""
@@ -284,27 +286,44 @@ def _reverse_phase(phase: Rounds, final: Groups, tapes: list[Any], done: Any, co
     return merged(cotangents, _repeat(count, reverse, _pick(cotangents, _touched_by([phase]))))
 
 
-def _backward(saved: Any, cotangents: Groups) -> tuple[None, Groups]:
-    phases, final, tapes = saved
-    cotangents = merged(jax.tree.map(jnp.zeros_like, floats(final)), floats(cotangents))
+def _backward(saved: Any, cotangents: Groups) -> tuple[None, None, Groups]:
+    extents, (phases, final, tapes) = saved
+
+    def blank(key: str, x: Array) -> Array:
+        return scratch(x.shape, x.dtype, extents[key]) if key in extents else jnp.zeros_like(x)
+
+    zeros = {key: {name: blank(key, x) for name, x in group.items()} for key, group in floats(final).items()}
+    cotangents = merged(zeros, floats(cotangents))
     for phase, (tape, done) in reversed(list(zip(phases, tapes, strict=True))):
         cotangents = _reverse_phase(phase, final, tape, done, cotangents)
-    return None, merged(jax.tree.map(lambda _: None, final), cotangents)
+    return None, None, merged(jax.tree.map(lambda _: None, final), _lasting(cotangents, extents))
 
 
-@jax.custom_vjp
-def _taped(phases: Sequence[Rounds], tables: Groups) -> Groups:
-    return _forward(phases, tables)
+def _lasting(groups: Groups, extents: Extents) -> Groups:
+    return {key: group for key, group in groups.items() if key not in extents}
 
 
-_taped.defvjp(functools.partial(_forward, record=True), _backward)
+def _run(phases: Sequence[Rounds], extents: Extents, tables: Groups) -> Groups:
+    return _lasting(_forward(phases, tables), extents)
 
 
-def for_each(work: Sequence[Pass | Rounds], tables: Groups, *, taped: bool) -> Groups:
+def _record(phases: Sequence[Rounds], extents: Extents, tables: Groups) -> tuple[Groups, Any]:
+    changed, saved = _forward(phases, tables, record=True)
+    return _lasting(changed, extents), (extents, saved)
+
+
+_taped = jax.custom_vjp(_run)
+_taped.defvjp(_record, _backward)
+
+
+def for_each(work: Sequence[Pass | Rounds], tables: Groups, extents: Extents, *, taped: bool) -> Groups:
     """Runs the passes and rounds in order, and returns the tables that they changed. `taped` enables the VJP.
+
+    The groups in `extents` are scratch tables, of which only so many rows and the last are used. They start as
+    constants and are not returned, so their cotangents cost no more than those rows.
 
     One call for a whole stage is cheaper to differentiate than several, each of which initialises its own cotangents.
     """
     phases = tuple(item if isinstance(item, Rounds) else Rounds(1, (item,)) for item in work)
     tables = _pick(tables, _touched_by(phases))
-    return (_taped if taped else _forward)(lax.stop_gradient(phases), tables)
+    return (_taped if taped else _run)(lax.stop_gradient(phases), extents, tables)

@@ -19,8 +19,8 @@ class Mode:
     """Says how a pooled function runs. It is decided at lowering time."""
 
     native: bool  # lowered to native code; otherwise to XLA's program, which is tuned for accelerators
-    dense: bool = False  # under differentiation, where no row may be skipped
-    derivative: bool = False  # inside a JVP or VJP: only float results matter, and the notes are already filled in
+    records: bool = False  # the run that fills the tape of a derivative
+    derivative: bool = False  # inside a JVP or VJP: only float results matter
     taped: bool = False  # inside a VJP, so loops record a tape
 
 
@@ -59,9 +59,9 @@ class Pool:
         """Returns the grain size of a parallel loop: `chunks` per task, or 0 in XLA's program and in derivatives."""
         return chunks if self.mode.native and not self.mode.derivative else 0
 
-    def for_each(self, *work: loop.Pass | loop.Rounds, **tables: dict[str, Array]) -> Groups:
+    def for_each(self, *work: loop.Pass | loop.Rounds, extents: loop.Extents | None = None, **tables: Any) -> Groups:
         """Runs `loop.for_each`, with a tape in reverse mode."""
-        return loop.for_each(work, tables, taped=self.mode.taped)
+        return loop.for_each(work, tables, extents or {}, taped=self.mode.taped)
 
     def lanes(self, function: Any, *options: Any, **groups: dict[str, Array]) -> dict[str, Array]:
         """Runs a kernel that returns `{"lane": {...}}` on gathered rows, without derivatives.

@@ -110,7 +110,7 @@ def sleep_quiet_islands(original: State, pool: Pool, active: Active) -> State:
     def fall_asleep(rows: Array, tables: dict[str, Array]) -> dict[str, Array]:
         # One more visit records the poses at which they stopped.
         new: dict[str, Any] = {"awake": False, "pending": Pending.VISIT} | dict.fromkeys(TIMERS, 0)
-        if not pool.mode.dense:
+        if not pool.mode.derivative:
             still = {name: jnp.zeros((len(rows), 3), worlds.dt.dtype) for name in ("velocity", "angular_velocity")}
             new |= still | {"seen": fingerprint(bodies.rows(rows, "position", "orientation", "mass") | still)}
         return tables | {name: put(tables[name], rows, value) for name, value in new.items()}
@@ -120,8 +120,8 @@ def sleep_quiet_islands(original: State, pool: Pool, active: Active) -> State:
         return used(label) & ~take(busy, label)
 
     any_done = (active.mask & ~busy & (bodies.island == pool.slot_numbers())).any()
-    tables |= bodies.pick("awake") | ({} if pool.mode.dense else bodies.pick("velocity", "angular_velocity"))
+    tables |= bodies.pick("awake") | ({} if pool.mode.derivative else bodies.pick("velocity", "angular_velocity"))
     result = with_bodies(original, **active.bodies.filter(is_done, any_done).fold(fall_asleep, tables))
-    if pool.mode.dense or not active.features:
+    if pool.mode.derivative or not active.features:
         return result
     return active.features.stop(result, bodies.awake & ~result.bodies.awake, pool.worlds, any_done)

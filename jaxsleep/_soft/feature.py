@@ -1,6 +1,5 @@
 """Plugs soft bodies into the step. Each piece has a proxy body, and each attachment is an edge of the island graph."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -71,11 +70,11 @@ class SoftFeature(Feature):
     def finish(self, worlds: State, pool: Pool, moving: Array, choices: Any = None) -> State:
         return finish_soft(worlds, pool, moving, choices)
 
-    def contact_choices(self, worlds: State, bits: Callable[[Array], Array]) -> dict[str, Array]:
-        return worlds.soft.contacts.pick("flags", "other", "facet", "pair") | {"spot": bits(worlds.soft.contacts.spot)}
+    def contact_choices(self, worlds: State) -> dict[str, Array]:
+        return worlds.soft.contacts.pick("flags", "other", "facet", "pair", "spot")
 
     def with_contact_choices(self, worlds: State, choices: dict[str, Array]) -> State:
-        return with_soft(worlds, contacts=choices | {"spot": choices["spot"].view(worlds.dt.dtype)})
+        return with_soft(worlds, contacts=choices)
 
     def finish_choices(self, worlds: State) -> Array:
         return worlds.soft.materials.torn

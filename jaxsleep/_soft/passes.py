@@ -218,6 +218,7 @@ def soft_passes(worlds: State, pool: Pool, solver: SolverContext) -> SolverPasse
         accelerate=each_soft(particle_solver.accelerate_particles.given(substeps)),
         biased=sweep(True),
         held=(indices[2] > 0,),
+        extents=(("soft_row", plan.contacts.chunks),),
         relax=(
             each_contact(contact_solver.resist_rolling).only_if(solver.rolls),
             deferred.only_if(solver.rolls),

@@ -15,6 +15,7 @@ from jaxsleep._base.constants import (
     CRUSH_DEPTH,
     FAR,
     IMPACT_LEAST,
+    IMPACT_SKIN,
     LOAD_LEAST,
     MOST_EXTRAPOLATION,
     POINTS,
@@ -44,6 +45,7 @@ from jaxsleep._runtime.math import (
 )
 from jaxsleep._solver.contact_jacobian import ContactJacobian
 from jaxsleep._solver.contact_solver import ContactImpulses, FrictionRows, NormalRows, sweep_with_friction
+from jaxsleep._solver.lead_in import Lead, lead_time
 from jaxsleep._state.manifold import impact_speed, time_to_close, touch_margin
 from jaxsleep._state.records import Material, Snapshot
 
@@ -57,11 +59,12 @@ class ImpactParameters(Record):
     width: Scalar  # m/s, that of the smaller body, divided by h
     margin: Scalar  # m/s; points within this gap meet at the same time
     loaded: Scalar  # 1 if it bears a load, or 0
+    skin: Scalar  # m/s, the gap that an impact leaves, divided by h
 
     def gaps_at(self, gaps: Vec, speeds: Vec, time: Scalar) -> Vec:
-        """Extrapolates the gaps in free flight."""
-        # g_i(t) = g_i + u_i t + a t² / 2
-        return gaps + (speeds + 0.5 * self.acceleration * time) * time
+        """Extrapolates the gaps in free flight, less the skin."""
+        # g_i(t) = g_i + u_i t + a t² / 2 − skin
+        return gaps + (speeds + 0.5 * self.acceleration * time) * time - self.skin
 
 
 class Wave(Record):
@@ -79,7 +82,7 @@ class PreImpact(Record):
     """Holds the relative velocities of a manifold before a wave."""
 
     speeds: Vec = field(POINTS)  # m/s, at the start of the step
-    gained: Vec = field(POINTS)  # m/s that they gain until the bounce; 0 for a point that does not hit
+    gained: Vec = field(POINTS)  # m/s that they gain until the bounce, or until the island's first impact
     slip: Vec = field(3)  # u_f
 
 
@@ -95,7 +98,7 @@ class WaveWork(Record):
 
 @kernel(
     reads={"body": "snapshot", "first_hit": "impact_time", "world": "dt", "lane": "has_impact jointed"},
-    writes={"solver": "inverse_inertia turn", "island": "next"},
+    writes={"solver": "inverse_inertia turn", "island": "next lead"},
 )
 def prepare_first_impact(substeps: int, body: Any, first_hit: Any, world: Any, lane: Any) -> Groups:
     """Sets the time of each island's first wave, and turns the inertias of its bodies to that time.
@@ -109,7 +112,10 @@ def prepare_first_impact(substeps: int, body: Any, first_hit: Any, world: Any, l
     first = Wave(select(lane.has_impact, 1 + 0 * time, 0.0), time * substeps * reciprocal(world.dt))
     return {
         "solver": {"inverse_inertia": select(lane.has_impact, inverse, now.inverse_inertia), "turn": turn},
-        "island": {"next": first.pack()},
+        "island": {
+            "next": first.pack(),
+            "lead": Lead(clip(first.weighted_time, 0.0, substeps), *[0 * time] * 3).pack(),
+        },
     }
 
 
@@ -135,17 +141,22 @@ def load_impact(
         width=ratio(width, substep),
         margin=ratio(touch_margin(width), substep),
         loaded=select(change > least_load + IMPACT_LEAST, 1 + 0 * substep, 0.0),
+        skin=select(
+            restitution > 0, 0.0, IMPACT_SKIN * substep * (norm(world.gravity) - abs(dot(normal, world.gravity)))
+        ),
     )
     return {"rows": {"impact": impact.pack(), "bounces": Vec([0 * substep] * POINTS)}}
 
 
-@kernel(reads={"solver": "twist", "island": "next"}, writes={"solver": "before", "island": "wave next work"})
+@kernel(reads={"solver": "twist", "island": "next lead"}, writes={"solver": "before", "island": "wave next work lead"})
 def begin_wave(solver: Any, island: Any) -> Groups:
     """Saves the twists, makes the next wave the present one, and zeroes the island's sums."""
-    zero = 0 * island.next[0]
+    zero, wave, lead = 0 * island.next[0], Wave.unpack(island.next), Lead.unpack(island.lead)
+    wave = wave.replace(weighted_time=wave.weighted_time + wave.weight * lead.delay)
+    blank = {"next": Vec([zero] * Wave.size()), "work": Vec([zero] * WaveWork.size())}
     return {
         "solver": {"before": solver.twist},
-        "island": {"wave": island.next, "next": Vec([zero] * Wave.size()), "work": Vec([zero] * WaveWork.size())},
+        "island": blank | {"wave": wave.pack(), "lead": lead.replace(held_back=zero).pack()},
     }
 
 
@@ -163,15 +174,35 @@ def _gaps(jacobian: ContactJacobian, rows: Any, solver: Any) -> Vec:
 
 
 @kernel(
-    reads={"rows": "jacobian normal_rows friction_rows impact bounces", "solver": "twist travel", "island": "wave"},
+    reads={"rows": "jacobian normal_rows friction_rows impact", "solver": "twist travel", "island": "next"},
+    adds={"island": "lead"},
+)
+def sum_delay(jacobian_type: type[ContactJacobian], rows: Any, solver: Any, island: Any) -> Groups:
+    """Adds a manifold's terms to the delay of its island's first wave; see `lead_in`."""
+    jacobian, impact = jacobian_type.unpack(rows.jacobian), ImpactParameters.unpack(rows.impact)
+    speeds, gaps = _speeds(jacobian, rows, solver)[0], _gaps(jacobian, rows, solver)
+    # Over the time t, a steady force adds as much to a gap as `lead_contact` took from it at time 0.
+    added, time = NormalRows.unpack(rows.normal_rows).gaps - gaps - impact.skin, Wave.unpack(island.next).time
+    points = zip(speeds, impact.gaps_at(gaps, speeds, time) - added, added, strict=True)
+    sums = Vec(select((u < -impact.threshold) & (gap < impact.margin), vec(x, -u), 0.0) for u, gap, x in points).T
+    return {"island": {"lead": Lead(0 * time, 0 * time, *map(total, sums)).pack()}}
+
+
+@kernel(
+    reads={
+        "rows": "jacobian normal_rows friction_rows impact bounces",
+        "solver": "twist travel",
+        "island": "wave lead",
+    },
     writes={"rows": "targets pre_impact impact_impulses bounces"},
 )
 def set_targets(jacobian_type: type[ContactJacobian], substeps: int, rows: Any, solver: Any, island: Any) -> Groups:
     """Sets the least speed that each point may have after this wave, carried back to the start of the step."""
     # A point that hits obeys Newton's law at its time of impact, when it has gained Δ = a (t + e / 2):
     #   target_i = −e (u_i + Δ) − Δ
-    # One that is inelastic, loaded or rattling may only close its gap by the end of the step:
-    #   target_i = −max(g_i(t), 0) / max(N − t, 1)
+    # One that is inelastic, loaded or rattling may only close its gap by the end of the step. It has yet to gain
+    # Δ = a t₁, for the time t₁ of `lead_in`:
+    #   target_i = −max(g_i(t), 0) / max(N − t, 1) − Δ
     # Any other point is left out, with target_i = −FAR.
     jacobian = jacobian_type.unpack(rows.jacobian)
     impact, wave = ImpactParameters.unpack(rows.impact), Wave.unpack(island.wave)
@@ -179,15 +210,15 @@ def set_targets(jacobian_type: type[ContactJacobian], substeps: int, rows: Any, 
     live, elastic = wave.weight > 0, impact.restitution > 0
     inverse_time_left = reciprocal(maximum(substeps - time, 1.0))
     # A substep moves a body with its final velocity. The true one is half a substep ahead, and a bounce mirrors that.
-    gained = impact.acceleration * (time + 0.5 * impact.restitution)
+    gained, led = impact.acceleration * (time + 0.5 * impact.restitution), impact.acceleration * lead_time(island)
 
     def target(speed: Scalar, gap: Scalar, final: Scalar, bounces: Scalar) -> Vec:
         arrive = -maximum(gap, 0.0) * inverse_time_left
-        meets = select(elastic, gap < impact.margin, arrive > 1e-3 * speed)
+        meets = select(elastic, gap < impact.margin, (arrive > 1e-3 * speed) | (gap < 0.5 * impact.skin))
         hit = live & meets & (speed < -impact.threshold) & (final < 0)
         holds = live & (~elastic | (impact.loaded > 0) | (bounces >= RATTLES))
-        least = select(hit, -impact.restitution * (speed + gained) - gained, select(holds, arrive, -FAR))
-        return vec(least, select(hit, gained, 0.0), select(hit, bounces + 1, bounces))
+        least = select(hit, -impact.restitution * (speed + gained) - gained, select(holds, arrive - led, -FAR))
+        return vec(least, select(hit, gained, led), select(hit, bounces + 1, bounces))
 
     times = (impact.gaps_at(gaps, speeds, time), impact.gaps_at(gaps, speeds, substeps))
     targets, gains, bounces = Vec(map(target, speeds, *times, rows.bounces)).T

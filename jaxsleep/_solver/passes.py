@@ -90,6 +90,10 @@ class PassBuilder(NamedTuple):
         context = self.schedule, self.worlds.bodies.island, self.jointed
         return Pass(kernel, locate, context, bodies.chunks, bodies.limit, single=bodies.single)
 
+    def each_struck(self, kernel: Kernel) -> Pass:
+        """Visits the moving bodies with the `island` rows of their labels, if any island has an impact."""
+        return self.each_body(kernel, by_island=True).only_if(self.has_impact)
+
     def each_pair(self, kernel: Kernel) -> Pass:
         """Visits the scheduled pairs with access to the state's tables, to load or store them."""
         pool, pairs, dtype, capacity = self.pool, self.schedule.pairs, self.worlds.dt.dtype, pair_capacity(self.worlds)

@@ -46,6 +46,7 @@ class SolverPasses(NamedTuple):
     store: tuple[Pass | Rounds, ...] = ()  # once, after the bodies are stored
     held: tuple[Array, ...] = ()  # masks of the bodies that these passes act on
     jointed: tuple[Array, ...] = ()  # masks of the bodies that joints hold
+    extents: tuple[tuple[str, Array], ...] = ()  # its groups of scratch tables, with the rows in use
 
     def then(self, later: "SolverPasses") -> "SolverPasses":
         """Appends passes that sweep after these. They load first, because these may read the masses that they set."""
@@ -119,8 +120,8 @@ class Feature(abc.ABC):
 
     # Discrete choices, which the derivative of a step reads instead of searching again
 
-    def contact_choices(self, worlds: State, bits: Callable[[Array], Array]) -> Any:
-        """Returns what `collide` chose, as tables of the state. Floats go through `bits`, to have no derivative."""
+    def contact_choices(self, worlds: State) -> Any:
+        """Returns what `collide` chose."""
         return None
 
     def with_contact_choices(self, worlds: State, choices: Any) -> State:

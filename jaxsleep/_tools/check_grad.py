@@ -15,14 +15,17 @@ from jaxsleep._state.bodies import WRITABLE
 from jaxsleep._state.state import State
 
 _STEP_RATIO = 3  # from one trial step to the next
+_WIDTHS = 0.2, 0.1  # of the wide differences, as fractions of the entry to either side
 _SHOWN = 16  # rows of a printed report
 _WRITABLE = (*(f".bodies.{name}" for name in WRITABLE), ".gravity", ".dt", ".user")
 
-_AGREES, _DIFFERS, _ROUGH, _NOT_FINITE = "agrees", "differs", "not smooth", "not finite"
+_AGREES, _DIFFERS, _ROUGH, _JUMPS, _NOT_FINITE = "agrees", "differs", "not smooth", "jumps", "not finite"
 _ADVICE = {
     _DIFFERS: "The differences are steady, so look for a stop_gradient, a kink, or a value at the end of its range.",
     _ROUGH: "The differences change with the step: a contact begins or ends here, the motion is chaotic, or float32 "
     "is too coarse. Try a nearby point, a shorter run, or jax_enable_x64.",
+    _JUMPS: "The slope is right between small jumps of the value, but the trend over several of them differs. Look for "
+    "an event that moves from one step to the next, and try a shorter dt.",
     _NOT_FINITE: "Call check() on the final state, and look for a norm or a division at zero in the loss.",
 }
 
@@ -90,13 +93,13 @@ def _chosen(gradient: np.ndarray, count: int) -> list[int]:
     return sorted([*order[:largest], *np.random.default_rng(0).permutation(order[largest:])[: count - largest]])
 
 
-def _differences(function: Callable[[Any], float], x: Any, eps: float) -> Iterator[tuple[float, float]]:
+def _differences(function: Callable[[Any], tuple[float, float]], x: Any, eps: float) -> Iterator[tuple[float, float]]:
     """Yields central differences with ever smaller steps, each with the error that rounding alone may cause."""
     size = abs(float(x))
     step = eps**0.18 * max(size, 1)
     while step > max(eps**0.6 * np.clip(size, 1e-3, 1), 8 * eps * size):
         high, low = x.dtype.type(float(x) + step), x.dtype.type(float(x) - step)
-        above, below = function(high), function(low)
+        above, below = function(high)[0], function(low)[0]
         yield (above - below) / (float(high) - float(low)), eps * max(abs(above), abs(below)) / step
         step /= _STEP_RATIO
 
@@ -118,11 +121,27 @@ def _judge(gradient: float, differences: Iterator[tuple[float, float]], toleranc
     return steadiest[1], _DIFFERS if steadiest[0] < 0.02 else _ROUGH
 
 
+def _trend(both: Callable[[Any], tuple[float, float]], x: Any, gradient: float, tolerance: float) -> float | None:
+    """Returns the slope that wide differences show, if all of them contradict a gradient that is steady across them.
+
+    Each is compared with the mean gradient by Simpson's rule, so that curvature is no error.
+    """
+    errors = []
+    for width in _WIDTHS if x and gradient else ():
+        low, high = (x.dtype.type(float(x) * (1 + side * width)) for side in (-1, 1))
+        (below, first), (above, last) = both(low), both(high)
+        error = (above - below) / (float(high) - float(low)) - (first + 4 * gradient + last) / 6
+        if not (abs(first + last - 2 * gradient) < 0.3 * abs(gradient) and abs(error) > tolerance):
+            return None
+        errors.append(error)
+    return gradient + errors[0] if errors and errors[0] * errors[-1] > 0 else None
+
+
 def check_grad(function: Callable[..., Any], *args: Any, rtol: float = 0.02, entries: int = 12) -> GradientReport:
     """Compares `jax.grad` of a function that returns one number with central differences, in all its float arguments.
 
-    Returns a printable report with `.ok`. The step of the differences is chosen for each entry. They are taken of the
-    run that is differentiated, in which sleepers move too.
+    Returns a printable report with `.ok`. The step of the differences is chosen for each entry. An entry that agrees is
+    also compared with differences that are wide enough to span small jumps of the value.
 
     Args:
         args: Numbers, arrays or pytrees. Of a `State`, the fields that `replace` may write are checked.
@@ -154,10 +173,11 @@ def check_grad(function: Callable[..., Any], *args: Any, rtol: float = 0.02, ent
         both = jax.value_and_grad(scalar)
         value, gradients = both(point)
 
-    def value_with(i: int, at: Any, x: Any) -> float:
+    def with_entry(i: int, at: Any, x: Any) -> tuple[float, float]:
         moved = point[i].copy()
         moved[at] = x
-        return float(both(point | {i: moved})[0])
+        value, gradients = both(point | {i: moved})
+        return float(value), float(np.asarray(gradients[i])[at])
 
     found = []
     for i, leaf in point.items():
@@ -167,7 +187,10 @@ def check_grad(function: Callable[..., Any], *args: Any, rtol: float = 0.02, ent
         floor = 0.1 * rtol * abs(gradient[np.isfinite(gradient)]).max(initial=0)
         for at in (np.unravel_index(k, leaf.shape) for k in _chosen(gradient.ravel(), entries)):
             unseen = eps**0.55 * max(abs(float(value)), 1e-30) / max(abs(float(leaf[at])), 1)
-            differences = _differences(functools.partial(value_with, i, at), leaf[at], eps)
-            verdict = _judge(float(gradient[at]), differences, max(rtol * abs(gradient[at]), floor, unseen))
+            moved, tolerance = functools.partial(with_entry, i, at), max(rtol * abs(gradient[at]), floor, unseen)
+            verdict = _judge(float(gradient[at]), _differences(moved, leaf[at], eps), tolerance)
+            noise = 10 * eps * abs(float(value)) / (min(_WIDTHS) * max(abs(float(leaf[at])), 1e-30))
+            trend = _trend(moved, leaf[at], gradient[at], tolerance + noise) if verdict[1] == _AGREES else None
+            verdict = verdict if trend is None else (float(trend), _JUMPS)
             found.append(Entry(names[i] + (str([*map(int, at)]) if at else ""), float(gradient[at]), *verdict))
     return GradientReport(float(value), tuple(found), sum(leaf.size for leaf in point.values()))

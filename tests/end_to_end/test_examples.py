@@ -161,6 +161,7 @@ def batch_resets_its_worlds(output):
 @checks("3_gradients.ipynb")
 def descent_hits_its_target_and_recovers_the_friction(output):
     assert found(r"([\d.]+) mm from", output) < 10 and found(r"friction: ([\d.]+)", output) == approx(0.18, rel=0.05)
+    assert found(r"slope ([\d.]+)", output) == approx([3 / (4 * 0.5 * 9.81)] * 2, rel=0.02)
 
 
 @checks("4_learning.ipynb")

@@ -73,7 +73,7 @@ def squeeze_row(rows):
 def toy_step(state, notes, mode):
     """Three rounds over the awake rows."""
     pool, flat = Pool(mode, 1, *[state["awake"].size] * 2), jax.tree.map(jnp.ravel, state)
-    rows = Rows.of(flat["awake"] | mode.dense, pool.width)
+    rows = Rows.of(flat["awake"] | mode.derivative, pool.width)
     step = Pass(squeeze_row, lambda rows, k, _: Visit({"rows": rows.chunk(k)}), rows, rows.chunks, rows.limit)
     value = pool.for_each(Rounds(3, (step,)), rows=flat | {"value": flat["value"].reshape(-1, 2)})["rows"]["value"]
     return state | {"value": value.reshape(state["value"].shape)}, notes

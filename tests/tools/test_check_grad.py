@@ -81,3 +81,11 @@ def test_state_is_checked_in_its_writable_fields():
 def test_wrong_call_says_what_to_do(call, message):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+@pytest.mark.parametrize("x", [2.02, 3.05, -3.97])
+def test_sawtooth_whose_teeth_hide_its_trend_is_found(x):
+    report = js.check_grad(lambda x: x * x + 0.3 * x * (x % 0.19 - 0.095), x)
+    assert [entry.verdict for entry in report.entries] == ["jumps"] and "trend" in str(report)
+    assert report.entries[0].difference == pytest.approx(2 * x, rel=0.03)
+    assert js.check_grad(lambda x: 1 / x + x**5, x).ok

@@ -204,6 +204,7 @@ def articulation_passes(worlds: State, pool: Pool, solver: SolverContext, held: 
 
     (warm_start, *solve), spatial = make.settle(fresh=True), _spatial_tendons(worlds, pool, solver, make)
     tables = merged(make.tables(worlds.dt.dtype, worlds.multibody.axes.compliance is not None, later), spatial.tables)
+    sizes = {"node": make.nodes, "dof": make.dofs + make.tendons, "system": 1}
     return SolverPasses(
         tables | {"noted": {"twist": table.twists.reshape(-1, 6)}},
         load=(
@@ -248,4 +249,5 @@ def articulation_passes(worlds: State, pool: Pool, solver: SolverContext, held: 
             over("dofs", store.scale_axis),
             over("wide", store.store_wide_joint),
         ),
+        extents=tuple((group, schedule.groups * integer(size)) for group, size in sizes.items()),
     )

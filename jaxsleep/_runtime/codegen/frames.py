@@ -39,8 +39,11 @@ class StackFrame(Function):
         self.own: dict[Buffer, Pointer] = {}
         self.free: dict[Dim, list[Pointer]] = collections.defaultdict(list)
 
+    def size_address(self, name: str) -> str:
+        return self.offset("%context", 8 + 8 * self.module.symbols.index(name))
+
     def named_size(self, name: str) -> str:
-        return self.pure(f"load i64, ptr {self.offset('%context', 8 + 8 * self.module.symbols.index(name))}")
+        return self.pure(f"load i64, ptr {self.size_address(name)}")
 
     def pointer(self, pointer: Pointer, offset: Dim = 0) -> str:
         base = pointer.base

@@ -197,6 +197,15 @@ def _size_as_value(scope: Scope, op: Op) -> list[Value]:
     return [scope.registers.of_scalar(value, dtype)]
 
 
+@rule("shrink")
+def _shrink(scope: Scope, op: Op) -> list[Value]:
+    """Lowers a named size for the rest of this group of worlds. The stack was reserved for its first value."""
+    f, name = scope.f, op.params["size"]
+    value = f.integer("smax", f.emit(f"sext i32 {scope.scalar(op.inputs[0])} to i64"), "1")
+    f.do(f"store i64 {f.integer('smin', value, f.named_size(name))}, ptr {f.size_address(name)}")
+    return [scope.small(op.inputs[0])]
+
+
 @rule("empty")
 def _empty(scope: Scope, op: Op) -> list[Value]:
     return [scope.allocate(op.outputs[0].shape, op.outputs[0].dtype)]

@@ -28,18 +28,15 @@ class _Form(enum.Enum):
     """Says whether the primitive computes f or one of its derivatives."""
 
     PLAIN = "f(x)"
-    DENSE = "f(x), skipping nothing"
     JVP = "f'(x) v"
     VJP = "f'(x)ᵀ c"
     JVP_OF_JVP = "f''(x)[v, w] + f'(x) u"
     JVP_OF_VJP = "f''(x)[w]ᵀ c + f'(x)ᵀ u"
 
 
-# Each form has a prefix for the compilation message, and its modes of differentiation from the innermost. The modes
-# are `None` for a run that may skip sleeping bodies.
+# Each form has a prefix for the compilation message, and its modes of differentiation from the innermost.
 _DERIVATIVES = {
-    _Form.PLAIN: ("", None),
-    _Form.DENSE: ("the forward pass of ", ()),
+    _Form.PLAIN: ("", ()),
     _Form.JVP: ("the forward derivative of ", ("forward",)),
     _Form.VJP: ("the gradient of ", ("reverse",)),
     _Form.JVP_OF_JVP: ("a second derivative of ", ("forward", "forward")),
@@ -57,6 +54,7 @@ class _PooledOperation:
 
     function: Callable[..., Any]
     template: Callable[..., Template]
+    derivative: Callable[..., Any] | None
     structure: Any  # treedef of x, which is (worlds, notes)
     rank: int  # rank of the first leaf of x, without its world axes
     is_float: tuple[bool, ...]
@@ -84,31 +82,36 @@ class _PooledOperation:
 def _run(
     native: bool, operation: _PooledOperation, arguments: Sequence[Array], restore: Any = lambda tree: tree
 ) -> list[Array]:
-    leaves, vectors = operation.split(arguments)
+    (leaves, vectors), reverse = operation.split(arguments), operation.form in (_Form.VJP, _Form.JVP_OF_VJP)
+
+    def tree_of(x: Sequence[Array]) -> tuple[Any, Any]:
+        return restore(operation.structure.unflatten(operation.with_floats(leaves, x)))
 
     def call(mode: Mode, x: Sequence[Array]) -> list[Array]:
-        tree = restore(operation.structure.unflatten(operation.with_floats(leaves, x)))
-        return jax.tree.leaves(operation.function(*tree, mode))
+        return jax.tree.leaves(operation.function(tree_of(x)[0], notes, mode))
 
-    def moved(taped: bool, x: list[Array]) -> list[Array]:
-        return operation.floats(call(Mode(native, dense=True, derivative=True, taped=taped), x))
+    def moved(x: list[Array]) -> list[Array]:
+        return operation.floats(call(Mode(native, derivative=True, taped=reverse), x))
 
-    def forward(x: list[Array], vector: list[Array]) -> list[Array]:
-        return jax.jvp(functools.partial(moved, False), (x,), (vector,))[1]
+    def derivative(x: list[Array], vector: list[Array]) -> list[Array]:
+        if operation.derivative is not None:
+            result = operation.derivative(tree_of(x)[0], notes, Mode(native), tree_of(vector)[0], reverse)
+            return operation.floats(jax.tree.leaves((result, notes)))
+        return jax.vjp(moved, x)[1](vector)[0] if reverse else jax.jvp(moved, (x,), (vector,))[1]
 
-    def backward(x: list[Array], vector: list[Array]) -> list[Array]:
-        return jax.vjp(functools.partial(moved, True), x)[1](vector)[0]
-
-    x = operation.floats(leaves)
+    notes = tree_of(x := operation.floats(leaves))[1]
     if not vectors:
-        return call(Mode(native, dense=operation.form is _Form.DENSE), x)
-    derivative = forward if operation.form in (_Form.JVP, _Form.JVP_OF_JVP) else backward
+        return call(Mode(native), x)
     return derivative(x, *vectors) if len(vectors) == 1 else jax.jvp(derivative, (x, vectors[0]), (*vectors[1:],))[1]
 
 
 def _outputs(*avals: Any, operation: _PooledOperation) -> Sequence[Any]:
     leaves, vectors = operation.split(avals)
     return operation.floats(leaves) if vectors else leaves
+
+
+def _rotated(items: Sequence[T], shift: int) -> list[T]:
+    return [*items[-shift:], *items[:-shift]]
 
 
 def _lower_native(*arguments: Array, operation: _PooledOperation) -> list[Array]:
@@ -118,12 +121,16 @@ def _lower_native(*arguments: Array, operation: _PooledOperation) -> list[Array]
         return list(_outputs(*arguments, operation=operation))
     flat = [jax.ShapeDtypeStruct((worlds, *x.shape[axes:]), x.dtype) for x in leaves]
     template = operation.template(*operation.structure.unflatten(flat), modes)
-    return template._replace(title=template.title and title + template.title).run(
-        lambda arrays, shared: _run(True, operation, arrays, lambda tree: template.restore(tree, shared)),
+    shapes = [*template.shapes, *operation.floats(template.shapes) * len(vectors)]
+    # The results overwrite the leaves, or else the last vector, which is moved to the front for that.
+    last = len(vectors[-1]) if vectors else 0
+    groups = template.groups._replace(flags=None if template.groups.flags is None else template.groups.flags + last)
+    return template._replace(title=template.title and title + template.title, groups=groups).run(
+        lambda x, shared: _run(True, operation, _rotated(x, -last), lambda tree: template.restore(tree, shared)),
         (name_of(operation.function), operation.form.name),
-        arguments,
-        [*template.shapes, *operation.floats(template.shapes) * len(vectors)],
-        operation.floats(leaves) if vectors else len(leaves),
+        _rotated(arguments, last),
+        _rotated(shapes, last),
+        last if vectors else len(leaves),
     )
 
 
@@ -131,8 +138,8 @@ def _jvp(arguments: Sequence[Array], tangents: Sequence[Any], operation: _Pooled
     (leaves, vectors), (moved, moved_vectors) = operation.split(arguments), operation.split(tangents)
     moved = operation.floats(moved)
     if not vectors:
-        results = operation.bind(_Form.DENSE, leaves)
         first_note = operation.structure.children()[0].num_leaves
+        results = operation.bind(_Form.PLAIN, leaves)
         pushed = operation.bind(_Form.JVP, [*leaves[:first_note], *results[first_note:]], moved)
         return results, operation.with_floats([_no_tangent(x) for x in results], pushed)
     if len(vectors) > 1:
@@ -167,17 +174,20 @@ def pooled(
     axes: int,
     worlds: T,
     notes: Any,
+    derivative: Callable[[T, Any, Mode, T, bool], T] | None = None,
 ) -> tuple[T, Any]:
     """Calls `function(worlds, notes, mode)` once for all worlds of the enclosing `vmap`s, or once per group of them.
 
     All leaves start with `axes` world axes. The function returns the worlds and the notes, with their shapes unchanged.
-    The notes are integer or boolean residuals: a dense run records its discrete decisions in them, and its derivatives
-    read those instead of deciding again.
+    The notes are integers or booleans, and a derivative gets them as the function returned them.
+
+    `derivative(worlds, notes, mode, vector, reverse)` replaces JAX's own JVP and VJP of the function. Its vector and
+    its result look like the worlds, but only their floats have a meaning.
 
     `template(worlds, notes, modes)` gets their types, with one world axis, and the modes that `_DERIVATIVES` lists.
     """
     leaves, structure = jax.tree.flatten((worlds, notes))
     operation = _PooledOperation(
-        function, template, structure, leaves[0].ndim - axes, tuple(map(is_float, leaves)), _Form.PLAIN
+        function, template, derivative, structure, leaves[0].ndim - axes, tuple(map(is_float, leaves)), _Form.PLAIN
     )
     return jax.tree.unflatten(structure, operation.bind(_Form.PLAIN, leaves))
