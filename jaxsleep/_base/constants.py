@@ -83,6 +83,9 @@ JOINT_RATE = 0.2  # fraction of the position error of a locked axis that is corr
 ROUNDING_SLACK = 1e-6
 LOOP_SLACK = 1e-4  # the same for a chain that is held at both ends, and so may have redundant rows
 LINK_SLACK = 2e-3  # fraction of a link's compliance that is added in the directions in which it cannot move
+# That compliance counts as at least this fraction of a free link's. Otherwise the force of an overlap that the link
+# cannot leave would add armature, which would raise the force again, without bound.
+LEAST_RESPONSE = 1e-3
 COMPLIANT_SLACK = LEAST_GIVE / 4  # the same if all contacts are compliant; more would make their impulses lag
 LIMIT_MARGIN = 0.02  # rad; a ball joint this close to its limit turns its axes towards that
 TENDON_SLACK = 1e-5  # fraction of a locked tendon's compliance that regularises it, since others may lock it too

@@ -13,6 +13,7 @@ from pytest import approx
 from scipy.spatial.transform import Rotation
 
 import jaxsleep as js
+from support.beside_mujoco import Twins, needs_go1
 from support.joint_scenes import G, both_ways
 from support.programs import ROOT, WITH_XLA, python
 from support.robots import GRIPPER, MOCAP_HAND, links_in_a_row, random_tree
@@ -120,7 +121,7 @@ def test_twice_the_needed_friction_or_motor_force_holds_a_chain_level(bound, red
 
 @pytest.mark.slow
 def test_hand_that_is_welded_to_a_mocap_body_lifts_its_cube(tmp_path):
-    scene = loaded(tmp_path, MOCAP_HAND)
+    scene = loaded(tmp_path, MOCAP_HAND, contacts="rigid")
     state = js.advance(js.set_control(scene.build(), scene.models[0], [20, 20]), 250)
     for i in range(1, 21):
         state = js.advance(js.set_body(state, "mocap", position=(0, 0, 0.1 + 0.01 * i)), 25)
@@ -128,15 +129,44 @@ def test_hand_that_is_welded_to_a_mocap_body_lifts_its_cube(tmp_path):
     assert view.position == approx(np.array([(0, 0, 0.3), (0, 0, 0.22)]), abs=0.002)
 
 
-@pytest.mark.skipif(not GO1.exists(), reason="the Go1 is not in ../shared/data")
+@pytest.mark.slow
+def test_cube_slips_in_a_compliant_hand_as_far_as_in_mujoco():
+    twins = Twins.of(MOCAP_HAND)
+    state, data = twins.posed(control=20)
+    state = twins.run(state, data, 0.5)
+    for height in 0.1 + 0.01 * np.arange(1, 21):
+        data.mocap_pos[0, 2] = height
+        state = twins.run(js.set_body(state, "mocap", position=(0, 0, height)), data, 0.05)
+    cube = js.get_body(twins.run(state, data, 0.5), "cube").position
+    assert cube == approx(data.body("cube").xpos, abs=5e-4) and cube[2] > 0.2
+
+
+def standing_go1(slope, contacts):
+    gravity = G * np.sin(slope), 0, -G * np.cos(slope)
+    with warnings.catch_warnings(action="ignore"):
+        scene = js.load_model(GO1, sleep=js.Sleep(enabled=False), gravity=gravity, contacts=contacts)
+    model = scene.models[0]
+    home = model.keyframes["home"]
+    state = js.set_control(js.set_coordinates(scene.build(), model, home.qpos), model, home.ctrl)
+    return js.advance(state, 1000), model
+
+
+@needs_go1
+@pytest.mark.parametrize("slope", [0, 0.2])
+@pytest.mark.slow
+def test_quadruped_on_the_contacts_of_its_file_creeps_as_far_as_in_mujoco(slope):
+    (state, model), m = standing_go1(slope, "file"), mujoco.MjModel.from_xml_path(str(GO1))
+    m.opt.gravity, m.opt.iterations, data = np.asarray(state.gravity), 100, mujoco.MjData(m)
+    mujoco.mj_resetDataKeyframe(m, data, m.key("home").id)
+    mujoco.mj_step(m, data, 6000)
+    assert js.get_coordinates(js.advance(state, 5000), model)[0][:3] == approx(data.qpos[:3], abs=1e-3)
+
+
+@needs_go1
 @pytest.mark.parametrize("slope", [0, 0.2])
 @pytest.mark.slow
 def test_quadruped_stands_without_creeping(slope):
-    with warnings.catch_warnings(action="ignore"):
-        scene = js.load_model(GO1, sleep=js.Sleep(enabled=False), gravity=(G * np.sin(slope), 0, -G * np.cos(slope)))
-    model = scene.models[0]
-    home = model.keyframes["home"]
-    state = js.advance(js.set_control(js.set_coordinates(scene.build(), model, home.qpos), model, home.ctrl), 1000)
+    state, _ = standing_go1(slope, "rigid")
     later = js.advance(state, 5000)
     assert js.get_body(later, "trunk").position[2] > 0.2
     assert later.bodies.position == approx(np.asarray(state.bodies.position), abs=1e-4)
@@ -147,7 +177,7 @@ def test_quadruped_stands_without_creeping(slope):
 @pytest.mark.slow
 def test_random_tree_moves_freely_as_in_mujoco(tmp_path, seed):
     random = np.random.default_rng(seed)
-    scene = loaded(tmp_path, text := random_tree(random))
+    scene = loaded(tmp_path, text := random_tree(random), solver_substeps=4)
     m, model = mujoco.MjModel.from_xml_string(text), scene.models[0]
     m.opt.timestep, m.opt.integrator = m.opt.timestep / 4, mujoco.mjtIntegrator.mjINT_RK4
     data = mujoco.MjData(m)
@@ -245,3 +275,20 @@ def test_gradient_of_a_random_tree_agrees_with_differences_in_mujoco(tmp_path, s
 
 if __name__ == "__main__":
     print(json.dumps(js.advance(gripping(Path(sys.argv[1])), 150).bodies.position.tolist()))
+
+
+HIP = """<robot name="leg">{}<joint name="hip" type="continuous"><parent link="base"/><child link="hip"/>
+<origin xyz="0.1 0 0"/><axis xyz="1 0 0"/></joint><joint name="knee" type="continuous"><parent link="hip"/>
+<child link="thigh"/><origin xyz="0 0.02 0"/><axis xyz="1 0 0"/></joint></robot>""".format(
+    "".join(
+        f"""<link name="{name}"><inertial><mass value="0.1"/><inertia ixx="1e-4" iyy="1e-4" izz="1e-4" ixy="0" ixz="0"
+        iyz="0"/></inertial><collision><geometry><box size="{size}"/></geometry></collision></link>"""
+        for name, size in {"base": "0.2 0.2 0.2", "hip": "0.04 0.04 0.04", "thigh": "0.04 0.04 0.04"}.items()
+    )
+)
+
+
+def test_links_of_a_urdf_that_overlap_as_it_is_built_leave_each_other_alone(tmp_path):
+    state = loaded(tmp_path, HIP, "robot.urdf", gravity=(0, 0, 0)).build()
+    state = js.advance(js.set_joint(state, ["hip", "knee"], velocity=[0, 1]), 100)
+    assert js.get_joint(state, ["hip", "knee"]).velocity == approx([0, 1], abs=1e-3)

@@ -46,6 +46,15 @@ def test_real_urdf_has_the_masses_and_the_limits_that_it_states(ending):
     assert ((stated[:, 0] - 0.01 < position) & (position < stated[:, 1] + 0.01)).all()
 
 
+def test_force_of_an_overlap_that_a_link_cannot_leave_stays_bounded(monkeypatch):
+    """The thighs lie within the hull of the base. To a contact, a link of 150 g weighs at most 75 t."""
+    monkeypatch.setattr("jaxsleep._scene.models.bodies.overlapping_links", lambda _: [])
+    with warnings.catch_warnings(action="ignore"):
+        state = js.load_model(installed("example-robot-data", "robots/solo12.urdf")).build()
+    js.check(state := js.advance(state, 500))
+    assert 0 < abs(js.contacts(state).force).max() < 100 * 75e3 * 2 / (state.dt / 4)  # 100 pushes at 2 m/s
+
+
 def test_m8_gravity_compensation_is_off_with_the_passive_forces():
     flags = '<option><flag spring="disable" damper="disable"/></option>'
     body = '<body name="a" gravcomp="1"><freejoint/><geom size="0.1"/></body>'

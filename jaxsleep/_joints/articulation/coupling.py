@@ -5,9 +5,10 @@ They add up their impulses on it. After each sweep the articulation takes those 
 
 from typing import Any
 
+from jaxsleep._base.constants import LEAST_RESPONSE
 from jaxsleep._joints.articulation.records import LinkState
 from jaxsleep._runtime.kernel import Groups, Kernel, kernel
-from jaxsleep._runtime.math import reciprocal, select, total, vec
+from jaxsleep._runtime.math import maximum, reciprocal, select, total, vec
 from jaxsleep._solver.impact_solver import Wave
 from jaxsleep._solver.spatial import LinkInertia, SpatialMatrix, moved_twist, moved_wrench
 from jaxsleep._state.records import Snapshot
@@ -19,7 +20,8 @@ def give_response(fraction: float, node: Any, dof: Any, sides: Any) -> Groups:
     own = SpatialMatrix.unpack(dof.response).moved_response(node.lever)
     square = Snapshot.unpack(sides.snapshot).radius ** 2
     size = total(own.linear[:3]) + square * total(own.angular[:3])
-    slack = fraction * select(size > 0, size, reciprocal(LinkInertia.unpack(node.inertia).mass))
+    free = reciprocal(LinkInertia.unpack(node.inertia).mass)
+    slack = fraction * select(size > 0, maximum(size, LEAST_RESPONSE * free), free)
     linear = vec(*own.linear[:3] + slack, *own.linear[3:])
     angular = vec(*own.angular[:3] + slack * reciprocal(square), *own.angular[3:])
     return {"solver": {"response": SpatialMatrix(linear, angular, own.coupling).pack()}}

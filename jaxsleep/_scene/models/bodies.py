@@ -24,6 +24,7 @@ from jaxsleep._scene.models.enums import among, member
 from jaxsleep._scene.models.file import ModelFile
 from jaxsleep._scene.models.poses import composed, inverted, pose
 from jaxsleep._scene.models.unsupported import FILTER_BITS, colliding_geoms, simulated_geoms
+from jaxsleep._scene.models.urdf import overlapping_links
 
 _LEAST_MASS = 1e-9  # kg; MuJoCo allows none in a body that is welded to another
 _LEAST_INERTIA = 1e-12  # m², per unit mass
@@ -90,15 +91,17 @@ def can_move(m: Any) -> np.ndarray:
 
 
 def _excluded_pairs(file: ModelFile, solid: list[int]) -> list[tuple[int, int]]:
-    """Returns the pairs of bodies that MuJoCo does not collide: welded, parent and child, or explicitly excluded."""
+    """Returns the pairs of bodies that do not collide: welded, parent and child, or explicitly excluded."""
     m, welded, moves = file.model, collections.defaultdict(list), can_move(file.model)
     for body in solid:
         welded[m.body_weldid[body]].append(body)
     pairs = [divmod(int(signature), 2**16) for signature in m.exclude_signature]
     for weld, bodies in welded.items():
         pairs += itertools.combinations(bodies, 2) if weld else []
-        if file.has("filterparent") and (above := m.body_weldid[m.body_parentid[weld]]):
+        above = m.body_weldid[m.body_parentid[weld]]
+        if file.has("filterparent") and (above or file.urdf):  # in MJCF, what is fixed counts as the world
             pairs += itertools.product(welded.get(above, []), bodies)
+    pairs += overlapping_links(m) if file.urdf else []
     return sorted({(min(pair), max(pair)) for pair in pairs if moves[list(pair)].any()})
 
 

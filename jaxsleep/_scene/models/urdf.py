@@ -12,6 +12,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from jaxsleep._scene.models.meshes import read_surfaces
+from jaxsleep._scene.models.optional import require_mujoco
 from jaxsleep._scene.models.poses import pose
 from jaxsleep._scene.models.unsupported import counted, named
 from jaxsleep._scene.models.xml import location
@@ -20,6 +21,7 @@ from jaxsleep._scene.models.xml import location
 _DUMMY_MASS = 1e-3  # kg
 _DUMMY_INERTIA = 1e-6  # kg m^2
 _THINNEST = 1e-4  # of its largest moment of inertia; the least one that a link gets
+_OVERLAP = 1e-3  # m; closed fingers overlap by less
 _UNPAINTED = (0.75, 0.75, 0.75, 1)
 _MOMENTS = "ixx", "ixy", "ixz", "ixy", "iyy", "iyz", "ixz", "iyz", "izz"
 # The attributes of the elements in which one that is left out has a default.
@@ -195,3 +197,10 @@ def compiled(spec: Any) -> tuple[Any, list[str]]:
             body.fullinertia = [_DUMMY_INERTIA] * 3 + [0] * 3
     phrase = f"moving links without mass or inertia, which get {_DUMMY_MASS:g} kg or {_DUMMY_INERTIA:g} kg m^2"
     return model, named(phrase, massless)
+
+
+def overlapping_links(model: Any) -> list[tuple[int, int]]:
+    """Returns the pairs of links that overlap with all joints at zero, as the hulls of a hip and a thigh often do."""
+    mujoco = require_mujoco()
+    mujoco.mj_fwdPosition(model, data := mujoco.MjData(model))
+    return [(int(a), int(b)) for a, b in model.geom_bodyid[data.contact.geom[data.contact.dist < -_OVERLAP]]]
