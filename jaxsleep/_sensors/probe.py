@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxsleep._pipeline.step import take_steps
 from jaxsleep._sleep.detect_writes import settings
@@ -24,7 +24,7 @@ class ProbeStep(NamedTuple):
 
 
 def _stepped(state: State, steps: int) -> State:
-    return on_stepped_part(lambda part: take_steps(part, steps), state)
+    return on_stepped_part(lambda part: take_steps(part, steps, steps), state)
 
 
 def probe(state: State) -> ProbeStep:
@@ -37,7 +37,7 @@ def probe(state: State) -> ProbeStep:
     start = with_ledger(start, seen=seen, paused=False)
     if not has_rigid_contacts(state):
         placed = (has(state.bodies.pending, Pending.REFRESH) & state.bodies.alive).any()
-        idle = lax.stop_gradient(start.replace(dt=start.dt / _SHORTER))
+        idle = start.replace(dt=start.dt / _SHORTER)
         idle = with_ledger(idle, seen=jnp.where(seen == settings(start), settings(idle), seen))
         warm = _stepped(with_ledger(_stepped(with_ledger(idle, paused=~placed), _COLD_START), paused=False), _WARM_UP)
         caches = {name: getattr(warm, name) for name in ("pairs", "bvh", "backlog")}
