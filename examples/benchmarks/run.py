@@ -1,6 +1,6 @@
 """Times jaxsleep and its peers in one run, and prints each ratio beside its limit. Needs the `benchmark` extra.
 
-python examples/benchmarks/run.py                  # everything, in about 30 minutes on two cores
+python examples/benchmarks/run.py                  # everything, in about two hours on two cores
 python examples/benchmarks/run.py towers warehouse --plot cost.png
 """
 
@@ -108,11 +108,8 @@ def gradient() -> Iterator[Row]:
     yield "sliding box / MJX's jacfwd", box["ms"] / theirs["ms"], 0.25
     yield "towers in 64 worlds / forward run", ours["gradient"] / ours["forward"], 6
     yield "the same at 10% awake / all awake", ours["10%"] / ours["gradient"], 0.25
-    yield (
-        "arm among 300 boxes / among 30",
-        run("gradients.py", "arm")["300 boxes"] / run("gradients.py", "arm")["30 boxes"],
-        2,
-    )
+    arm = run("gradients.py", "arm")
+    yield "arm among 300 boxes / among 30", arm["300 boxes"] / arm["30 boxes"], 2
     yield "memory, 10,000 steps / 100", memory["10000"] / memory["100"], 12
 
 
@@ -154,13 +151,44 @@ def census() -> Iterator[Row]:
         yield f"share that differ, {controls} controls", counts[controls] / counts["stepped"], 0.1
 
 
+def environments() -> Iterator[Row]:
+    rates, ms = run("environments.py", "ant"), run("environments.py", "clutter")
+    for how in ("jit", "vector"):
+        yield f"Gymnasium's Ant steps per second / {how}", max(rates["sync"], rates["async"]) / rates[how], 1 / 5
+    yield "MJX's / jit", rates["MJX"] / rates["jit"], 1 / 5
+    for name in ("Push", "Pick"):
+        yield f"{name} among 300 / among 30", ms[f"{name} 300"] / ms[f"{name} 30"], 1.5
+
+
+def learning() -> Iterator[Row]:
+    hopper, ant = run("learning.py", "hopper"), run("learning.py", "ant")
+    yield "PPO on Hopper, s to a return of 2,000", hopper["s to 2,000"], 600
+    yield "share of that return lost in Gymnasium", 1 - hopper["share in Gymnasium"], 0.3
+    yield "Ant, PPO's return / that of gradients", ant["PPO"] / ant["SHAC"], 1
+
+
 def cloth() -> Iterator[Row]:
     ms = run("drapes.py")
     yield "awake / native", ms["awake"] / min(ms["Rapier"], ms["MuJoCo"]), 1.5
     yield "asleep / awake", ms["asleep"] / ms["awake"], 0.05
 
 
-SECTIONS = towers, warehouse, small, starts, overheads, scaling, gradient, devices, terrain, robots, census, cloth
+SECTIONS = (
+    towers,
+    warehouse,
+    small,
+    starts,
+    overheads,
+    scaling,
+    gradient,
+    devices,
+    terrain,
+    robots,
+    census,
+    cloth,
+    environments,
+    learning,
+)
 
 
 def main() -> None:

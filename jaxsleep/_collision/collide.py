@@ -17,7 +17,7 @@ from jaxsleep._collision.snapshots import take_snapshots
 from jaxsleep._runtime.access import only, put, take
 from jaxsleep._runtime.math import columns
 from jaxsleep._runtime.pool import Pool
-from jaxsleep._state.active import Active, has_end_in, pair_ends, rigid_pairs, with_ends
+from jaxsleep._state.active import Active, EdgeLists, has_end_in, pair_ends, rigid_pairs, with_ends
 from jaxsleep._state.feature import Features
 from jaxsleep._state.flags import PairFlag, Past, bits_of, has
 from jaxsleep._state.records import Manifold
@@ -88,8 +88,8 @@ def collide_again(worlds: State, pool: Pool, active: Active, sleepers: Array) ->
         return put(table, only(renewed, rows), flags | PairFlag.STALE), renewed | has(flags, PairFlag.STALE)
 
     involved = active.mask  # the obstacles have derivatives too
-    contacts = active.pairs, functools.partial(pair_ends, pool, fixed.pairs.bodies)
-    for rows, ends_of in (contacts, *with_ends(fixed, pool, active.edges)):
+    contacts: EdgeLists = [(active.pairs, functools.partial(pair_ends, pool, fixed.pairs.bodies))]
+    for rows, ends_of in (*contacts, *with_ends(fixed, pool, active.edges)):
         involved = rows.fold(functools.partial(mark_ends, ends_of), involved)
     flags, stale = pairs.sift(find_stale, fixed.pairs.flags)
     worlds = take_snapshots(with_pairs(worlds, flags=flags), pool, pool.bodies(involved))

@@ -47,7 +47,7 @@ def _floats(worlds: State) -> _Leaves:
 
 def _with_leaves(worlds: State, new: _Leaves) -> State:
     leaves, structure = jax.tree.flatten(worlds)
-    return structure.unflatten(new.get(i, x) for i, x in enumerate(leaves))
+    return jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(leaves)])
 
 
 def _first_rows(pool: Pool, rows: Any, table: Array) -> Array:

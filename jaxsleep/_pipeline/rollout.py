@@ -128,7 +128,7 @@ def _run_world(program: _RolloutProgram, state: State, inputs: Any) -> tuple[Sta
     def one_frame(carry: tuple[State, Any, Array], x: Any) -> tuple[Any, Any]:
         assert program.observe is not None
         if program.is_plain:
-            carry = _advanced(carry[0], program.every), None, carry[2] + program.every
+            carry = _advanced(carry[0], program.every), carry[1], carry[2] + program.every
         else:
             carry, _ = scan(one_step, carry, x, program.every, few_frames)
         state, aside, _ = carry

@@ -43,7 +43,7 @@ def _steps(state: State, notes: _Notes, mode: Mode) -> tuple[State, _Notes]:
 
 
 def _derivative(state: State, notes: _Notes, mode: Mode, vector: State, reverse: bool) -> State:
-    extent = Extent(*notes.room.shape[-3:-1], notes.pair_reach.max())
+    extent = Extent(notes.room.shape[-3], notes.room.shape[-2], notes.pair_reach.max())
     return shaped_like(
         differentiate(flattened(state), pool_of(state, mode), extent, flattened(vector), reverse), vector
     )

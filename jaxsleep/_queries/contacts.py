@@ -10,6 +10,7 @@ from jax import Array
 from jaxsleep._base.constants import POINTS, SOFT_TOUCH
 from jaxsleep._geometry.bvh import EMPTY
 from jaxsleep._runtime.access import add, only, put, take
+from jaxsleep._runtime.lanes import fused
 from jaxsleep._runtime.lists import arange
 from jaxsleep._runtime.math import (
     Vec,
@@ -24,11 +25,12 @@ from jaxsleep._runtime.math import (
     stacked,
     total,
     unit,
+    vec,
 )
 from jaxsleep._state.batch import per_world
 from jaxsleep._state.flags import PairFlag, has
 from jaxsleep._state.handles import Body, Part, look_up, named_part, select_bodies
-from jaxsleep._state.manifold import touch_margin
+from jaxsleep._state.manifold import measure, touch_margin
 from jaxsleep._state.records import Load, Manifold, Snapshot
 from jaxsleep._state.soft import FACET_CONTACTS, SoftContactFlag, SoftContactPoint
 from jaxsleep._state.state import State, check_state
@@ -171,6 +173,29 @@ def pair_forces(state: State) -> Array:
         if state.soft is None
         else jnp.where(has(state.pairs.flags, PairFlag.NEAR)[:, None], rigid, _soft_forces(state))
     )
+
+
+def _pair_wrench(manifold: Manifold, load: Load, torque: Vec, sides: list[Snapshot]) -> Vec:
+    """Returns the wrenches on the reference and the incident body, each about its centre of mass."""
+    measured, force = measure(manifold, *sides), total(load.normal)
+    weights = load.normal * reciprocal(force)
+    gaps = Vec(select(valid != 0, gap, 0.0) for valid, gap in zip(manifold.valid, measured.gaps, strict=True))
+    lever = dot(measured.levers, weights) - measured.normal * (0.5 * dot(gaps, weights))
+    force, torque = measured.normal * force + load.friction, torque + measured.normal * load.twist
+    return vec(
+        *(vec(*force, *torque + cross(arm, force)) * sign for arm, sign in ((measured.between + lever, -1), (lever, 1)))
+    )
+
+
+def contact_wrenches(state: State) -> Array:
+    """Returns the force and the torque of each body's rigid contacts in the last substep, for one world."""
+    pairs, (counts, *ends) = state.pairs, _sides(state)
+    sides = [Snapshot.unpack(columns(take(state.bodies.snapshot, end))) for end in ends]
+    own = Manifold.unpack(columns(pairs.manifold)), Load.unpack(columns(pairs.warm)), columns(pairs.torque)
+    sums = jnp.zeros((len(state.bodies.mass), 6), state.dt.dtype)
+    for end, wrench in zip(ends, fused(_pair_wrench, *own, sides), strict=True):
+        sums = add(sums, only(counts, end), stacked(wrench))
+    return sums
 
 
 def _on_side(state: State, chosen: Body | Part) -> Array:

@@ -11,7 +11,7 @@ Collision detection finds t without those forces, so the first wave is delayed b
 from typing import Any
 
 from jaxsleep._runtime.kernel import Groups, kernel
-from jaxsleep._runtime.math import Record, Scalar, Vec, clip, ratio, select, vec
+from jaxsleep._runtime.math import Record, Scalar, Vec, clip, norm, ratio, select, vec
 from jaxsleep._solver.contact_jacobian import ContactJacobian
 from jaxsleep._solver.contact_solver import ContactImpulses, NormalRows
 
@@ -70,29 +70,28 @@ def lead_contact(jacobian_type: type[ContactJacobian], rows: Any, island: Any) -
 )
 def shorten_contact(jacobian_type: type[ContactJacobian], substeps: int, rows: Any, island: Any) -> Groups:
     """Takes the share that has acted out of a pair's warm start, after the waves."""
-    # Substep j ends with the change t + (1 − t / N) j instead of j. Over j = 1 … N that is t (N − 1) / 2 too much
-    # travel, of which `lead_contact` took t² / 2.
+    # A change c per substep has caused c t (t − 1) / 2 of travel too early, and `lead_contact` took back c t² / 2.
     change, time = _warm_start(jacobian_type, rows), lead_time(island)
     share = time / substeps
     kept = {"impulses": rows.impulses * (1 - share), "torque": rows.torque * (1 - share)}
     return {
         "rows": kept | {"earlier": vec(*rows.impulses, *rows.torque) * share, "total": rows.impulses * time},
-        "solver": {"free": change * share, "travel": change * (0.5 * time * (time + 1 - substeps))},
+        "solver": {"free": change * share, "travel": change * (0.5 * time)},
     }
 
 
 @kernel(
-    reads={"solver": "gain", "island": "lead"}, writes={"solver": "gain before"}, adds={"solver": "twist free travel"}
+    reads={"solver": "twist gain", "island": "lead"},
+    writes={"solver": "twist gain before led"},
+    adds={"solver": "free travel"},
 )
 def shorten_body(substeps: int, solver: Any, island: Any) -> Groups:
     """Applies a body's forces for t substeps, and takes that share out of them. `before` keeps them whole."""
     time = lead_time(island)
-    sums = {
-        "twist": solver.gain * time,
-        "free": solver.gain * time,
-        "travel": solver.gain * (0.5 * time * (1 - substeps)),
-    }
-    return {"solver": sums | {"gain": solver.gain * (1 - time / substeps), "before": solver.gain}}
+    change = solver.gain * time
+    twists = dict.fromkeys(("twist", "led"), solver.twist + change)
+    gains = {"gain": solver.gain * (1 - time / substeps), "before": solver.gain}
+    return {"solver": twists | gains | {"free": change, "travel": change * (0.5 - 0.5 * time)}}
 
 
 @kernel(reads={"rows": "earlier"}, adds={"rows": "impulses torque"})
@@ -101,6 +100,12 @@ def restore_contact(rows: Any) -> Groups:
     return {"rows": {"impulses": rows.earlier[:-3], "torque": rows.earlier[-3:]}}
 
 
-@kernel(reads={"solver": "before"}, writes={"solver": "gain"}, elementwise=True)
-def restore_body(solver: Any) -> Groups:
-    return {"solver": {"gain": solver.before}}
+@kernel(reads={"solver": "twist before led", "island": "lead"}, writes={"solver": "gain"}, adds={"solver": "travel"})
+def restore_body(substeps: int, solver: Any, island: Any) -> Groups:
+    """Moves the change of twist in the substeps to after the impact, which is t / 2 later on average.
+
+    A change far beyond that of the body's own forces is the rest of an impact, and would make it sink if it came later.
+    """
+    change, most = solver.twist - solver.led, 2 * substeps * norm(solver.before[:3])
+    change = change * select(norm(change[:3]) > most, ratio(most, norm(change[:3])), 1.0)
+    return {"solver": {"gain": solver.before, "travel": change * (-0.5 * lead_time(island))}}

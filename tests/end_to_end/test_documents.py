@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxsleep as js
+from jaxsleep import envs
 from support.programs import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -56,7 +57,7 @@ def test_no_two_classes_share_a_name():
 
 def test_reference_names_everything_public():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    assert [name for name in js.__all__ if f"`{name}" not in reference] == []
+    assert [name for name in js.__all__ + envs.__all__ if f"`{name}" not in reference] == []
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)

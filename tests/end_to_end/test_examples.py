@@ -147,6 +147,18 @@ def fit_recovers_the_surface_of_synthetic_tosses_and_says_that_they_are(output):
     assert found(r"Fitted: friction ([\d.]+), restitution ([\d.]+)", output) == approx([0.2, 0.15], abs=0.02)
 
 
+@checks("train_ppo.py", "--samples", "1e5", saves_replay=True)
+def hopper_stays_up_longer_after_a_few_updates_of_ppo(output):
+    first, last = found(r"from (-?\d+) to (-?\d+)", output)
+    assert last > 1.5 * first > 0
+
+
+@checks("train_shac.py", "HalfCheetah", "--samples", "3e4")
+def cheetah_moves_forward_after_a_few_updates_by_gradients(output):
+    first, last = found(r"from (-?\d+) to (-?\d+)", output)
+    assert abs(first) < 20 and last > 100  # 5 m in 50 s
+
+
 @checks("1_tour.ipynb")
 def tour_weighs_a_tower_and_hangs_one_in_the_air(output):
     assert found(r"([\d.]+) N", output) == approx(9.81 * np.arange(5, 0, -1), rel=0.02)
@@ -173,6 +185,12 @@ def policy_learns_to_push_the_box_to_its_goal(output):
 @checks("5_robots.ipynb")
 def robot_places_its_boxes(output):
     assert "16 of 16 boxes" in output
+
+
+@checks("6_tasks.ipynb")
+def tray_learns_to_roll_its_ball_to_the_goal(output):
+    first, last = found(r"([\d.]+) cm", output)
+    assert first > 10 and last < 3
 
 
 @pytest.mark.skipif(not TOSSES.exists(), reason="the recorded tosses are not in ../shared/data")

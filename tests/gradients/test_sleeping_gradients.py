@@ -37,7 +37,7 @@ def reach_slopes(state, seconds=1.0, body=2):
 def test_n1_reach_of_a_struck_twin_follows_the_speed_at_any_moment_of_the_step(first):
     """They go on together at half of √(v² − 2 μ g d), so the reach is (v² − 2 μ g d) / 8 μ g."""
     for speed in speeds_for_ten_moments(first):
-        assert reach_slopes(struck(speed))[0] == approx(speed / (4 * FRICTION * G), rel=0.02)
+        assert reach_slopes(struck(speed)) == approx([speed / (4 * FRICTION * G), 1 / 4], rel=0.02)
 
 
 @pytest.mark.parametrize(("mass", "restitution"), [(3, 0), (1, 0.5), (2, 0.9)])
@@ -46,8 +46,8 @@ def test_reach_of_a_heavier_or_bouncing_cube_follows_the_speed_at_any_moment(mas
     for speed in speeds_for_ten_moments(3):
         found = reach_slopes(struck(speed, mass=mass, restitution=restitution))
         assert found[0] == approx(share**2 * speed / (FRICTION * G), rel=0.02)
-        # The slow cube's 0.01 mm of error within a step is much, beside what the start changes.
-        assert found[1] == approx(share**2, rel=0.02 if restitution else 0.06)
+        # The start changes little for the heavy cube, so a few micrometres of error within a step are 3% of it.
+        assert found[1] == approx(share**2, rel=0.02 if restitution else 0.04)
 
 
 def test_cube_that_slides_into_a_wall_comes_back_by_the_square_of_its_restitution():

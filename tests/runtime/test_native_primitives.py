@@ -241,7 +241,7 @@ def test_loops_branches_and_lists_agree_with_xla(rows, seed):
 
 
 def test_these_tests_reach_every_rule():
-    """Those for kernels and their fused operations are in test_pool.py, and only a symbolic size has a value."""
+    """Those for kernels and their fused operations are in test_pool.py, and those of symbolic sizes in the step."""
 
     def names(jaxpr):
         own = {equation.primitive.name for equation in jaxpr.eqns}
@@ -260,6 +260,7 @@ def test_these_tests_reach_every_rule():
     assert {*RULES, *ELEMENTWISE, *EXPANSIONS} - reached <= {
         "kernel",
         "multiply_add",
+        "shrink",
         "add_any",
         "stop_gradient",
         *EXPANSIONS,

@@ -107,6 +107,12 @@ def test_plain_run_touches_only_the_awake_rows(step):
     assert jax.jit(step)(state)["value"] == approx(expected, rel=1e-5)
 
 
+def sleeping_reference_step(state):
+    """Has the values of a run that sleeps, and the derivatives of a dense step."""
+    dense = reference_step(state)["value"]
+    return state | {"value": dense + lax.stop_gradient(jnp.where(AWAKE[:, None], 0, state["value"] - dense))}
+
+
 def batched(loss):
     return lambda value, stiffness: jax.vmap(loss, (0, None))(value, stiffness).sum()
 
@@ -131,7 +137,7 @@ def test_derivatives_of_the_pooled_loop_are_those_of_the_dense_reference(name):
 
         return jax.tree.leaves(jax.jit(lambda: TRANSFORMATIONS[name](loss))())
 
-    for ours, expected in zip(differentiate(pooled_toy_step), differentiate(reference_step), strict=True):
+    for ours, expected in zip(differentiate(pooled_toy_step), differentiate(sleeping_reference_step), strict=True):
         assert np.asarray(ours) == approx(np.asarray(expected), rel=1e-3, abs=1e-5)
 
 

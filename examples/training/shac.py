@@ -1,0 +1,104 @@
+"""Implements short-horizon actor-critic, after Xu, Makoviychuk, Narang, Ramos, Matusik, Garg and Macklin.
+
+The actor descends the gradient of a few steps' rewards through the simulator, plus a critic's value of the rest.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxsleep import envs
+from training.loop import Learner
+from training.networks import Layers, Moments, Policy, apply_layers, lambda_returns, make_layers
+
+
+@jax.custom_vjp
+def _clip_gradient(x: Array, limit: Array) -> Array:
+    """Is the identity. On the way back it limits each row to `limit` times the median length."""
+    return x
+
+
+def _clipped(limit: Array, gradient: Array) -> tuple[Array, None]:
+    gradient = jnp.nan_to_num(gradient, posinf=0, neginf=0)
+    lengths = jnp.linalg.norm(gradient, axis=-1, keepdims=True)
+    return gradient * jnp.minimum(1, limit * jnp.median(lengths) / (lengths + 1e-20)), None
+
+
+_clip_gradient.defvjp(lambda x, limit: (x, limit), _clipped)
+
+
+@dataclasses.dataclass(frozen=True)
+class SHAC:
+    """Holds the settings. `begin` and `update` are what `train` calls."""
+
+    worlds: int = 64
+    horizon: int = 4  # over more actions, the gradients through a robot's footfalls are mostly noise
+    rate: float = 2e-3
+    critic_rate: float = 2e-3
+    critic_steps: int = 8
+    lag: float = 0.2  # the share of the old critic that the actor's critic keeps
+    discount: float = 0.99
+    mix: float = 0.95
+    outlier: float = 2  # a world's gradient in an action counts up to so many times the median
+    width: int = 64
+
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(1), optax.scale_by_adam(0.7, 0.95))
+
+    def begin(self, env: envs.Env, key: Array) -> Learner:
+        keys, sizes = jax.random.split(key), (env.observation_size, self.width, self.width)
+        actor = make_layers(keys[0], (*sizes, env.action_size), 0.01), jnp.full(env.action_size, -1.5, "float32")
+        critic = make_layers(keys[1], (*sizes, 1), 0.01)
+        weights = {"actor": actor[0], "log_std": actor[1], "critic": critic, "slow_critic": critic}
+        return Learner(weights, (self.optimiser.init(actor), self.optimiser.init(critic)), Moments.blank(sizes[0]))
+
+    def _value(self, critic: Layers, obs: Array) -> Array:
+        return apply_layers(critic, obs)[..., 0] / (1 - self.discount)
+
+    def _descend(self, weights: Any, memory: Any, gradient: Any, rate: Array) -> tuple[Any, Any]:
+        direction, memory = self.optimiser.update(gradient, memory)
+        return optax.tree.add_scale(weights, -rate, direction), memory
+
+    def update(self, env: Any, learner: Learner, state: envs.EnvState, key: Array, left: Array) -> tuple[Any, ...]:
+        """Returns the learner, the state and the steps that it took. `left` is the share of the run still to come."""
+        (weights, memories, moments), keys = learner, jax.random.split(key)
+
+        def loss(actor: tuple[Layers, Array]) -> tuple[Array, Any]:
+            policy = Policy(actor[0], moments, jnp.asarray(env.action_range))
+
+            def act(state: envs.EnvState, noise: Array) -> tuple[envs.EnvState, dict[str, Array]]:
+                obs = moments.normalise(jax.lax.stop_gradient(state.obs))  # it learns faster without this feedback
+                sample = apply_layers(policy.layers, obs) + jnp.exp(actor[1]) * noise
+                after = env.step(state, policy.squash(_clip_gradient(sample, jnp.float32(self.outlier))))
+                return after, Learner.record(state, after)
+
+            noise = jax.random.normal(keys[0], (self.horizon, self.worlds, env.action_size))
+            end, steps = jax.lax.scan(act, state, noise)
+            later = self._value(weights["slow_critic"], moments.normalise(steps["final_obs"])) * (1 - steps["failed"])
+            returns = lambda_returns(steps["reward"], later, steps["done"], self.discount, 1)
+            begins = jnp.concatenate([jnp.ones((1, self.worlds)), steps["done"][:-1]])
+            return -(returns * begins).mean(), (end, steps, later)
+
+        actor = weights["actor"], weights["log_std"]
+        gradient, (state, steps, later) = jax.grad(loss, has_aux=True)(actor)
+        actor, actor_memory = self._descend(actor, memories[0], gradient, self.rate * left)
+
+        target = lambda_returns(steps["reward"], later, steps["done"], self.discount, self.mix).ravel()
+        obs = jax.lax.collapse(moments.normalise(steps["obs"]), 0, 2)
+
+        def fit(carry: tuple[Layers, Any], rows: Array) -> tuple[tuple[Layers, Any], None]:
+            def error(critic: Layers) -> Array:
+                return (((self._value(critic, obs[rows]) - target[rows]) * (1 - self.discount)) ** 2).mean()
+
+            return self._descend(*carry, jax.grad(error)(carry[0]), self.critic_rate * left), None
+
+        rows = jax.random.randint(keys[1], (self.critic_steps, len(target) // 4), 0, len(target))
+        (critic, critic_memory), _ = jax.lax.scan(fit, (weights["critic"], memories[1]), rows)
+        slow = optax.incremental_update(weights["slow_critic"], critic, self.lag)
+        weights = {"actor": actor[0], "log_std": actor[1], "critic": critic, "slow_critic": slow}
+        return Learner(weights, (actor_memory, critic_memory), moments.updated(steps["obs"])), state, steps
