@@ -1,7 +1,7 @@
 """Trains policies over three seeds, and prints one JSON line of medians. Times include compiling.
 
 python learning.py hopper     # PPO; then its policy in Gymnasium's own Hopper
-python learning.py ant        # PPO for ten minutes; then gradients, with at most a fifth of its samples
+python learning.py ant        # PPO for ten minutes; then gradients, with a fifth of its samples
 """
 
 import argparse
@@ -21,7 +21,7 @@ from training.networks import Policy  # noqa: E402
 from training.ppo import PPO  # noqa: E402
 from training.shac import SHAC  # noqa: E402
 
-MINUTES, HOPPER_SAMPLES, GRADIENT_SAMPLES = 10, 4e6, 8e5
+MINUTES, HOPPER_SAMPLES = 10, 4e6
 
 
 def in_gymnasium(name: str, policy: Policy, episodes: int = 32) -> float:
@@ -44,7 +44,7 @@ def hopper(seed: int) -> dict[str, float]:
 def ant(seed: int) -> dict[str, float]:
     evaluate = evaluator(env := envs.make("Ant"))
     ppo = train(env, PPO(), seconds=60 * MINUTES, seed=seed)[-1]
-    shac = train(env, SHAC(), min(GRADIENT_SAMPLES, ppo.samples / 5), seed=seed)[-1]
+    shac = train(env, SHAC(), ppo.samples / 5, seed=seed)[-1]
     figures = {"PPO": evaluate(ppo.policy)["return"], "SHAC": evaluate(shac.policy)["return"]}
     return figures | {"PPO samples": float(ppo.samples), "SHAC samples": float(shac.samples), "SHAC s": shac.seconds}
 
