@@ -167,6 +167,14 @@ def learning() -> Iterator[Row]:
     yield "Ant, PPO's return / that of gradients", ant["PPO"] / ant["SHAC"], 1
 
 
+def waits() -> Iterator[Row]:
+    counts = run("waits.py")
+    for name, limit in {"towers 100%": 20, "towers 10%": 20, "quadruped": 25, "Go1": 25}.items():
+        if f"{name} waits" in counts:
+            yield f"{name}, an accelerator's waits in a step", counts[f"{name} waits"], limit
+    yield "its work at 10% awake / all awake", counts["towers 10% work"] / counts["towers 100% work"], 1 / 3
+
+
 def cloth() -> Iterator[Row]:
     ms = run("drapes.py")
     yield "awake / native", ms["awake"] / min(ms["Rapier"], ms["MuJoCo"]), 1.5
@@ -186,6 +194,7 @@ SECTIONS = (
     robots,
     census,
     cloth,
+    waits,
     environments,
     learning,
 )

@@ -63,6 +63,9 @@ STACKED_LOAD = 1.2  # weights of its body, above which a contact with an obstacl
 ROUNDING_DEPTH = 1e-6  # m; a compliant contact begins this deep, since links that only touch must not rub
 LEAST_GIVE = 3e-5  # fraction of a compliant contact's inverse mass, summed over all directions, that its R is at least
 COLOURS = 16  # graph colours; the last takes all remaining pairs, and solves them by Jacobi with mass splitting
+# An accelerator sweeps so many colours in a static loop, unless there are more. Beside the passes over an articulation,
+# which the second number is for, an empty colour costs little.
+USUAL_COLOURS = 4, 8
 
 # Sleep
 DEEP_OVERLAP = 0.04  # widths; bodies that overlap more are still being pushed apart

@@ -108,7 +108,7 @@ def _drop_separated(worlds: State, pool: Pool, table: PairTable, movers: Rows, n
         return filter_backlog(pool, table, moved, stays)
 
     table = table.listed.fold(drop, table._replace(listed=table.listed.cleared()))
-    return when((table.ledger.backlog > 0).any(), sift, table)
+    return pool.if_needed((table.ledger.backlog > 0).any(), sift, table)
 
 
 def _add_new(worlds: State, pool: Pool, table: PairTable, movers: Rows, now: Array) -> PairTable:
@@ -156,12 +156,16 @@ def update_pairs(worlds: State, pool: Pool, active: Active) -> tuple[State, Acti
 
         return bvh.replace(paired_box=movers.fold(record_boxes, bvh.paired_box), paired_filter=now), table
 
-    def review(carry: tuple[PairTable, Array]) -> tuple[PairTable, Array]:
-        return review_backlog(fixed.replace(bvh=bvh), pool, carry[0], active.mask)
+    def update(carry: tuple[DynamicBVH, PairTable, Array]) -> tuple[DynamicBVH, PairTable, Array]:
+        bvh, table = pool.if_needed(movers.count > 0, follow_movers, carry[:2])
 
-    start = fixed.bvh.replace(nodes=nodes), PairTable.of(fixed, active.pairs)
-    bvh, table = when(movers.count > 0, follow_movers, start)
-    table, lacking = when((table.ledger.backlog > 0).any(), review, (table, jnp.zeros_like(table.ledger.pairs)))
+        def review(carry: tuple[PairTable, Array]) -> tuple[PairTable, Array]:
+            return review_backlog(fixed.replace(bvh=bvh), pool, carry[0], active.mask)
+
+        return bvh, *when((table.ledger.backlog > 0).any(), review, (table, carry[2]))
+
+    start = fixed.bvh.replace(nodes=nodes), PairTable.of(fixed, active.pairs), jnp.zeros_like(fixed.ledger.pairs)
+    bvh, table, lacking = when((movers.count > 0) | (fixed.ledger.backlog > 0).any(), update, start)
     lost = (table.ledger.pairs_lost > worlds.ledger.pairs_lost) | (lacking > 0)
     worlds = table.written_into(worlds.replace(bvh=bvh))
     worlds = with_ledger(worlds, pairs_lost=jnp.maximum(table.ledger.pairs_lost, lacking))

@@ -229,7 +229,9 @@ def clamp_motion(worlds: State, pool: Pool, active: Active) -> State:
         )
 
     def clamp(motion: tuple[Array, Array]) -> tuple[Array, Array]:
-        of_bodies, of_islands = candidates.fold(query, (jnp.ones_like(bodies.mass), jnp.ones_like(bodies.mass)))
+        of_bodies, of_islands = candidates.sparse().fold(
+            query, (jnp.ones_like(bodies.mass), jnp.ones_like(bodies.mass))
+        )
         needed = ((of_bodies < 1) | (of_islands < 1)).any()
 
         def release(rows: Array, of_islands: Array) -> Array:

@@ -92,5 +92,5 @@ def collide_again(worlds: State, pool: Pool, active: Active, sleepers: Array) ->
     for rows, ends_of in (*contacts, *with_ends(fixed, pool, active.edges)):
         involved = rows.fold(functools.partial(mark_ends, ends_of), involved)
     flags, stale = pairs.sift(find_stale, fixed.pairs.flags)
-    worlds = take_snapshots(with_pairs(worlds, flags=flags), pool, pool.bodies(involved))
+    worlds = take_snapshots(with_pairs(worlds, flags=flags), pool, pool.listed(involved))
     return mix_materials(replay_manifolds(worlds, pool, stale), pool, pairs)

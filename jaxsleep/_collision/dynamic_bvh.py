@@ -26,6 +26,7 @@ FAN = 16
 _MOST_LEVELS = 8  # for 2³² leaves
 REBUILD_MOVES = 6  # for each leaf; sorting costs as much as several moves
 UNSORTED_MOST = 64  # colliders; so few are searched as fast in any order
+_USUAL_OVERLAPS = 4  # of one AABB, with its own
 
 
 class Levels(NamedTuple):
@@ -121,6 +122,23 @@ def refit(pool: Pool, bvh: DynamicBVH, moves: Array, movers: Rows) -> tuple[Dyna
     return bvh, jnp.where(degraded, 0, moves)
 
 
+def _search_all_leaves(
+    pool: Pool, bvh: DynamicBVH, owners: Array, boxes: Array, found: Callable[[Array, Array, T], T], carry: T
+) -> T:
+    """Does what `search` does in one pass, which an accelerator runs faster than a descent of a small BVH."""
+    world = world_of(owners, pool.parts)
+    leaves = pool.by_world(bvh.nodes)[:, Levels.of(pool.parts).starts[0] :][:, : pool.parts]
+    hits = used(owners)[:, None] & overlap(take(leaves, world), boxes[:, None])
+
+    def report(items: Array, carry: T) -> T:
+        lane = world_of(items, pool.parts)
+        first, valid = take(world, lane) * pool.parts, used(items)
+        other = first + take(bvh.order, first + items - lane * pool.parts)
+        return found(only(valid, take(owners, lane)), only(valid, other), carry)
+
+    return Rows.of(hits.ravel(), len(owners) * min(_USUAL_OVERLAPS, pool.parts)).fold(report, carry)
+
+
 def search(
     pool: Pool, bvh: DynamicBVH, owners: Array, boxes: Array, found: Callable[[Array, Array, T], T], carry: T
 ) -> T:
@@ -129,6 +147,8 @@ def search(
     `owners` are collider rows that give each AABB its world. The search is depth-first over chunks, which bounds its
     memory. It reports in the order of the owners and then of the leaves, whatever else is in the chunk.
     """
+    if not pool.mode.native and pool.parts <= UNSORTED_MOST:
+        return _search_all_leaves(pool, bvh, owners, boxes, found, carry)
     levels, width = Levels.of(pool.parts), len(owners)
     room = FAN * width  # per level, from the root; an item is node * width + lane
     most = _MOST_LEVELS if pool.mode.native else int(levels.depth)

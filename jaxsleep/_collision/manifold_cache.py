@@ -65,5 +65,5 @@ def recycle_manifolds(worlds: State, pool: Pool, listed: Rows) -> tuple[State, R
         )
         return put(flags, rows, new["flags"]), has(new["flags"], PairFlag.STALE)
 
-    flags, stale = listed.sift(recycle, pairs.flags, grain=pool.grain(16))
-    return with_pairs(worlds, flags=flags), stale
+    flags, stale = listed.for_kernels().sift(recycle, pairs.flags, grain=pool.grain(16))
+    return with_pairs(worlds, flags=flags), stale.replace(dense=listed.dense)

@@ -26,16 +26,16 @@ from jaxsleep._geometry.manifolds.convex_clip import (
 from jaxsleep._geometry.manifolds.dispatch import Pairing, pairings
 from jaxsleep._geometry.manifolds.types import Placement
 from jaxsleep._geometry.support import GeometryContext, ShapePair
-from jaxsleep._runtime.access import Span, only, put, scratch, take, used
+from jaxsleep._runtime.access import only, put, scratch, take, used
 from jaxsleep._runtime.kernel import Groups, kernel
-from jaxsleep._runtime.lists import Rows, count_up, when
+from jaxsleep._runtime.lists import Rows, when
 from jaxsleep._runtime.loop import Pass, Visit
 from jaxsleep._runtime.math import Scalar, Vec, any_of, best, dot, rotation_matrix, select, stacked, total, unrotate
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._state.active import part_ends, world_of
 from jaxsleep._state.bodies import Colliders
 from jaxsleep._state.flags import PairFlag, bits_of, has
-from jaxsleep._state.geoms import GeomFinder, are_compliant, has_compliance
+from jaxsleep._state.geoms import GeomFinder, are_compliant, has_compliance, has_rigid_contacts
 from jaxsleep._state.manifold import classify, measure
 from jaxsleep._state.records import Load, Manifold, Snapshot
 from jaxsleep._state.state import Pairs, State, geometry_of, pair_capacity, with_pairs
@@ -185,7 +185,7 @@ def _search(
     return {"contact": stacked(contact.pack())} | ({"sensitivity": stacked(sensitivity.pack())} if sensitivity else {})
 
 
-def _manifold_round(worlds: State, pool: Pool, listed: Rows, tables: Groups, **stage: Array) -> tuple[Groups, Array]:
+def _manifold_round(worlds: State, pool: Pool, listed: Rows, tables: Groups, **stage: Array) -> Groups:
     """Computes the stale manifolds once, in chunks of one pairing each, so that no shape pays for another."""
     (functions, table), geometry = pairings(worlds.static.geometries), geometry_of(worlds)
     kernels = tuple(_find_manifold.given(function, () if function else geometry.kinds) for function in functions)
@@ -213,7 +213,7 @@ def _manifold_round(worlds: State, pool: Pool, listed: Rows, tables: Groups, **s
             )
         index = {"pair": rows, "sides": ends.bodies, "parts": ends.parts, "world": world_of(rows, capacity)}
         if compliant is not None:
-            lane["compliant"] = take(compliant, Span(k * pool.width, pool.width))
+            lane["compliant"] = take(compliant, rows)
         return Visit(index | ({"geoms": finder.deciding(pool, ends.parts)} if finder else {}), lane, branch)
 
     def pairing(rows: Array) -> Array:
@@ -223,19 +223,18 @@ def _manifold_round(worlds: State, pool: Pool, listed: Rows, tables: Groups, **s
 
     stale, bucket_ends = listed.sort(pairing, len(kernels))
 
-    def note_compliant(k: Array, compliant: Array) -> Array:
-        return put(compliant, Span(k * pool.width, pool.width), are_compliant(worlds, pool, stale.chunk(k)))
-
     compliant, margins = None, {}
     if has_compliance(worlds):
-        compliant = count_up(stale.chunks, note_compliant, scratch(stale.index.shape, bool))
+        compliant = listed.fold(
+            lambda rows, table: put(table, rows, are_compliant(worlds, pool, rows)),
+            scratch(worlds.pairs.flags.shape, bool),
+        )
         margins = {} if worlds.geoms.margins is None else worlds.geoms.pick("margins")
     finder = GeomFinder.of(worlds) if margins else None
     context = stale, bucket_ends, Pairs(**keys), kinds, stage, inputs, compliant, finder
     step = Pass(_store_manifold, locate, context, stale.chunks, stale.limit, kernels, grain=pool.grain(2))
     sides, parts = worlds.bodies.tables(), worlds.colliders.tables()
-    tables = pool.for_each(step, pair=tables["pair"], sides=sides, parts=parts, geoms=margins, world=vars(worlds))
-    return tables, stale.count > 0
+    return pool.for_each(step, pair=tables["pair"], sides=sides, parts=parts, geoms=margins, world=vars(worlds))
 
 
 def generate_manifolds(worlds: State, pool: Pool, listed: Rows) -> tuple[State, Array]:
@@ -257,14 +256,18 @@ def generate_manifolds(worlds: State, pool: Pool, listed: Rows) -> tuple[State, 
     def one_round(state: tuple[Array, Array, Groups, Array]) -> tuple[Array, Array, Groups, Array]:
         _, count, before, toi_estimates = state
         stage = {"at_toi": count > 0, "first": count == 0, "last": count == ADVANCES - 1}
-        tables, any_stale = _manifold_round(worlds, pool, listed, before, **stage)
+        tables = _manifold_round(worlds, pool, listed, before, **stage)
         if pool.mode.records:
             again = has(tables["pair"]["flags"], PairFlag.STALE) & stage["at_toi"]
             toi_estimates = jnp.where(again, before["pair"]["impact_time"], toi_estimates)
-        return any_stale, count + 1, tables, toi_estimates
+        stale = listed.filter(lambda rows: has(take(tables["pair"]["flags"], rows), PairFlag.STALE))
+        return stale.count > 0, count + 1, tables, toi_estimates
 
     start = listed.count > 0, jnp.int32(0), {"pair": worlds.pairs.pick(*_GENERATED.split())}, toi_estimates
-    *_, tables, toi_estimates = lax.while_loop(lambda state: state[0] & (state[1] < ADVANCES), one_round, start)
+    if has_rigid_contacts(worlds):
+        *_, tables, toi_estimates = lax.while_loop(lambda state: state[0] & (state[1] < ADVANCES), one_round, start)
+    else:  # compliant contacts have no time of impact
+        *_, tables, toi_estimates = one_round(start)
     return with_pairs(worlds, **tables["pair"]), toi_estimates
 
 
@@ -274,7 +277,7 @@ def replay_manifolds(worlds: State, pool: Pool, listed: Rows) -> State:
         return worlds
 
     def one_round(tables: Groups, last: Array) -> tuple[Groups, None]:
-        return _manifold_round(worlds, pool, listed, tables, at_toi=jnp.bool_(True), first=~last, last=last)[0], None
+        return _manifold_round(worlds, pool, listed, tables, at_toi=jnp.bool_(True), first=~last, last=last), None
 
     tables = {"pair": worlds.pairs.pick(*_GENERATED.split())}
     return with_pairs(worlds, **lax.scan(one_round, tables, jnp.array([False, True]))[0]["pair"])

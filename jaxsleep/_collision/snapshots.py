@@ -83,6 +83,6 @@ def take_snapshots(worlds: State, pool: Pool, bodies: Rows) -> State:
             {"body": rows, "collider": only(used(rows), rows + world * (pool.parts - pool.slots)), "world": world}
         )
 
-    step = Pass(_snapshot, locate, bodies, bodies.chunks, bodies.limit, single=bodies.single, grain=pool.grain(16))
+    step = Pass.over(bodies, _snapshot, locate, bodies, grain=pool.grain(16))
     changed = pool.for_each(step, body=worlds.bodies.tables(), collider=worlds.colliders.tables(), world=vars(worlds))
     return with_bodies(worlds, **changed["body"])

@@ -135,13 +135,13 @@ def segment_pass(
         return Visit(index | {"segment": rows, "sides": bodies}, (lane or {}) | {"present": used(bodies).T})
 
     listed = _acting(pool, moving, segments.body, wanted)
-    return Pass(work, locate, (listed, segments.bodies, more), listed.chunks, listed.limit, clashes=True)
+    return Pass.over(listed, work, locate, (listed, segments.bodies, more), clashes=True)
 
 
 def _acting(pool: Pool, moving: Array, body: Array, wanted: Any = True, always: Any = False) -> Rows:
     """Lists the `wanted` rows whose body moves. Adhesion `always` acts, since its own body may be static."""
     moves = holds(moving, pooled_rows(body, arange(body.shape[0]), pool.worlds, pool.slots))
-    return Rows.of(wanted & (moves | always), pool.width)
+    return pool.listed(wanted & (moves | always))
 
 
 def _route_passes(worlds: State, pool: Pool, moving: Array) -> list[Pass]:
@@ -172,7 +172,7 @@ def _actuator_pass(worlds: State, pool: Pool, moving: Array) -> Pass:
 
     listed = _acting(pool, moving, worlds.actuators.body, worlds.actuators.stepped, worlds.actuators.adheres)
     table = worlds.actuators.pick("body", "axis", "route", "adheres")
-    return Pass(_actuate, locate, (listed, table), listed.chunks, listed.limit)
+    return Pass.over(listed, _actuate, locate, (listed, table))
 
 
 def _drag_pass(worlds: State, pool: Pool, moving: Array) -> Pass:
@@ -181,7 +181,7 @@ def _drag_pass(worlds: State, pool: Pool, moving: Array) -> Pass:
         return Visit({"drag": rows, "body": pooled_rows(context[1], rows, pool.worlds, pool.slots)})
 
     listed = _acting(pool, moving, worlds.drags.body)
-    return Pass(_resist, locate, (listed, worlds.drags.body), listed.chunks, listed.limit)
+    return Pass.over(listed, _resist, locate, (listed, worlds.drags.body))
 
 
 def _adhesion_passes(worlds: State, pool: Pool, active: Active, moving: Array) -> list[Pass]:
@@ -194,7 +194,7 @@ def _adhesion_passes(worlds: State, pool: Pool, active: Active, moving: Array) -
 
     listed, fixed = rigid_pairs(worlds, pool, active), lax.stop_gradient(worlds)
     context = listed, fixed.pairs, GeomFinder.of(fixed), moving
-    counting = Pass(_count_points, locate, context, listed.chunks, listed.limit, clashes=True)
+    counting = Pass.over(listed, _count_points, locate, context, clashes=True)
     return [counting, counting.replace(kernel=_adhere)]
 
 

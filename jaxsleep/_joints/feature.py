@@ -23,7 +23,7 @@ class JointFeature(Feature):
 
     def list_edges(self, worlds: State, pool: Pool, mask: Array) -> Rows:
         alive = worlds.multibody.joints.alive
-        return Rows.of(alive & holds(mask, self.edge_ends(worlds, pool, arange(alive.shape[0]))).any(0), pool.width)
+        return pool.listed(alive & holds(mask, self.edge_ends(worlds, pool, arange(alive.shape[0]))).any(0))
 
     def edge_ends(self, worlds: State, pool: Pool, rows: Array) -> Array:
         return pooled_rows(worlds.multibody.joints.bodies, rows, pool.worlds, pool.slots).T

@@ -177,7 +177,8 @@ def joint_passes(worlds: State, pool: Pool, context: SolverContext) -> SolverPas
     if has_articulations(worlds):
 
         def mark(rows: Array, marked: Array) -> Array:
-            return put(marked, pair_ends(pool, worlds.pairs.bodies, rows), True)
+            solved = only(take(worlds.pairs.colour, rows) >= 0, rows)
+            return put(marked, pair_ends(pool, worlds.pairs.bodies, solved), True)
 
         by_articulations = articulation_passes(
             worlds, pool, context, context.pairs.fold(mark, any_of([held, *context.held]))

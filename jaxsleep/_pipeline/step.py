@@ -1,10 +1,11 @@
 """Takes steps in one pooled call, for all worlds of a batch."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
 from jaxsleep._pipeline.derivatives import Extent, differentiate
@@ -19,10 +20,11 @@ from jaxsleep._state.overflow import refuse_lost_contacts
 from jaxsleep._state.state import State, batch_shape, check_state, flattened, on_stepped_part, pool_of, shaped_like
 
 
-class _Notes(NamedTuple):
+class _Notes(struct.PyTreeNode):
     steps: Array  # to take, which is the same for all worlds
     pair_reach: Array  # after them
     room: Array  # (step, pair, 0); its shape sizes the tape of a derivative
+    once: bool = struct.field(pytree_node=False)  # one step is known at tracing, so an accelerator needs no loop
 
 
 def _steps(state: State, notes: _Notes, mode: Mode) -> tuple[State, _Notes]:
@@ -38,8 +40,12 @@ def _steps(state: State, notes: _Notes, mode: Mode) -> tuple[State, _Notes]:
         busy = anything_to_do(worlds, pool)
         return when(busy, lambda worlds: simulate(worlds, pool)[0], worlds), busy
 
-    state = shaped_like(count_up(notes.steps.max(), one_step, (flattened(state), jnp.bool_(True)))[0], state)
-    return state, notes._replace(pair_reach=state.ledger.pair_reach)
+    if notes.once and not mode.native:
+        worlds = advance_clock(step_if_needed(begin(flattened(state), pool))[0], pool)
+    else:
+        worlds = count_up(notes.steps.max(), one_step, (flattened(state), jnp.bool_(True)))[0]
+    state = shaped_like(worlds, state)
+    return state, notes.replace(pair_reach=state.ledger.pair_reach)
 
 
 def _derivative(state: State, notes: _Notes, mode: Mode, vector: State, reverse: bool) -> State:
@@ -55,11 +61,11 @@ def _template(state: State, notes: _Notes, modes: Any) -> Template:
 
 
 @functools.partial(jax.jit, static_argnames="differentiable")
-def take_steps(state: State, steps: Any, differentiable: int = 1) -> State:
+def take_steps(state: State, steps: Any, differentiable: int | None = None) -> State:
     """Advances a `stepped_part` by `steps` steps. Derivatives need that number to be static, as `differentiable`."""
     batch = batch_shape(state)
-    room = jnp.zeros((*batch, differentiable, state.pairs.flags.shape[-1], 0), bool)
-    notes = _Notes(jnp.full(batch, steps, "int32"), state.ledger.pair_reach, room)
+    room = jnp.zeros((*batch, differentiable or 1, state.pairs.flags.shape[-1], 0), bool)
+    notes = _Notes(jnp.full(batch, steps, "int32"), state.ledger.pair_reach, room, differentiable == 1)
     return pooled(_steps, _template, len(batch), state, notes, _derivative)[0]
 
 
@@ -70,4 +76,4 @@ def step(state: State) -> State:
     the sleeping islands that it reaches.
     """
     check_state(state)
-    return refuse_lost_contacts(on_stepped_part(lambda state: take_steps(state, 1), state))
+    return refuse_lost_contacts(on_stepped_part(lambda state: take_steps(state, 1, 1), state))

@@ -66,16 +66,21 @@ def _add_by_lane(table: Array, index: LaneBlocks, rows: Array) -> Array:
 Index = Array | Span | Block | LaneBlocks
 
 
-def _filled(rows: Array, *, shape: tuple[int, ...], dtype: Any, fill: int) -> list[Array]:
-    return [jnp.full(shape, fill, dtype)]
+def _allocated(rows: Array, *, shape: tuple[int, ...], dtype: Any, fill: int, only_last: bool) -> list[Array]:
+    return [
+        lax.empty(shape, dtype).at[-1:].set(jnp.asarray(fill, dtype)) if only_last else jnp.full(shape, fill, dtype)
+    ]
 
 
-_scratch = make_primitive("scratch", lambda rows, shape, dtype, fill: [rows.update(shape=shape, dtype=dtype)], _filled)
+_scratch = make_primitive(
+    "scratch", lambda rows, shape, dtype, **_: [rows.update(shape=shape, dtype=dtype)], _allocated
+)
 
 
 def scratch(shape: tuple[int, ...], dtype: Any, rows: Any = 0, fill: int = 0) -> Array:
     """Allocates a table whose first `rows` rows and last row hold `fill`. The other rows are uninitialised."""
-    return _scratch.bind(integer(rows), shape=shape, dtype=np.dtype(dtype), fill=fill)[0]
+    only_last = isinstance(rows, int) and rows == 0
+    return _scratch.bind(integer(rows), shape=shape, dtype=np.dtype(dtype), fill=fill, only_last=only_last)[0]
 
 
 def integer(size: Any) -> Any:

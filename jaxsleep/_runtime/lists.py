@@ -14,6 +14,7 @@ from jaxsleep._runtime.primitives.make import make_primitive
 T = TypeVar("T")
 
 WORD = 16  # lanes whose flags are packed into one word; every chunk width is a multiple of it
+_MOST_IDLE = 2**18  # lanes; about as many as a large GPU runs at once
 
 _independent = make_primitive("independent", lambda k, count, grain: [k], lambda k, count, grain: [k])
 
@@ -33,14 +34,16 @@ def count_up(count: Any, body: Callable[[Array, T], T], carry: T, grain: int = 0
     return lax.while_loop(lambda state: lax.lt(state[0], count), trip, (integer(0), carry))[1]
 
 
-def count_chunks(single: bool, chunks: Array, body: Callable[[Array, T], T], carry: T, grain: int = 0) -> T:
-    """Loops over the chunks of a list with `count_up`, or runs chunk 0 without a loop if the list is `single`."""
-    return body(jnp.int32(0), carry) if single else count_up(chunks, body, carry, grain)
+def count_chunks(chunks: Any, body: Callable[[Array, T], T], carry: T, grain: int = 0) -> T:
+    """Runs `count_up`, or only its body if the count is the Python integer 1."""
+    return (
+        body(jnp.int32(0), carry) if isinstance(chunks, int) and chunks == 1 else count_up(chunks, body, carry, grain)
+    )
 
 
-def when(condition: Array, body: Callable[[T], T], carry: T) -> T:
+def when(condition: Array | bool, body: Callable[[T], T], carry: T) -> T:
     """Applies `body` to the carry if the condition holds."""
-    return lax.cond(condition, body, lambda carry: carry, carry)
+    return body(carry) if condition is True else lax.cond(condition, body, lambda carry: carry, carry)
 
 
 def ceil_divide(a: Any, b: int) -> Any:
@@ -73,6 +76,15 @@ def ranks_in_runs(keys: Array, flags: Array) -> Array:
     return before - lax.cummax(jnp.where(starts, before, 0))
 
 
+def ranks_among_equals(keys: Array) -> Array:
+    """Returns, for each lane whose key is not `NOWHERE`, how many earlier lanes have the same key."""
+    lanes = arange(len(keys))
+    if len(keys) <= WORD:
+        return ((keys[:, None] == keys[None]) & (lanes[None] < lanes[:, None])).sum(1, dtype="int32")
+    ordered, lanes = lax.sort([keys, lanes])
+    return put(jnp.zeros_like(keys), lanes, ranks_in_runs(ordered, used(ordered)))
+
+
 def _compacted(entries: Array, length: Array, values: Array, keep: Array) -> list[Array]:
     before, count = ranks(keep)
     return [combine("set", entries, only(keep, length + before), values), length + count]
@@ -80,6 +92,8 @@ def _compacted(entries: Array, length: Array, values: Array, keep: Array) -> lis
 
 def _counted(counters: Array, keys: Array) -> list[Array]:
     buckets, width = len(counters), len(keys)
+    if buckets > WORD:  # comparing each key with each bucket would cost their product
+        return [combine("add", counters, keys, 1), take(counters, keys) + ranks_among_equals(keys)]
     before, counts = ranks(keys[None] == arange(buckets)[:, None])
     own = take(before.reshape(-1), jnp.minimum(keys, buckets - 1) * width + arange(width))
     return [counters + counts, take(counters, keys) + own]
@@ -94,15 +108,15 @@ _fetch_and_add = make_primitive("fetch_and_add", lambda *avals: avals, _counted)
 class Rows(struct.PyTreeNode):
     """Holds a list of row numbers at the front of a buffer, which has `WORD` spare entries for SIMD stores.
 
-    The entries after the first `count` are uninitialised.
+    The entries after the first `count` are uninitialised. The loops over a `dense` list ignore its count, and visit the
+    whole buffer, most of them as one chunk. That suits light work on an accelerator, which would otherwise wait for its
+    host at each chunk. Lists that are filtered from it are dense too.
     """
 
     index: Array
     count: Array
     width: int = struct.field(pytree_node=False)
-    single: bool = struct.field(
-        pytree_node=False, default=False
-    )  # the list fits in one chunk, which runs without a loop
+    dense: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def empty(cls, size: int, width: int) -> Self:
@@ -115,8 +129,9 @@ class Rows(struct.PyTreeNode):
         return cls.empty(mask.size, width).append(arange(mask.size), mask)
 
     @property
-    def chunks(self) -> Array:
-        return lax.div(self.count + (self.width - 1), np.int32(self.width))
+    def chunks(self) -> Any:
+        """Returns the number of chunks to visit, which is static if the list is dense."""
+        return self.limit if self.dense else lax.div(self.count + (self.width - 1), np.int32(self.width))
 
     @property
     def limit(self) -> int:
@@ -132,7 +147,23 @@ class Rows(struct.PyTreeNode):
 
     def cleared(self) -> Self:
         """Makes an empty list with the same capacity."""
-        return self.empty(self.limit * self.width, self.width)
+        return self.empty(self.limit * self.width, self.width).replace(dense=self.dense)
+
+    def sparse(self) -> Self:
+        """Returns the list with loops that end at its count, for heavy work."""
+        return self.replace(dense=False)
+
+    def for_kernels(self) -> Self:
+        """Keeps a list dense only if a kernel's idle lanes would cost less than a few waits."""
+        return self.sparse() if self.dense and self.index.size > _MOST_IDLE else self
+
+    def resized(self, size: int, width: int) -> Self:
+        """Returns the list with another capacity, which must hold its rows, and another chunk width."""
+        entries = ceil_divide(size, width) * width + WORD
+        return self.replace(index=jnp.pad(self.index[:entries], (0, max(entries - self.index.size, 0))), width=width)
+
+    def _for_folding(self) -> Self:
+        return self.replace(width=self.limit * self.width) if self.dense and self.limit else self
 
     def append(self, rows: Array, keep: Array) -> Self:
         """Appends the rows at which `keep` is true, by stream compaction."""
@@ -146,11 +177,10 @@ class Rows(struct.PyTreeNode):
 
         See `count_up` for the `grain`.
         """
-        single, chunks = (
-            self.single and needed is True,
-            self.chunks if needed is True else jnp.where(needed, self.chunks, 0),
-        )
-        return count_chunks(single, chunks, lambda k, carry: body(self.chunk(k), carry), carry, grain)
+        listed = self._for_folding()
+        if needed is not True:
+            listed = listed.replace(count=jnp.where(needed, listed.count, 0))
+        return count_chunks(listed.chunks, lambda k, carry: body(listed.chunk(k), carry), carry, grain)
 
     def sift(
         self, body: Callable[[Array, T], tuple[T, Array]], carry: T, needed: Any = True, grain: int = 0
@@ -184,25 +214,27 @@ class Rows(struct.PyTreeNode):
         """Sorts the rows by a stable counting sort, in which each bucket starts a new chunk.
 
         Rows with the key `NOWHERE` are left out. Returns the rows, with each bucket padded by `NOWHERE`, and the chunk
-        at which each bucket ends.
+        at which each bucket ends. The result is not dense.
         """
+        listed = self._for_folding()
 
         def count(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            rows = self.chunk(k)
+            rows = listed.chunk(k)
             keys = only(used(rows), key(rows))
-            return put(carry[0], Span(k * self.width, self.width), keys), combine("add", carry[1], keys, 1)
+            return put(carry[0], Span(k * listed.width, listed.width), keys), combine("add", carry[1], keys, 1)
 
         blank = scratch(self.index.shape, "int32"), jnp.zeros(buckets, "int32")
-        keys, counts = count_chunks(self.single, self.chunks, count, blank)
+        keys, counts = count_chunks(listed.chunks, count, blank)
         chunks = ceil_divide(counts, self.width)
         ends = lax.cumsum(chunks)
 
         def place(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            bucket = take(keys, Span(k * self.width, self.width))
+            bucket = take(keys, Span(k * listed.width, listed.width))
             cursors, spots = _fetch_and_add.bind(carry[1], bucket)
-            return put(carry[0], only(used(bucket), spots), self.chunk(k)), cursors
+            return put(carry[0], only(used(bucket), spots), listed.chunk(k)), cursors
 
         total = ends[-1] * self.width
         index = scratch((self.index.size + buckets * self.width,), "int32", total, NOWHERE)
-        index, _ = count_up(jnp.where(total > 0, self.chunks, 0), place, (index, (ends - chunks) * self.width))
-        return self.replace(index=index, count=total, single=False), ends
+        placed = listed.replace(count=jnp.where(total > 0, self.count, 0)).chunks
+        index, _ = count_chunks(placed, place, (index, (ends - chunks) * self.width))
+        return self.replace(index=index, count=total, dense=False), ends

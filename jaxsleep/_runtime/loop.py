@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxsleep._runtime import lanes
 from jaxsleep._runtime.access import Block, Index, add, add_by_lane, lane_axis, or_zero, put, scratch, take
 from jaxsleep._runtime.kernel import Groups, Kernel, Names, floats, merged
-from jaxsleep._runtime.lists import count_chunks, count_up
+from jaxsleep._runtime.lists import Rows, count_chunks, count_up
 
 Extents = dict[str, Array]
 
@@ -41,15 +41,36 @@ class Pass(struct.PyTreeNode):
     limit: int = struct.field(pytree_node=False)  # static bound on `chunks`, which sizes the tape
     # Each chunk runs one of these first. They all read the same tables, and return one more group for the kernel.
     prologues: tuple[Kernel, ...] = struct.field(pytree_node=False, default=())
-    single: bool = struct.field(pytree_node=False, default=False)  # see `Rows`
+    dense: bool = struct.field(pytree_node=False, default=False)  # it runs `limit` chunks; see `Rows`
+    # An accelerator runs exactly so many chunks unless there are more, so those past the end must change nothing.
+    usual: int = struct.field(pytree_node=False, default=0)
+    light: bool = struct.field(pytree_node=False, default=False)  # compiling it twice is worth saving a wait
     grain: int = struct.field(pytree_node=False, default=0)  # see `count_up`
     clashes: bool = struct.field(pytree_node=False, default=False)  # several lanes may add to one row
     # Further names for groups, as (alias, group), so that a kernel can address other rows of the same tables.
     aliases: tuple[tuple[str, str], ...] = struct.field(pytree_node=False, default=())
 
+    @classmethod
+    def over(cls, listed: Rows, kernel: Kernel, locate: Any, context: Any, **options: Any) -> "Pass":
+        """Makes a pass with one chunk for each of a list."""
+        return cls(kernel, locate, context, listed.chunks, listed.limit, dense=listed.dense, **options)
+
+    def only_first(self, chunks: Array) -> "Pass":
+        return self.replace(chunks=chunks, dense=False, usual=0)
+
+    def without_first(self, chunks: Array) -> "Pass":
+        locate = self.locate
+        return self.only_first(self.chunks - chunks).replace(
+            locate=lambda context, k, turn: locate(context[0], context[1] + k, turn), context=(self.context, chunks)
+        )
+
     def only_if(self, condition: Array) -> "Pass":
         """Returns a pass that runs no chunks unless the condition holds."""
-        return self.replace(chunks=jnp.where(condition, self.chunks, 0), single=False)
+        return self.only_first(jnp.where(condition, self.chunks, 0))
+
+    @property
+    def trips(self) -> Any:
+        return self.limit if self.dense else self.chunks
 
     @property
     def reads(self) -> Names:
@@ -84,6 +105,10 @@ class Rounds(struct.PyTreeNode):
     # Each round overwrites all that the one before has computed, apart from choices without derivatives. So only the
     # last is taped, and its passes are told the number of the round. It must be nested, and have `continues`.
     afresh: bool = struct.field(pytree_node=False, default=False)
+    # So many rounds run before `continues` is asked. Those that it would have spared must change nothing.
+    usual: int = struct.field(pytree_node=False, default=0)
+    # If nested and not `needed`, this part of the work runs instead, without a tape.
+    otherwise: tuple["Pass | Rounds", ...] | None = None
 
     def iterations(self, outer: Any) -> Any:
         """Returns how many rounds it tapes in total during `outer` rounds of the enclosing loop."""
@@ -163,10 +188,6 @@ def _pull_back(step: Pass, visit: Visit, rows: Groups, cotangents: Groups) -> Gr
     return merged(merged(pulled, more), jax.tree.map(lax.add, _pick(pulled, both), _pick(more, both)))
 
 
-def _repeat(rounds: Any, body: Callable[[Array, Any], Any], carry: Any) -> Any:
-    return body(jnp.int32(0), carry) if isinstance(rounds, int) and rounds == 1 else count_up(rounds, body, carry)
-
-
 def _changed_by(phases: Sequence[Rounds]) -> Names:
     return tuple(name for phase in phases for step in phase.passes for name in step.resolved(step.changes))
 
@@ -206,7 +227,10 @@ def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, tup
     def run_round(rounds: Rounds, first: Any, i: Array, carry: tuple[Groups, list[Any]]) -> tuple[Groups, list[Any]]:
         changing, tapes, iteration = carry[0], [], first if rounds.afresh else first + i
         for item, tape in zip(rounds.work, carry[1], strict=True):
-            if isinstance(item, Rounds) and item.continues is not None:
+            if isinstance(item, Rounds) and item.otherwise is not None:
+                branches = (functools.partial(run_once, work, iteration) for work in (item.work, item.otherwise))
+                changing = lax.cond(item.needed, *branches, changing)
+            elif isinstance(item, Rounds) and item.continues is not None:
                 done, (changing, inner) = run_until(item, item.within(iteration)[0], (changing, tape[0]))
                 tape = (
                     inner,
@@ -214,13 +238,17 @@ def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, tup
                 )
             elif isinstance(item, Rounds):
                 before, count = item.within(iteration)
-                changing, tape = _repeat(count, functools.partial(run_round, item, before), (changing, tape))
+                changing, tape = count_chunks(count, functools.partial(run_round, item, before), (changing, tape))
             else:
                 with jax.named_scope(item.kernel.function.__name__):
                     run = functools.partial(run_chunk, item, iteration, i if rounds.afresh else iteration)
-                    changing, tape = count_chunks(item.single, item.chunks, run, (changing, tape), item.grain)
+                    changing, tape = count_chunks(item.trips, run, (changing, tape), item.grain)
             tapes.append(tape)
         return changing, tapes
+
+    def run_once(work: tuple[Pass | Rounds, ...], iteration: Array, changing: Groups) -> Groups:
+        once = Rounds(1, work)
+        return run_round(once, iteration, jnp.int32(0), (changing, blank_tape(once, 1)))[0]
 
     def run_until(rounds: Rounds, first: Any, carry: Any) -> tuple[Array, Any]:
         def run_another(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
@@ -230,11 +258,14 @@ def _run_phase(phase: Rounds, tables: Groups, taped: Names) -> tuple[Groups, tup
 
         assert rounds.continues is not None
         needed = rounds.continues(rounds.context, carry[0]) if rounds.needed is None else rounds.needed
-        return lax.while_loop(lambda state: state[0], run_another, (needed, jnp.int32(0), carry))[1:]
+        start = needed, jnp.int32(0), carry
+        if rounds.usual:
+            start = count_up(rounds.usual, lambda _, state: run_another(state), start)
+        return lax.while_loop(lambda state: state[0], run_another, start)[1:]
 
     start, done = (_pick(tables, _changed_by([phase])), blank_tape(phase, 1)), None
     if phase.continues is None:
-        changing, tapes = _repeat(phase.count, functools.partial(run_round, phase, 0), start)
+        changing, tapes = count_chunks(phase.count, functools.partial(run_round, phase, 0), start)
     else:
         done, (changing, tapes) = run_until(phase, 0, start)
     return merged(tables, changing), (tapes, done)
@@ -253,7 +284,7 @@ def _reverse_phase(phase: Rounds, final: Groups, tapes: list[Any], done: Any, co
     """Pulls the cotangents back through one top-level `Rounds`, by replaying its chunks in reverse order."""
 
     def reverse_chunk(step: Pass, tape: Groups, iteration: Array, i: Array, cotangents: Groups) -> Groups:
-        k, writes = step.chunks - 1 - i, step.kernel.writes
+        k, writes = step.trips - 1 - i, step.kernel.writes
         visit, entry = step.locate(step.context, k, iteration), Block(iteration * step.limit + k)
         rows = _gather(_without(_pick(step.view(final), step.reads), _names(tape)), visit)
         rows = merged(rows, jax.tree.map(lambda t: take(t, entry), tape))
@@ -272,18 +303,18 @@ def _reverse_phase(phase: Rounds, final: Groups, tapes: list[Any], done: Any, co
                 before, count = item.within(iteration)
                 if item.continues is not None:
                     tape, count = tape[0], take(tape[1], Block(iteration))
-                cotangents = _repeat(
+                cotangents = count_chunks(
                     count, functools.partial(reverse_round, item, tape, before + count - 1), cotangents
                 )
             else:
                 with jax.named_scope(f"{item.kernel.function.__name__}_reverse"):
                     reverse = functools.partial(reverse_chunk, item, tape, iteration)
-                    cotangents = count_chunks(item.single, item.chunks, reverse, cotangents)
+                    cotangents = count_chunks(item.trips, reverse, cotangents)
         return cotangents
 
     count = phase.count if done is None else done
     reverse = functools.partial(reverse_round, phase, tapes, count - 1)
-    return merged(cotangents, _repeat(count, reverse, _pick(cotangents, _touched_by([phase]))))
+    return merged(cotangents, count_chunks(count, reverse, _pick(cotangents, _touched_by([phase]))))
 
 
 def _backward(saved: Any, cotangents: Groups) -> tuple[None, None, Groups]:

@@ -1,14 +1,18 @@
 """Describes one run of a stage: its worlds, its chunk width and its mode of differentiation."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._runtime import lanes, loop
 from jaxsleep._runtime.kernel import Groups, Kernel
-from jaxsleep._runtime.lists import WORD, Rows, ceil_divide
+from jaxsleep._runtime.lists import WORD, Rows, ceil_divide, when
+from jaxsleep._runtime.waits import with_few_waits
+
+T = TypeVar("T")
 
 # On an accelerator each loop iteration may wait for the host, so chunks are few and large.
 _WIDEST = 32768
@@ -23,6 +27,11 @@ class Mode:
     derivative: bool = False  # inside a JVP or VJP: only float results matter
     taped: bool = False  # inside a VJP, so loops record a tape
 
+    @property
+    def avoids_waits(self) -> bool:
+        """Tells whether passes are arranged for few waits of an accelerator, which a tape does not allow."""
+        return not (self.native or self.derivative)
+
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
@@ -33,6 +42,7 @@ class Pool:
     slots: int  # bodies per world
     parts: int  # colliders per world
     crowding: int = 1  # factor on the usual number of pairs per collider
+    chunk: int = 0  # if not 0, the lanes that an accelerator's chunk needs; otherwise it has one for each usual pair
 
     @property
     def size(self) -> int:
@@ -41,19 +51,16 @@ class Pool:
     @property
     def width(self) -> int:
         """Returns the number of lanes in a chunk."""
-        return (
-            WORD
-            if self.mode.native
-            else min(ceil_divide(self.worlds * self.parts * self.crowding, WORD) * WORD, _WIDEST)
-        )
+        wanted = self.chunk or self.worlds * self.parts * self.crowding
+        return WORD if self.mode.native else min(ceil_divide(wanted, WORD) * WORD, _WIDEST)
 
-    def bodies(self, mask: Array) -> Rows:
-        """Lists the bodies at which `mask` is true.
+    def listed(self, mask: Array) -> Rows:
+        """Lists the rows at which a flat mask is true. On an accelerator the list is dense."""
+        return Rows.of(mask, self.width).replace(dense=not self.mode.native)
 
-        On an accelerator a list that fits in one chunk always runs, which costs less than asking the device whether it
-        is empty.
-        """
-        return Rows.of(mask, self.width).replace(single=not self.mode.native and self.size <= self.width)
+    def if_needed(self, needed: Any, body: Callable[[T], T], carry: T) -> T:
+        """Applies a light `body` that changes nothing unless `needed`. On an accelerator, asking would cost more."""
+        return when(not self.mode.native or needed, body, carry)
 
     def grain(self, chunks: int) -> int:
         """Returns the grain size of a parallel loop: `chunks` per task, or 0 in XLA's program and in derivatives."""
@@ -61,6 +68,8 @@ class Pool:
 
     def for_each(self, *work: loop.Pass | loop.Rounds, extents: loop.Extents | None = None, **tables: Any) -> Groups:
         """Runs `loop.for_each`, with a tape in reverse mode."""
+        if self.mode.avoids_waits:
+            work = tuple(with_few_waits(work))
         return loop.for_each(work, tables, extents or {}, taped=self.mode.taped)
 
     def lanes(self, function: Any, *options: Any, **groups: dict[str, Array]) -> dict[str, Array]:

@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsleep._base.status import Status
-from jaxsleep._runtime.lists import when
 from jaxsleep._runtime.math import any_of
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._state.bodies import WRITABLE
@@ -61,7 +60,7 @@ def notice_writes(original: State, pool: Pool, exposed: Any = True) -> State:
 
     def react(old: dict[str, Array]) -> dict[str, Array]:
         differs = [_bits(field) != copy for field, copy in columns()]
-        written = any_of(x.any(1) for x in differs) & bodies.alive
+        written = any_of(x.any(1) for x in differs) & bodies.alive & exposed
         affected = pool.spread(all_changed) | (pool.spread(gravity_changed) & (bodies.gravity_scale != 0))
         woken = bodies.mobile & (written | affected)
         kinematic = written & (bodies.kind == Kind.KINEMATIC)
@@ -70,14 +69,14 @@ def notice_writes(original: State, pool: Pool, exposed: Any = True) -> State:
             "awake": jnp.where(kinematic, moves(vars(bodies)), old["awake"] | woken),
             "pending": old["pending"] | woken.astype("uint8") * Pending.VISIT | written.astype("uint8") * everything,
             "quiet_time": jnp.where(woken, 0, old["quiet_time"]),
-            "residual": jnp.where(differs[0], 0, old["residual"]),
+            "residual": jnp.where(differs[0] & exposed, 0, old["residual"]),
         }
 
     def any_written(_: Array) -> Array:
         """Compares floats, which is quicker than comparing bits, and errs only by taking NaN for a change."""
         return any_of(((field != copy.view(field.dtype)) & bodies.alive[:, None]).any() for field, copy in columns())
 
-    needed = when(exposed, any_written, jnp.bool_(False)) | (gravity_changed | all_changed).any()
-    changes = when(needed, react, bodies.pick("awake", "pending", "quiet_time", "residual"))
+    needed = pool.if_needed(exposed, any_written, jnp.bool_(False)) | (gravity_changed | all_changed).any()
+    changes = pool.if_needed(needed, react, bodies.pick("awake", "pending", "quiet_time", "residual"))
     result = with_ledger(with_bodies(original, **changes), seen=now)
     return with_fault(result, Status.INVALID_VALUE, ~worlds.ledger.paused & ~is_running(worlds))

@@ -101,7 +101,7 @@ def _allowed_drift(worlds: State, pool: Pool, active: Active, mask: Array) -> Ar
         return combine("add", points, only(has(take(table.flags, rows), PairFlag.TOUCHING)[None], ends), own)
 
     near = active.pairs.filter(lambda rows: holds(mask, pair_ends(pool, table.bodies, rows)).any(0))
-    points = near.fold(count, jnp.zeros(pool.size, "int32"))
+    points = near.for_kernels().fold(count, jnp.zeros(pool.size, "int32"))
     for pinned in active.features.pinned(worlds):
         points += pinned.astype("int32") * _HOLDING_POINTS
     return jnp.where(points >= _FACE_SUPPORT, jnp.inf, take(jnp.asarray(HELD_DRIFT, worlds.dt.dtype), points))

@@ -9,7 +9,6 @@ from jax import Array, lax
 from jaxsleep._base.constants import STEADY_RATE, STEADY_WINDOW
 from jaxsleep._runtime.access import combine, only, put, scratch, take, used
 from jaxsleep._runtime.kernel import Groups
-from jaxsleep._runtime.lists import when
 from jaxsleep._runtime.math import all_of, clip, maximum, nonzero, norm, select, vec
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._sleep.detect_writes import fingerprint
@@ -105,7 +104,7 @@ def sleep_quiet_islands(original: State, pool: Pool, active: Active) -> State:
     drift = tables.pop("drift")
     tables |= bodies.pick("last_drift")
     restart = functools.partial(restart_drifters, worlds, pool, active, drifters, drift)
-    tables, busy = when(drifters.count > 0, restart, (tables, busy))
+    tables, busy = pool.if_needed(drifters.count > 0, restart, (tables, busy))
 
     def fall_asleep(rows: Array, tables: dict[str, Array]) -> dict[str, Array]:
         # One more visit records the poses at which they stopped.
@@ -124,4 +123,5 @@ def sleep_quiet_islands(original: State, pool: Pool, active: Active) -> State:
     result = with_bodies(original, **active.bodies.filter(is_done, any_done).fold(fall_asleep, tables))
     if pool.mode.derivative or not active.features:
         return result
-    return active.features.stop(result, bodies.awake & ~result.bodies.awake, pool.worlds, any_done)
+    stopped = bodies.awake & ~result.bodies.awake
+    return active.features.stop(result, stopped, pool.worlds, not pool.mode.native or any_done)

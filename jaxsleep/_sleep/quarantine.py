@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._base.status import Status
-from jaxsleep._runtime.lists import when
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._sleep.islands import whole_islands
 from jaxsleep._state.active import Active
@@ -30,7 +29,7 @@ def quarantine(worlds: State, pool: Pool, active: Active) -> State:
         return new, jnp.stack([jnp.where(m.any(1), m.argmax(1).astype("int32"), -1) for m in masks])
 
     nobody = jnp.full((2, pool.worlds), -1, "int32")
-    changes, first_bodies = when(broken.any(), freeze, (bodies.pick("awake", "health", "pending"), nobody))
+    changes, first_bodies = pool.if_needed(broken.any(), freeze, (bodies.pick("awake", "health", "pending"), nobody))
     for bit, first_broken in zip((Status.NON_FINITE, Status.INVALID_VALUE), first_bodies, strict=True):
         worlds = with_fault(worlds, bit, first_broken >= 0, first_broken)
     return with_bodies(worlds, **changes)

@@ -25,7 +25,9 @@ class IndexMap(NamedTuple):
     @property
     def width(self) -> int:
         """Returns the number of lanes in a chunk of facets or contacts."""
-        return dataclasses.replace(self.pool, parts=self.per_world(self.worlds.soft.contacts.flags), crowding=1).width
+        return dataclasses.replace(
+            self.pool, parts=self.per_world(self.worlds.soft.contacts.flags), crowding=1, chunk=0
+        ).width
 
     @property
     def cluster_width(self) -> int:

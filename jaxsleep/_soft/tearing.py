@@ -41,7 +41,7 @@ def _worst_edge(fem_mesh: Arrays, members: Arrays, limit: Array) -> tuple[Array,
 
     def beyond(member: Array, other: Array) -> Array:
         around = (cells == member).any(0) & real
-        ahead = (take(rest, cells).mean(0) - rest[member][None]) @ (rest[other] - rest[member]) > 0
+        ahead = ((take(rest, cells).mean(0) - rest[member][None]) * (rest[other] - rest[member])[None]).sum(1) > 0
         alone = arange(len(real)) == worst % len(real)
         return jnp.where((around & ~ahead).any(), around & (ahead | alone), alone)
 

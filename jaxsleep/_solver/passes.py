@@ -1,21 +1,23 @@
 """Builds the passes that run the solver's kernels over the bodies and the pairs of a schedule."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsleep._base.constants import COLOURS, IMPACT_WAVES
+from jaxsleep._base.constants import COLOURS, IMPACT_WAVES, USUAL_COLOURS
 from jaxsleep._runtime.access import Block, Index, Span, only, put, scratch, take, used
 from jaxsleep._runtime.kernel import Kernel
-from jaxsleep._runtime.lists import arange, count_up
+from jaxsleep._runtime.lists import arange, count_up, when
 from jaxsleep._runtime.loop import Pass, Visit
 from jaxsleep._runtime.math import any_of
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._solver.schedule import Schedule
 from jaxsleep._state.active import holds, island_rows, pair_ends, part_ends, swapped, world_of
-from jaxsleep._state.geoms import GeomFinder, has_compliance
-from jaxsleep._state.state import Pairs, State, pair_capacity
+from jaxsleep._state.compliance import ContactModel
+from jaxsleep._state.geoms import GeomFinder, has_compliance, has_rigid_contacts
+from jaxsleep._state.state import Pairs, State, has_articulations, pair_capacity
 
 
 def _ends(pool: Pool, columns: dict[str, Array], rows: Array) -> Array:
@@ -27,6 +29,13 @@ def _is_jointed(jointed: tuple[Array, ...], bodies: Array) -> Array:
     return any_of(holds(mask, bodies) for mask in jointed) if jointed else jnp.zeros(bodies.shape, bool)
 
 
+def _usual_chunks(worlds: State, pool: Pool, schedule: Schedule) -> int:
+    """Allows for one pair per body in `USUAL_COLOURS`. With mixed contacts, a chunk past the end is another kind's."""
+    if not pool.mode.avoids_waits or worlds.static.contacts == ContactModel.MIXED:
+        return 0
+    return min(schedule.bodies.limit - 1 + USUAL_COLOURS[has_articulations(worlds)], schedule.pairs.limit)
+
+
 class PassBuilder(NamedTuple):
     """Turns kernels into passes, by telling each chunk its rows in every group of tables. See `solve` for those."""
 
@@ -35,6 +44,7 @@ class PassBuilder(NamedTuple):
     schedule: Schedule
     solver_rows: Array  # (chunk, 2, lane), the solver's rows of each pair's bodies
     islands: Array  # (chunk, lane), the `island` row of each pair with an impact; nowhere between two islands
+    usual: int = 0  # chunks of pairs; see `Pass`
     jointed: tuple[Array, ...] = ()  # masks of the bodies that joints hold
 
     @classmethod
@@ -45,14 +55,23 @@ class PassBuilder(NamedTuple):
             ends = _ends(pool, columns, schedule.pairs.chunk(k))
             return put(solver_rows, Block(k), only(used(ends), take(schedule.solver_rows, ends)))
 
-        def find_islands(k: Array, islands: Array) -> Array:
+        def find_islands(solver_rows: Array, k: Array, islands: Array) -> Array:
             ends = only(used(take(solver_rows, Block(k))), _ends(pool, columns, schedule.pairs.chunk(k)))
             a, b = island_rows(pool, worlds.bodies.island, ends)
             return put(islands, Block(k), schedule.impact_rows(only((a == b) | ~used(a) | ~used(b), jnp.minimum(a, b))))
 
-        solver_rows = count_up(schedule.pairs.chunks, find_solver_rows, scratch(shape, "int32"))
-        islands = count_up(schedule.impact_chunks, find_islands, scratch(shape[::2], "int32"))
-        return cls(worlds, pool, schedule, solver_rows, islands)
+        def find_rest(tables: tuple[Array, Array]) -> tuple[Array, Array]:
+            solver_rows = count_up(rest, lambda k, table: find_solver_rows(usual + k, table), tables[0])
+            return solver_rows, count_up(
+                schedule.impact_chunks, functools.partial(find_islands, solver_rows), tables[1]
+            )
+
+        usual = _usual_chunks(worlds, pool, schedule)
+        rest, tables = schedule.pairs.chunks - usual, (scratch(shape, "int32"), scratch(shape[::2], "int32"))
+        if not usual:
+            return cls(worlds, pool, schedule, *find_rest(tables))
+        tables = count_up(usual, find_solver_rows, tables[0]), tables[1]
+        return cls(worlds, pool, schedule, *when((rest > 0) | (schedule.impact_chunks > 0), find_rest, tables), usual)
 
     @property
     def has_impact(self) -> Array:
@@ -88,7 +107,7 @@ class PassBuilder(NamedTuple):
             return Visit(index, {"has_impact": used(hit), "jointed": _is_jointed(jointed, rows), "last": last})
 
         context = self.schedule, self.worlds.bodies.island, self.jointed
-        return Pass(kernel, locate, context, bodies.chunks, bodies.limit, single=bodies.single)
+        return Pass.over(bodies, kernel, locate, context, light=True)
 
     def each_struck(self, kernel: Kernel) -> Pass:
         """Visits the moving bodies with the `island` rows of their labels, if any island has an impact."""
@@ -113,20 +132,15 @@ class PassBuilder(NamedTuple):
 
         columns = self.worlds.pairs.pick("bodies", "colliders", "flipped", "colour")
         context = self.schedule, self.solver_rows, self.islands, columns, self.jointed, GeomFinder.of(self.worlds)
-        return Pass(kernel, locate, context, pairs.chunks, pairs.limit)
+        return Pass.over(pairs, kernel, locate, context, usual=self.usual)
 
     def rigid(self, every: Pass) -> Pass:
         """Narrows a pass over all pairs to the rigid ones."""
-        return every.replace(chunks=self.schedule.rigid_chunks) if has_compliance(self.worlds) else every
+        return every.only_first(self.schedule.rigid_chunks) if has_compliance(self.worlds) else every
 
     def compliant(self, every: Pass) -> Pass:
         """Narrows it to the compliant ones."""
-        first, locate = self.schedule.rigid_chunks, every.locate
-        return every.replace(
-            locate=lambda context, k, turn: locate(context[0], context[1] + k, turn),
-            context=(every.context, first),
-            chunks=every.chunks - first,
-        )
+        return every.without_first(self.schedule.rigid_chunks) if has_rigid_contacts(self.worlds) else every
 
     def each_impact(self, kernel: Kernel) -> Pass:
         """Visits the pairs that have a body in an island with an impact."""
@@ -165,4 +179,4 @@ class PassBuilder(NamedTuple):
             elapsed = jnp.full(width, (substep + moved).astype(dtype))
             return Visit({"rows": Block(k), "solver": take(solver_rows, Block(k))}, {"elapsed": elapsed})
 
-        return Pass(kernel, locate, self.solver_rows, pairs.chunks, pairs.limit)
+        return Pass.over(pairs, kernel, locate, self.solver_rows, usual=self.usual)

@@ -78,7 +78,7 @@ def per_part(pool: Pool, colliders: Colliders, table: Array) -> Array:
 
 def listed_parts(worlds: State, pool: Pool, active: Active) -> Rows:
     """Lists the colliders of the active bodies."""
-    return Rows.of(per_part(pool, worlds.colliders, active.mask), pool.width) if has_parts(worlds) else active.bodies
+    return pool.listed(per_part(pool, worlds.colliders, active.mask)) if has_parts(worlds) else active.bodies
 
 
 def swapped(ends: Array, swap: Array) -> Array:
@@ -93,7 +93,10 @@ def island_rows(pool: Pool, island: Array, rows: Array) -> Array:
 
 
 def rows_below(pool: Pool, counts: Array, per_world: int, keep: Callable[[Array], Array]) -> Rows:
-    """Lists the rows that pass a test, among the first `counts` rows of each world in a table. It reads no others."""
+    """Lists the rows that pass a test, among the first `counts` rows of each world in a table."""
+    if not pool.mode.native:
+        rows = only((arange(per_world)[None] < counts[:, None]).reshape(-1), arange(pool.worlds * per_world))
+        return pool.listed(used(rows) & keep(rows))
     words = ceil_divide(per_world, WORD)
     in_use = Rows.of((arange(words)[None] * WORD < counts[:, None]).reshape(-1), pool.width // WORD * 4)
 
@@ -110,17 +113,19 @@ def rows_below(pool: Pool, counts: Array, per_world: int, keep: Callable[[Array]
 def pairs_of(worlds: State, pool: Pool, mask: Array) -> Rows:
     """Lists the pairs with a body in the mask. It reads only worlds with such a body, and rows that were ever used."""
 
-    def is_wanted(rows: Array) -> Array:
-        a, b = take(mask, pair_ends(pool, worlds.pairs.bodies, rows))
-        return has(take(worlds.pairs.flags, rows), PairFlag.LIVE) & (a | b)
+    def is_live(rows: Array) -> Array:
+        return has(take(worlds.pairs.flags, rows), PairFlag.LIVE)
 
     reach = jnp.where(pool.by_world(mask).any(1), worlds.ledger.pair_reach, 0)
-    return rows_below(pool, reach, pair_capacity(worlds), is_wanted)
+    # The scan is most of what a sleeper's pair costs, so it leaves the flags to a second pass.
+    listed = rows_below(pool, reach, pair_capacity(worlds), functools.partial(has_end_in, worlds, pool, mask))
+    return listed.filter(is_live)
 
 
 def has_end_in(worlds: State, pool: Pool, mask: Array, rows: Array) -> Array:
     """Returns whether each of these pairs has a body in a mask."""
-    return take(mask, pair_ends(pool, worlds.pairs.bodies, rows)).any(0)
+    a, b = take(mask, pair_ends(pool, worlds.pairs.bodies, rows))
+    return a | b
 
 
 def rigid_pairs(worlds: State, pool: Pool, active: Active) -> Rows:
@@ -160,4 +165,4 @@ def with_ends(worlds: State, pool: Pool, edges: tuple[Edges, ...]) -> EdgeLists:
 
 def list_rows(worlds: State, pool: Pool, features: Features, mask: Array) -> Active:
     """Lists the bodies in a mask, with their pairs and other edges."""
-    return Active(mask, pool.bodies(mask), pairs_of(worlds, pool, mask), list_edges(worlds, pool, features, mask))
+    return Active(mask, pool.listed(mask), pairs_of(worlds, pool, mask), list_edges(worlds, pool, features, mask))

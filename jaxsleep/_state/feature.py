@@ -23,7 +23,7 @@ class SolverContext(NamedTuple):
 
     moving: Array  # (body,), whether it is simulated in this step
     solver_rows: Array  # (body,), its row in the solver's tables, or nowhere if constraints do not move it
-    pairs: Rows  # the contact pairs that are solved
+    pairs: Rows  # the contact pairs of the moving bodies; those with a colour are solved
     impact_rows: Callable[[Array], Array]  # from island labels to their solver rows, or nowhere without an impact
     each_body: Callable[[Kernel], Pass]  # runs a kernel over the solver's bodies
     body_table: Callable[[int], Array]  # makes a zeroed table with so many columns for the solver's bodies

@@ -11,6 +11,7 @@ from pytest import approx
 from scipy.integrate import cumulative_trapezoid
 
 import jaxsleep as js
+from support.programs import stays_on_the_device
 from support.shape_scenes import CONE, CONVEX, CYLINDER, ELLIPSOID, PRISM, ROCK, SLOTS, TABLE, on
 from support.worlds import CUBE, NO_SLEEP, G, awake, run, turn
 
@@ -153,4 +154,4 @@ def test_all_shapes_and_questions_lower_for_accelerators_without_callbacks(platf
 
     traced = jax.jit(jax.vmap(everything)).trace(js.replicate(built(yard), 4))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert "stablehlo.while" in text and "custom_call" not in text and "callback" not in text
+    assert "stablehlo.while" in text and stays_on_the_device(text)

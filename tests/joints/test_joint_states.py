@@ -9,6 +9,7 @@ import pytest
 from pytest import approx
 
 import jaxsleep as js
+from support.programs import stays_on_the_device
 
 G = 9.81
 VERSION_3 = Path(__file__).parents[1] / "formats" / "version_3.jaxsleep"
@@ -63,4 +64,4 @@ def test_joints_lower_for_accelerators_without_callbacks(platform):
         return js.step(js.set_joint(state, "servo", target=0.1, position=0.0))
 
     text = jax.jit(jax.vmap(command)).trace(js.replicate(hoist(), 4)).lower(lowering_platforms=(platform,)).as_text()
-    assert "stablehlo.while" in text and "custom_call" not in text and "callback" not in text
+    assert "stablehlo.while" in text and stays_on_the_device(text)

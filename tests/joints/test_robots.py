@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 import jaxsleep as js
 from support.beside_mujoco import Twins, needs_go1
 from support.joint_scenes import G, both_ways
-from support.programs import ROOT, WITH_XLA, python
+from support.programs import ROOT, WITH_XLA, python, stays_on_the_device
 from support.robots import GRIPPER, MOCAP_HAND, links_in_a_row, random_tree
 
 pytestmark = pytest.mark.xdist_group("robots")
@@ -241,7 +241,7 @@ def gripping(folder):
 def test_robots_lower_for_accelerators(tmp_path, platform):
     traced = jax.jit(jax.vmap(js.step)).trace(js.replicate(gripping(tmp_path), 64))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert "stablehlo.while" in text and "custom_call" not in text
+    assert "stablehlo.while" in text and stays_on_the_device(text)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from pytest import approx
 import jaxsleep as js
 from jaxsleep._pipeline.frames import default_frame
 from jaxsleep._viewer.soft import piece_slots, surface
+from support.programs import stays_on_the_device
 
 G = 9.81
 VERSION_4 = Path(__file__).parents[1] / "formats" / "version_4.jaxsleep"
@@ -56,7 +57,7 @@ def test_each_world_of_a_batch_hangs_by_its_own_stiffness_and_agrees_with_its_tw
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_soft_bodies_lower_for_accelerators_without_callbacks(platform):
     text = jax.jit(js.step).trace(js.replicate(yard(), 4)).lower(lowering_platforms=(platform,)).as_text()
-    assert "stablehlo.while" in text and "custom_call" not in text and "callback" not in text
+    assert "stablehlo.while" in text and stays_on_the_device(text)
 
 
 @pytest.mark.slow

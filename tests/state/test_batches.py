@@ -14,7 +14,7 @@ from pytest import approx
 
 import jaxsleep as js
 from jaxsleep._pipeline.rollout import _blocked_scan
-from support.programs import WITH_XLA, python
+from support.programs import WITH_XLA, python, stays_on_the_device
 from support.worlds import (
     ALL_SHAPES,
     BALL,
@@ -148,7 +148,7 @@ def test_batched_step_lowers_for_accelerators_without_callbacks(platform):
         .as_text()
     )
     assert "stablehlo.while" in text
-    assert "custom_call" not in text and "callback" not in text
+    assert stays_on_the_device(text)
     assert "inlineable" not in text  # that is for the CPU, and would keep an accelerator from fusing
 
 

@@ -21,3 +21,8 @@ def python(*arguments, cwd=ROOT, **variables):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def stays_on_the_device(text):
+    """Of a lowered program. Its only custom call may be XLA's own, for `lax.empty`."""
+    return text.count("custom_call") == text.count("custom_call @AllocateBuffer") and "callback" not in text

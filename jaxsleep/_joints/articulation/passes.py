@@ -17,13 +17,14 @@ from jaxsleep._runtime.access import Block, Index, LaneBlocks, Span, integer, on
 from jaxsleep._runtime.kernel import Groups, Kernel, merged
 from jaxsleep._runtime.lists import arange
 from jaxsleep._runtime.loop import Pass, Rounds, Visit
-from jaxsleep._runtime.pool import Pool
+from jaxsleep._runtime.pool import Mode, Pool
 from jaxsleep._state.feature import SolverContext, SolverPasses
 from jaxsleep._state.geoms import has_rigid_contacts
 from jaxsleep._state.joints import AXES, DERIVED, TURN
 from jaxsleep._state.state import State, has_compliant_chains
 
 _ALIASES = ("above", "node"), ("parent", "dof")
+_USUAL_ROUNDS = 2  # of the active set; among thousands of robots, some joint always changes its mode
 
 
 class _Place(NamedTuple):
@@ -90,14 +91,14 @@ class _Maker(NamedTuple):
     """Makes the passes for one schedule."""
 
     schedule: ArticulationSchedule
-    native: bool
+    mode: Mode
     nodes: int  # in each group
     dofs: int
     tendons: int
 
     def over(self, listed: str, kernel: Kernel, variant: str = "", rounds: int = 1) -> Pass:
         """Visits a list with the parents first, or with the children first if its variant is "backward"."""
-        of_nodes, native = listed in ("nodes", "roots", "held", "wide"), self.native
+        of_nodes, native = listed in ("nodes", "roots", "held", "wide"), self.mode.native
         size, visit = (self.nodes, _at_node) if of_nodes else (self.dofs + self.tendons, _at_dof)
 
         def locate(schedule: ArticulationSchedule, k: Array, turn: Array) -> Visit:
@@ -111,7 +112,7 @@ class _Maker(NamedTuple):
             return Visit(rows, (lane or {}) | begins | releasing(turn, rounds, system["world"]))
 
         order = self.schedule.lists[listed]
-        return Pass(kernel, locate, self.schedule, order.count, order.limit, aliases=_ALIASES)
+        return Pass.over(order, kernel, locate, self.schedule, aliases=_ALIASES)
 
     def each_group(self, kernel: Kernel, rounds: int = 1) -> Pass:
         """Visits whole articulations, with the rows of all their tendons."""
@@ -127,14 +128,14 @@ class _Maker(NamedTuple):
             return Visit(rows, {"struck": used(island)} | releasing(turn, rounds, island))
 
         islands = self.schedule.system["island"]
-        return Pass(kernel, locate, islands, self.schedule.groups, islands.shape[0])
+        return Pass(kernel, locate, islands, self.schedule.groups, islands.shape[0], dense=not self.mode.native)
 
     def solve(self, solve: str, impact: bool = False, rounds: int = 1) -> tuple[Pass | Rounds, ...]:
         """Runs the articulated-body algorithm once, for one of the purposes that `Solve` names."""
         factors: Any = (self.over("dofs", aba.factorise(solve), "backward"),)
         if solve != Solve.LOADING:
             factors = self.each_group(aba.begin_factorising), *factors
-        if solve == Solve.IN_MODES:
+        if solve == Solve.IN_MODES and self.mode.native:  # in a wide chunk some lane nearly always needs them
             factors = (if_unsettled("system", self.schedule.groups, *factors),)
         pulls = (self.each_group(tendons.solve_tendons(solve, impact), rounds),) if self.tendons else ()
         down = {Solve.LOADING: aba.propagate_response, Solve.DAMPING: aba.propagate_damping}.get(solve)
@@ -151,7 +152,7 @@ class _Maker(NamedTuple):
         rounds = until_settled("system", self.schedule.groups, *self.solve(Solve.IN_MODES, rounds=MODE_ROUNDS))
         return (
             self.over("held", coupling.take_impulse("impulse", **how)),
-            rounds.replace(afresh=True),
+            rounds.replace(afresh=True, usual=_USUAL_ROUNDS * self.mode.avoids_waits),
             self.over("held", coupling.give_twist),
         )
 
@@ -195,7 +196,7 @@ def articulation_passes(worlds: State, pool: Pool, solver: SolverContext, held: 
     """`held` marks the bodies that other constraints act on."""
     table, substeps = worlds.multibody.articulations, worlds.static.substeps
     schedule = schedule_articulations(lax.stop_gradient(worlds), pool, solver, held)
-    make = _Maker(schedule, pool.mode.native, table.above.shape[1], *table.coupling.shape[:0:-1])
+    make = _Maker(schedule, pool.mode, table.above.shape[1], *table.coupling.shape[:0:-1])
     over, later = make.over, worlds.static.damps_later and not has_rigid_contacts(worlds)
     predicts = substeps > 1 or has_rigid_contacts(worlds)  # otherwise it integrates as its file says
 
@@ -232,7 +233,7 @@ def articulation_passes(worlds: State, pool: Pool, solver: SolverContext, held: 
         accelerate=(
             over("coordinates", aba.prepare_substep.given(substeps)),
             warm_start,
-            Rounds(1, tuple(solve), later=0),
+            *(solve if substeps == 1 else [Rounds(1, tuple(solve), later=0)]),
         ),
         biased=make.settle(),
         move=(over("coordinates", aba.prepare_relaxation),),

@@ -5,15 +5,17 @@ lane in group `g`. Its last row is zero, and stands for no parent. Native code g
 that all lanes find their parent in one row, and a small robot takes no turns for a large one.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsleep._joints.kinematics import bases_of
 from jaxsleep._runtime.access import NOWHERE, Span, integer, only, put, scratch, take, used
-from jaxsleep._runtime.lists import Rows, arange, ceil_divide, count_up
+from jaxsleep._runtime.lists import WORD, Rows, arange, ceil_divide, count_chunks
 from jaxsleep._runtime.pool import Pool
 from jaxsleep._state.active import holds, island_rows, pooled_rows, world_of
 from jaxsleep._state.feature import SolverContext
@@ -26,7 +28,7 @@ Tables = dict[str, Array]
 
 
 class ArticulationSchedule(NamedTuple):
-    groups: Array  # how many there are
+    groups: Any  # how many there are; static on an accelerator
     system: Tables  # (group, lane): rows of other tables, and values for the lanes
     node: Tables  # likewise for each node, and for each coordinate
     dof: Tables
@@ -39,7 +41,7 @@ def _listed(worlds: State, pool: Pool, solver: SolverContext) -> Rows:
     lead = pooled_rows(table.links.max(1), arange(count), pool.worlds, pool.slots)
     moves = table.alive & used(lead) & used(take(solver.solver_rows, lead))
     if not pool.mode.native:
-        return Rows.of(moves, ceil_divide(count, ceil_divide(count, pool.width)))
+        return Rows.of(moves, ceil_divide(count, ceil_divide(count, pool.width))).replace(dense=True)
     if worlds.static.solitary:
         return Rows.of(moves, 1)
 
@@ -120,6 +122,16 @@ def _describe(worlds: State, pool: Pool, solver: SolverContext, held: Array, sub
     return system, node, dof, {name: x.any(0) for name, x in visited.items()}
 
 
+def _all_rows(table: Articulations, groups: int, names: Iterable[str]) -> dict[str, Rows]:
+    """Makes lists of a static length. Kernels mask their lanes, so they may visit a row that no lane needs."""
+    nodes, (tendons, dofs) = table.above.shape[1], table.coupling.shape[1:]
+    coordinates = np.arange(groups * (dofs + tendons), dtype="int32").reshape(groups, -1)
+    rows = {"dofs": coordinates[:, :dofs], "balls": coordinates[:, :dofs], "tendons": coordinates[:, dofs:]}
+    rows["coordinates"] = coordinates
+    chosen = {name: rows.get(name, np.arange(groups * nodes, dtype="int32")).ravel() for name in names}
+    return {name: Rows(jnp.pad(x, (0, WORD)), jnp.int32(x.size), 1, dense=True) for name, x in chosen.items()}
+
+
 def schedule_articulations(worlds: State, pool: Pool, solver: SolverContext, held: Array) -> ArticulationSchedule:
     """`held` marks the bodies that other constraints act on."""
     listed, substep = _listed(worlds, pool, solver), worlds.dt / worlds.static.substeps
@@ -150,5 +162,7 @@ def schedule_articulations(worlds: State, pool: Pool, solver: SolverContext, hel
     room = listed.limit + (listed.width == 1)  # so that a symbolic size is known to hold one group
     blank = jax.tree.map(lambda x: scratch((room * x.shape[0], *x.shape[1:]), x.dtype), like)
     lists = {name: Rows.empty(listed.limit * x.shape[0], 1) for name, x in visited.items()}
-    tables, lists = count_up(listed.chunks, note, (blank, lists))
+    tables, lists = count_chunks(listed.chunks, note, (blank, lists))
+    if listed.dense:
+        lists = _all_rows(worlds.multibody.articulations, listed.limit, lists)
     return ArticulationSchedule(listed.chunks, *tables, lists)  # type: ignore[call-arg]

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._runtime.access import combine, integer, only, put, take, used
-from jaxsleep._runtime.lists import Rows
+from jaxsleep._runtime.lists import Rows, count_up
 
 BLANK = -2  # marks an uncoloured edge
+_USUAL_ROUNDS = 2  # a dense list takes so many before it asks whether more are needed
 
 
 def colour_edges(
@@ -53,4 +54,6 @@ def colour_edges(
 
     needed = blank.count > 0
     taken = edges.fold(lambda rows, t: occupy(t, ends(rows), take(colour, rows)), jnp.zeros(nodes, "int32"), needed)
-    return lax.while_loop(lambda c: c[2], colour_round, (colour, taken, needed))[0]
+    start = colour, taken, needed
+    start = count_up(_USUAL_ROUNDS, lambda _, carry: colour_round(carry), start) if blank.dense else start
+    return lax.while_loop(lambda c: c[2], colour_round, start)[0]

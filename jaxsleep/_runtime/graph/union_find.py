@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsleep._runtime.access import combine, only, put, take, used
-from jaxsleep._runtime.lists import Rows
+from jaxsleep._runtime.lists import Rows, count_up
 from jaxsleep._runtime.math import any_of
 
 _Ends = Callable[[Array], Array]
@@ -15,6 +15,8 @@ _Ends = Callable[[Array], Array]
 # Every two rounds halve the number of sets. The cap is for a corrupt state, where an edge to an unlisted node would
 # never converge.
 _MOST_ROUNDS = 64
+# Dense lists take so many rounds, of so many jumps, before they ask whether any more are needed.
+_USUAL_ROUNDS, _USUAL_JUMPS = 2, 3
 
 
 def components(parent: Array, nodes: Rows, edges: Sequence[tuple[Rows, _Ends]]) -> Array:
@@ -28,10 +30,12 @@ def components(parent: Array, nodes: Rows, edges: Sequence[tuple[Rows, _Ends]]) 
 
     def hook(ends: _Ends, rows: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         parent, changed = carry
-        nodes = ends(rows)
-        a, b = take(parent, nodes)
-        apart = used(nodes[0]) & (a != b)
-        return combine("min", parent, only(apart, jnp.maximum(a, b)), jnp.minimum(a, b)), changed | apart.any()
+        both = ends(rows)
+        a, b = take(parent, both)
+        apart = used(both[0]) & (a != b)
+        high = jnp.maximum(a, b)
+        is_root = take(parent, high) == high if nodes.dense else True  # a usual round may leave a tree deep
+        return combine("min", parent, only(apart & is_root, high), jnp.minimum(a, b)), changed | apart.any()
 
     def jump(rows: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         parent, changed = carry
@@ -39,12 +43,26 @@ def components(parent: Array, nodes: Rows, edges: Sequence[tuple[Rows, _Ends]]) 
         new = take(parent, old)
         return put(parent, rows, new), changed | (used(rows) & (new != old)).any()
 
-    def merge(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        parent, hooked = carry[0], jnp.bool_(False)
+    def hook_all(parent: Array) -> tuple[Array, Array]:
+        hooked = jnp.bool_(False)
         for listed, ends in edges:
             parent, hooked = listed.fold(functools.partial(hook, ends), (parent, hooked))
-        flatten = lax.while_loop(lambda c: c[1], lambda c: nodes.fold(jump, (c[0], jnp.bool_(False))), (parent, hooked))
+        return parent, hooked
+
+    def jump_all(parent: Array) -> tuple[Array, Array]:
+        return nodes.fold(jump, (parent, jnp.bool_(False)))
+
+    def merge(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        parent, hooked = hook_all(carry[0])
+        flatten = lax.while_loop(lambda c: c[1], lambda c: jump_all(c[0]), (parent, hooked | nodes.dense))
         return flatten[0], hooked, carry[2] + 1
 
-    start = parent, any_of(listed.count > 0 for listed, _ in edges), jnp.int32(0)
-    return lax.while_loop(lambda c: c[1] & (c[2] < _MOST_ROUNDS), merge, start)[0]
+    def usual_round(_: Array, parent: Array) -> Array:
+        return count_up(_USUAL_JUMPS, lambda _, parent: jump_all(parent)[0], hook_all(parent)[0])
+
+    if nodes.dense:
+        parent = count_up(_USUAL_ROUNDS, usual_round, parent)
+        unfinished = hook_all(parent)[1] | jump_all(parent)[1]
+    else:
+        unfinished = any_of(listed.count > 0 for listed, _ in edges)
+    return lax.while_loop(lambda c: c[1] & (c[2] < _MOST_ROUNDS), merge, (parent, unfinished, jnp.int32(0)))[0]

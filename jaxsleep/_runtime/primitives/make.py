@@ -16,6 +16,8 @@ from jaxsleep._runtime.codegen.ir import Unsupported
 
 _Run = Callable[..., Sequence[Array]]
 
+XLA_PROGRAMS: dict[Primitive, _Run] = {}  # what each primitive stands for on an accelerator, for tools that inspect it
+
 
 def _backend() -> str:
     chosen = os.environ.get("JAXSLEEP_BACKEND") or "native"
@@ -42,6 +44,7 @@ def make_primitive(
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
+    XLA_PROGRAMS[primitive] = lower_xla
 
     @functools.partial(jax.jit, static_argnums=0)
     def compiled(params: Any, *operands: Array) -> Any:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxsleep._base.constants import FAR, SOFT_TOUCH
 from jaxsleep._runtime.access import only, put, take, used
 from jaxsleep._runtime.lanes import fused
-from jaxsleep._runtime.lists import arange
+from jaxsleep._runtime.lists import ranks_among_equals
 from jaxsleep._runtime.math import Scalar, Vec, any_of, best, dot, select, stacked, total, unstacked
 from jaxsleep._soft.collision.narrow_phase import FacetContact
 from jaxsleep._soft.indexing import contacts_of
@@ -84,9 +84,8 @@ def _choose(candidate: SoftCandidate, cached: dict[str, Vec]) -> tuple[Scalar, S
 
 def insert_contacts(tables: Tables, facets: Array, candidate: SoftCandidate) -> Tables:
     """Inserts candidates into the cache. Those for the same facet take turns, in the order of their lanes."""
-    lanes, rows = arange(len(facets)), contacts_of(facets)
-    before = (facets[:, None] == facets[None]) & (lanes[None] < lanes[:, None]) & candidate.closest.found[None]
-    turns = jnp.where(candidate.closest.found & used(facets), before.sum(1, dtype="int32"), -1)
+    rows, waiting = contacts_of(facets), only(candidate.closest.found, facets)
+    turns = jnp.where(used(waiting), ranks_among_equals(waiting), -1)
     values = {"other": candidate.other, "facet": candidate.facet, "pair": candidate.pair, "gap": candidate.closest.gap}
     values["spot"] = stacked(candidate.closest.spot.pack())
 
