@@ -57,7 +57,7 @@ def _ends(pool: Pool, table: PairTable, entries: Array) -> Array:
 
 def _entries(pool: Pool, table: PairTable, chosen: Array) -> Rows:
     """Lists all backlog entries of the chosen worlds."""
-    return rows_below(pool, jnp.where(chosen, table.ledger.backlog, 0), pool.per_world(table.backlog), used)
+    return rows_below(pool, jnp.where(chosen, table.ledger.backlog, 0), pool.per_world(table.backlog), lambda *_: True)
 
 
 def filter_backlog(pool: Pool, table: PairTable, chosen: Array, stays: Callable[[Array], Array]) -> PairTable:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
@@ -92,20 +92,21 @@ def island_rows(pool: Pool, island: Array, rows: Array) -> Array:
     return only(used(rows) & (label >= 0), rows - lax.rem(rows, integer(pool.slots)) + label)
 
 
-def rows_below(pool: Pool, counts: Array, per_world: int, keep: Callable[[Array], Array]) -> Rows:
-    """Lists the rows that pass a test, among the first `counts` rows of each world in a table."""
+def rows_below(pool: Pool, counts: Array, per_world: int, keep: Callable[[Array, Array], Any]) -> Rows:
+    """Lists the rows for which `keep(rows, world)` holds, among the first `counts` rows of each world in a table."""
     if not pool.mode.native:
         rows = only((arange(per_world)[None] < counts[:, None]).reshape(-1), arange(pool.worlds * per_world))
-        return pool.listed(used(rows) & keep(rows))
+        return pool.listed(used(rows) & keep(rows, world_of(rows, per_world)))
     words = ceil_divide(per_world, WORD)
+    counts = jnp.minimum(counts, integer(per_world))
     in_use = Rows.of((arange(words)[None] * WORD < counts[:, None]).reshape(-1), pool.width // WORD * 4)
 
     def scan(word: Array, found: Rows) -> Rows:
         world = world_of(word, words)
         slot = (word - world * words)[:, None] * WORD + arange(WORD)[None]
-        counted = used(word)[:, None] & (slot < take(counts, world)[:, None]) & (slot < per_world)
-        rows = only(counted, world[:, None] * per_world + slot).reshape(-1)
-        return found.append(rows, used(rows) & keep(rows))
+        counted = slot < jnp.where(used(word), take(counts, world), 0)[:, None]
+        rows = (world[:, None] * per_world + slot).reshape(-1)
+        return found.append(rows, counted.reshape(-1) & keep(rows, jnp.repeat(world, WORD)))
 
     return in_use.fold(scan, Rows.empty(pool.worlds * per_world, pool.width))
 
@@ -113,12 +114,16 @@ def rows_below(pool: Pool, counts: Array, per_world: int, keep: Callable[[Array]
 def pairs_of(worlds: State, pool: Pool, mask: Array) -> Rows:
     """Lists the pairs with a body in the mask. It reads only worlds with such a body, and rows that were ever used."""
 
+    def is_wanted(rows: Array, world: Array) -> Array:
+        a, b = take(mask, take(worlds.pairs.bodies, rows).T + (world * integer(pool.slots))[None])
+        return a | b
+
     def is_live(rows: Array) -> Array:
         return has(take(worlds.pairs.flags, rows), PairFlag.LIVE)
 
     reach = jnp.where(pool.by_world(mask).any(1), worlds.ledger.pair_reach, 0)
     # The scan is most of what a sleeper's pair costs, so it leaves the flags to a second pass.
-    listed = rows_below(pool, reach, pair_capacity(worlds), functools.partial(has_end_in, worlds, pool, mask))
+    listed = rows_below(pool, reach, pair_capacity(worlds), is_wanted)
     return listed.filter(is_live)
 
 

@@ -83,7 +83,7 @@ def test_towers_wait_20_times_at_most_and_sleep_saves_their_work():
         (_, counts), state = beside_native(step, js.advance(build(workloads.towers(256, every)), 400), 2)
         assert counts.waits.total() <= 20 and not counts.clashes
         work[every] = counts.work
-    assert work[10].total() < work[1].total() / 3 and work[10]["move"] < work[1]["move"] / 5
+    assert work[10].total() < work[1].total() / 3 and work[10]["accelerate"] < work[1]["accelerate"] / 5
 
     # Boxes are thrown out of sleeping towers, so that the narrow solver has impacts, and then is outgrown.
     for worlds in (8, 256):
