@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsleep._base.status import InvalidHandle, Status
 from jaxsleep._edits.bodies import read_keywords, reject_scenery_edit
@@ -34,7 +34,8 @@ from jaxsleep._state.flags import Kind
 from jaxsleep._state.handles import Body, Part, named_part, select_bodies
 from jaxsleep._state.state import State, check_state, has_parts, with_bodies
 
-_KEYWORDS = ("shape", "position", "orientation", *OVERRIDABLE)
+_GEOMETRY = "shape", "position", "orientation"
+_KEYWORDS = (*_GEOMETRY, *OVERRIDABLE)
 
 
 def _select(state: State, body: Any, what: str) -> tuple[Body, Reader]:
@@ -192,11 +193,34 @@ def _set(state: State, handle: Body, number: Array, given: Values, wake: Array) 
     return _update_body(write_columns(state, only(used(rows), place), new), rows, old, changes, wake)
 
 
-def set_collider(state: State, part: Any, *, wake: Any = True, **keywords: Any) -> State:
-    """Changes one part, given as `(body, number)` or by its geom's name. The keywords are those of `Collider`."""
+@per_world
+def _set_each(state: State, edits: Any) -> State:
+    return lax.scan(lambda state, edit: (wake_neighbours(_set(state, *edit)), None), state, edits)[0]
+
+
+def _checked_edit(state: State, part: Any, wake: Any, keywords: Values) -> tuple[Body, Array, Values, Array]:
     handle, number, reader = _select_part(state, part, "set_collider")
-    given = _read(state, handle, reader, keywords)
-    return wake_neighbours(_set(state, handle, number, given, reader.flags("wake", wake)))
+    return handle, number, _read(state, handle, reader, keywords), reader.flags("wake", wake)
+
+
+def _for_each_part(name: str, value: Any, count: int) -> list[Any]:
+    if name in _GEOMETRY:
+        raise ValueError(f"set_collider changes the {name} of one part at a time. Call it for each part.")
+    if np.shape(value) not in ((), (count,)):
+        raise ValueError(f"{name} must be one value, or one for each of the {count} parts, got shape {np.shape(value)}")
+    return list(value) if np.ndim(value) else [value] * count
+
+
+def set_collider(state: State, part: Any, *, wake: Any = True, **keywords: Any) -> State:
+    """Changes a part, given as `(body, number)` or by its geom's name. The keywords are those of `Collider`.
+
+    For a list of `Part`s or names, such as a model's `geoms`, each keyword is one value or has one for each part.
+    """
+    if not (isinstance(part, list) or (isinstance(part, tuple) and all(isinstance(x, Part | str) for x in part[-1:]))):
+        return wake_neighbours(_set(state, *_checked_edit(state, part, wake, keywords)))
+    given = {name: _for_each_part(name, x, len(part)) for name, x in keywords.items() if x is not None}
+    edits = [_checked_edit(state, own, wake, {name: x[i] for name, x in given.items()}) for i, own in enumerate(part)]
+    return _set_each(state, jax.tree.map(lambda *x: jnp.stack(x), *edits)) if edits else state
 
 
 @per_world

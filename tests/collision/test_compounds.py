@@ -169,3 +169,29 @@ def test_traced_part_that_does_not_exist_or_a_traced_bad_size_sets_a_bit():
     for arguments, bit in ((9, 0.1), js.Status.INVALID_HANDLE), ((1, -0.1), js.Status.INVALID_VALUE):
         after = edit(*arguments)
         assert after.status == bit and same_bits(after.colliders, state.colliders)
+
+
+SLEDS = """<mujoco><worldbody><geom name="floor" type="plane" size="0 0 1" friction="0.01"/>
+<body pos="0 0 0.1"><freejoint/><geom name="a" type="box" size="0.1 0.1 0.1"/></body>
+<body pos="0 1 0.1"><freejoint/><geom size="0.1" contype="0" conaffinity="0"/>
+<geom name="b" type="box" size="0.1 0.1 0.1"/></body></worldbody></mujoco>"""
+
+
+def test_set_collider_takes_all_geoms_of_a_model_with_a_friction_for_each():
+    scene = js.load_model(SLEDS, contacts="rigid")
+    model, state = scene.models[0], scene.build()
+    sleds = model.bodies[1:]
+    state = js.set_body(state, sleds, velocity=(1, 0, 0))
+
+    def reach(parts, friction):
+        return js.get_body(js.advance(js.set_collider(state, parts, friction=friction), 400), sleds).position[:, 0]
+
+    frictions = np.float32([[0, 0.2, 9, 0.4], [0.5, 0.3, 9, 0.6]])  # MuJoCo takes the greater of two
+    slides = jax.vmap(lambda friction: reach(model.geoms, friction))(frictions)
+    assert slides == approx(1 / (2 * 9.81 * np.array([[0.2, 0.4], [0.5, 0.6]])), rel=0.02)
+    assert reach(("a", "b"), 0.25) == approx(1 / (2 * 9.81 * 0.25), rel=0.02)
+    assert js.set_collider(state, [], friction=1) is state
+    with pytest.raises(ValueError, match="one for each of the 2 parts"):
+        js.set_collider(state, ["a", "b"], friction=[1, 2, 3])
+    with pytest.raises(ValueError, match="position of one part at a time"):
+        js.set_collider(state, ["a", "b"], position=(0, 0, 1))

@@ -85,11 +85,12 @@ def test_towers_wait_20_times_at_most_and_sleep_saves_their_work():
         work[every] = counts.work
     assert work[10].total() < work[1].total() / 3 and work[10]["accelerate"] < work[1]["accelerate"] / 5
 
-    # Boxes are thrown out of sleeping towers, so that the narrow solver has impacts, and then is outgrown.
+    # A box drops on a sleeping tower in each of some worlds. The narrow solver has room for few such impacts.
     for worlds in (8, 256):
-        thrown = state.bodies.velocity.at[:worlds, 8].set(jnp.array([3.0, 0, -1]))
-        start = js.advance(state.replace(bodies=state.bodies.replace(velocity=thrown)), 30)
-        assert any(counts.waits.total() > 20 for counts in beside_native(step, start, 3, tolerance=0.01)[0])
+        position, velocity = state.bodies.position.at[:worlds, 10, 2], state.bodies.velocity.at[:worlds, 10, 2]
+        start = state.replace(bodies=state.bodies.replace(position=position.add(0.006), velocity=velocity.set(-1)))
+        counts, end = beside_native(step, start, 4, tolerance=0.01)
+        assert max(found.waits.total() for found in counts) > 20 and end.bodies.awake[:worlds, 6].all()
 
 
 @pytest.mark.slow
