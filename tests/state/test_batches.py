@@ -172,8 +172,8 @@ def test_trace_does_not_grow_with_the_bodies_and_holds_only_the_shapes_in_use():
         world.cube(np.zeros((bodies, 3)))
         return jax.jit(js.step).trace(world.build()).lower(lowering_platforms=("cuda",)).as_text().count("\n")
 
-    assert lines(50_000) == approx(boxes_alone := lines(5_000), rel=0.02)
-    assert lines(5_000, ALL_SHAPES) > 1.05 * boxes_alone
+    assert lines(50_000) == approx(lines(5_000), rel=0.02)
+    assert lines(500, ALL_SHAPES) > 1.05 * lines(500)  # with one solver, where a large scene has two
 
 
 def test_state_keeps_its_user_data_through_a_step():
