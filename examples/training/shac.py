@@ -4,7 +4,7 @@ The actor descends the gradient of a few steps' rewards through the simulator, p
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,20 +31,40 @@ def _clipped(limit: Array, gradient: Array) -> tuple[Array, None]:
 _clip_gradient.defvjp(lambda x, limit: (x, limit), _clipped)
 
 
+class _Samples(NamedTuple):
+    """Holds the latest observations with the returns that followed them, the newest first."""
+
+    obs: Array
+    target: Array
+    count: Array
+
+    @classmethod
+    def blank(cls, room: int, size: int) -> "_Samples":
+        return cls(jnp.zeros((room, size)), jnp.zeros(room), jnp.int32(0))
+
+    def joined_by(self, obs: Array, target: Array) -> "_Samples":
+        room = len(self.target)
+        both = (jnp.concatenate([new, old])[:room] for new, old in ((obs, self.obs), (target, self.target)))
+        return _Samples(*both, jnp.minimum(self.count + len(target), room))
+
+
 @dataclasses.dataclass(frozen=True)
 class SHAC:
     """Holds the settings. `begin` and `update` are what `train` calls."""
 
-    worlds: int = 64
+    worlds: int = 128
     horizon: int = 4  # over more actions, the gradients through a robot's footfalls are mostly noise
     rate: float = 2e-3
-    critic_rate: float = 2e-3
-    critic_steps: int = 8
-    lag: float = 0.2  # the share of the old critic that the actor's critic keeps
+    critic_rate: float = 1e-3
+    critic_steps: int = 16
+    critic_batch: int = 256
+    recalled: int = 8  # updates whose samples the critic is fitted to; on the latest alone it follows their noise
+    lag: float = 0.7  # the share of the old critic that the actor's critic keeps
     discount: float = 0.99
     mix: float = 0.95
     outlier: float = 2  # a world's gradient in an action counts up to so many times the median
     width: int = 64
+    critic_width: int = 128
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
@@ -53,9 +73,11 @@ class SHAC:
     def begin(self, env: envs.Env, key: Array) -> Learner:
         keys, sizes = jax.random.split(key), (env.observation_size, self.width, self.width)
         actor = make_layers(keys[0], (*sizes, env.action_size), 0.01), jnp.full(env.action_size, -1.5, "float32")
-        critic = make_layers(keys[1], (*sizes, 1), 0.01)
+        critic = make_layers(keys[1], (sizes[0], self.critic_width, self.critic_width, 1), 0.01)
         weights = {"actor": actor[0], "log_std": actor[1], "critic": critic, "slow_critic": critic}
-        return Learner(weights, (self.optimiser.init(actor), self.optimiser.init(critic)), Moments.blank(sizes[0]))
+        samples = _Samples.blank(self.recalled * self.worlds * self.horizon, sizes[0])
+        memories = self.optimiser.init(actor), self.optimiser.init(critic), samples
+        return Learner(weights, memories, Moments.blank(sizes[0]))
 
     def _value(self, critic: Layers, obs: Array) -> Array:
         return apply_layers(critic, obs)[..., 0] / (1 - self.discount)
@@ -88,17 +110,19 @@ class SHAC:
         gradient, (state, steps, later) = jax.grad(loss, has_aux=True)(actor)
         actor, actor_memory = self._descend(actor, memories[0], gradient, self.rate * left)
 
-        target = lambda_returns(steps["reward"], later, steps["done"], self.discount, self.mix).ravel()
-        obs = jax.lax.collapse(moments.normalise(steps["obs"]), 0, 2)
+        target = lambda_returns(steps["reward"], later, steps["done"], self.discount, self.mix)
+        samples = memories[2].joined_by(jax.lax.collapse(steps["obs"], 0, 2), target.ravel())
 
         def fit(carry: tuple[Layers, Any], rows: Array) -> tuple[tuple[Layers, Any], None]:
             def error(critic: Layers) -> Array:
-                return (((self._value(critic, obs[rows]) - target[rows]) * (1 - self.discount)) ** 2).mean()
+                values = self._value(critic, moments.normalise(samples.obs[rows]))
+                return (((values - samples.target[rows]) * (1 - self.discount)) ** 2).mean()
 
             return self._descend(*carry, jax.grad(error)(carry[0]), self.critic_rate * left), None
 
-        rows = jax.random.randint(keys[1], (self.critic_steps, len(target) // 4), 0, len(target))
+        rows = jax.random.randint(keys[1], (self.critic_steps, self.critic_batch), 0, samples.count)
         (critic, critic_memory), _ = jax.lax.scan(fit, (weights["critic"], memories[1]), rows)
         slow = optax.incremental_update(weights["slow_critic"], critic, self.lag)
         weights = {"actor": actor[0], "log_std": actor[1], "critic": critic, "slow_critic": slow}
-        return Learner(weights, (actor_memory, critic_memory), moments.updated(steps["obs"])), state, steps
+        memories = actor_memory, critic_memory, samples
+        return Learner(weights, memories, moments.updated(steps["obs"])), state, steps

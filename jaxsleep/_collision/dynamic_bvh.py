@@ -136,7 +136,8 @@ def _search_all_leaves(
         other = first + take(bvh.order, first + items - lane * pool.parts)
         return found(only(valid, take(owners, lane)), only(valid, other), carry)
 
-    return Rows.of(hits.ravel(), len(owners) * min(_USUAL_OVERLAPS, pool.parts)).fold(report, carry)
+    listed = Rows.of(hits.ravel(), len(owners) * min(_USUAL_OVERLAPS, pool.parts))
+    return listed.replace(dense=True).for_kernels().fold(report, carry)
 
 
 def search(

@@ -35,7 +35,7 @@ from jaxsleep._runtime.pool import Pool
 from jaxsleep._state.active import part_ends, world_of
 from jaxsleep._state.bodies import Colliders
 from jaxsleep._state.flags import PairFlag, bits_of, has
-from jaxsleep._state.geoms import GeomFinder, are_compliant, has_compliance, has_rigid_contacts
+from jaxsleep._state.geoms import GeomFinder, are_compliant, has_compliance
 from jaxsleep._state.manifold import classify, measure
 from jaxsleep._state.records import Load, Manifold, Snapshot
 from jaxsleep._state.state import Pairs, State, geometry_of, pair_capacity, with_pairs
@@ -264,10 +264,7 @@ def generate_manifolds(worlds: State, pool: Pool, listed: Rows) -> tuple[State, 
         return stale.count > 0, count + 1, tables, toi_estimates
 
     start = listed.count > 0, jnp.int32(0), {"pair": worlds.pairs.pick(*_GENERATED.split())}, toi_estimates
-    if has_rigid_contacts(worlds):
-        *_, tables, toi_estimates = lax.while_loop(lambda state: state[0] & (state[1] < ADVANCES), one_round, start)
-    else:  # compliant contacts have no time of impact
-        *_, tables, toi_estimates = one_round(start)
+    *_, tables, toi_estimates = lax.while_loop(lambda state: state[0] & (state[1] < ADVANCES), one_round, start)
     return with_pairs(worlds, **tables["pair"]), toi_estimates
 
 

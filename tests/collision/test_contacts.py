@@ -193,3 +193,15 @@ def test_part_has_its_own_rolling_friction():
     yard.add([wheel], (0, 0, 0.1), velocity=(1, 0, 0), angular_velocity=(0, 10, 0))
     assert position(run(yard.build(), 1), 1)[0] == approx(0.75 * 0.1 / (0.02 * G), rel=0.02)
     assert position(run(js.set_collider(yard.build(), (1, 0), rolling_friction=0), 1), 1)[0] == approx(1, rel=0.02)
+
+
+def test_a_sensor_notices_a_fast_ball_in_a_scene_of_compliant_contacts():
+    """The ball crosses the whole sheet within its second step, and the sheet has no contact that could give way."""
+    scene = js.load_model(
+        '<mujoco><option timestep="0.01" gravity="0 0 0"/><worldbody>'
+        '<body name="ball"><freejoint/><geom size="0.02"/></body></worldbody></mujoco>'
+    )
+    scene.add_body(js.Box((0.005, 1, 1)), (0.75, 0, 0), kind="static", sensor=True)
+    state = js.advance(js.set_body(scene.build(), "ball", velocity=(50, 0, 0)), 2)
+    assert js.get_body(state, "ball").position[0] == approx(1, abs=1e-4)
+    assert state.static.contacts == "compliant" and js.events(state).began.valid.sum() == 1
