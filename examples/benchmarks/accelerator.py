@@ -24,6 +24,7 @@ import numpy as np
 import jaxsleep as js
 import peers
 import workloads
+from gradients import compiled
 from scenes import build, build_world, quadruped, trot
 from workloads import GRAVITY
 
@@ -42,11 +43,6 @@ class Timing(NamedTuple):
     what: str
     milliseconds: float  # per step
     first_call: float = 0  # s
-
-
-def first_call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return jax.jit(function).lower(*arguments).compile(), time.perf_counter() - start
 
 
 def per_step(work: Callable[[], Any], steps: int = STEPS) -> float:
@@ -81,7 +77,7 @@ def loose_boxes(worlds: int, height: float) -> tuple[js.State, np.ndarray]:
 
 def boxes(worlds: int) -> Iterator[Check | Timing]:
     (sliding, speeds), friction = loose_boxes(worlds, 0.05), workloads.towers(1, 0)[0].friction
-    run, seconds = first_call(lambda batch: js.advance(batch, STEPS), sliding)
+    run, seconds = compiled(lambda batch: js.advance(batch, STEPS), sliding)
     reach = after(run, sliding, 0.3).bodies.position[:, 1:, 0]
     yield Check("a box slides v² / 2μg", worst(reach / (speeds**2 / (2 * friction * GRAVITY)) - 1), 0.02)
     falling = loose_boxes(worlds, 0.55)[0]
@@ -115,7 +111,7 @@ def robot(worlds: int) -> Iterator[Check | Timing]:
     start = js.replicate(scene.build(), worlds)
     if path:
         start = jax.vmap(js.set_control, (0, None, 0))(start, scene.models[0], controls(worlds, 21))
-    run, seconds = first_call(lambda batch: js.advance(batch if path else jax.vmap(trot)(batch), STEPS), start)
+    run, seconds = compiled(lambda batch: js.advance(batch if path else jax.vmap(trot)(batch), STEPS), start)
     aloft = after(run, start.replace(gravity=-start.gravity), 0.4)  # far from the ground
     end = run(aloft)
 
@@ -136,7 +132,7 @@ def gradient(worlds: int) -> Iterator[Check | Timing]:
         end = js.advance(batch.replace(bodies=batch.bodies.replace(velocity=velocity)), steps)
         return end.bodies.position[..., 0].sum()
 
-    run, seconds = first_call(jax.grad(reach), batch.bodies.velocity, batch)
+    run, seconds = compiled(jax.grad(reach), batch.bodies.velocity, batch)
     work = functools.partial(run, batch.bodies.velocity, batch)
     yield Check("a slide's derivative is v / μg", worst(work()[:, 1:, 0] / (speeds / (friction * GRAVITY)) - 1), 0.03)
     yield Timing("gradient of 20 sliding boxes, in a sixteenth of the worlds", per_step(work, steps), seconds)
@@ -156,7 +152,7 @@ def mjx_humanoid(worlds: int) -> Iterator[Timing]:
     model, blank = mjx.put_model(source, impl="jax"), mjx.make_data(source, impl="jax")
     data = jax.vmap(lambda ctrl: blank.replace(ctrl=ctrl))(jnp.asarray(controls(worlds, source.nu)))
     step = jax.vmap(functools.partial(mjx.step, model))
-    run, seconds = first_call(lambda data: jax.lax.fori_loop(0, STEPS, lambda _, data: step(data), data), data)
+    run, seconds = compiled(lambda data: jax.lax.fori_loop(0, STEPS, lambda _, data: step(data), data), data)
     for _ in range(round(0.4 / source.opt.timestep / STEPS)):
         data = run(data)
     yield Timing("humanoid in MJX", per_step(functools.partial(run, data)), seconds)
