@@ -18,6 +18,7 @@ from jaxsleep._runtime.codegen.expansions import EXPANSIONS
 from jaxsleep._runtime.codegen.operations import RULES
 from jaxsleep._runtime.codegen.programs import WORLDS
 from jaxsleep._runtime.codegen.reader import JaxprReader, variable
+from jaxsleep._runtime.codegen.sizes import largest, round_up, size_of, tabulate
 from jaxsleep._runtime.lists import Rows, count_up
 
 pytestmark = pytest.mark.xdist_group("native primitives")
@@ -265,3 +266,12 @@ def test_these_tests_reach_every_rule():
         "stop_gradient",
         *EXPANSIONS,
     }
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 99)] * 4), min_size=1), st.integers(1, 10**6), st.integers(1, 10**6))
+def test_tabulated_stack_sizes_give_their_largest(coefficients, worlds, slots):
+    def sizes(w, s):
+        return [a + b * w * s + round_up(c * s, 64) * w + round_up(d * w, 16) for a, b, c, d in coefficients]
+
+    table = tabulate(sizes(size_of("worlds"), size_of("slots")))
+    assert largest(table, {"worlds": worlds, "slots": slots}) == max(sizes(worlds, slots))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxsleep._runtime.codegen.programs import WORLDS, NativeProgram, Signature, program_of
-from jaxsleep._runtime.codegen.sizes import evaluate, round_up
+from jaxsleep._runtime.codegen.sizes import evaluate, largest, round_up
 from jaxsleep._runtime.codegen.toolchain import cores
 
 
@@ -112,7 +112,7 @@ def prepare(job: Job, arguments: Sequence[Any]) -> NativeCall:
     most, enough, flags = job.groups
     flags_at = (operands.index(flags), per_world(arguments[flags])) if flags in operands else (~0, 0)
     header = round_up(8 * (1 + len(sizes) + len(buffers)), 64)
-    stack = header + max(evaluate(text, sizes | {WORLDS: min(most, worlds)}) for text in code.stack)
+    stack = header + largest(code.stack, sizes | {WORLDS: min(most, worlds)})
     plan = [count, worlds, most, enough, *flags_at, stack, header, len(sizes), len(buffers), *sizes.values()]
     types = [*((x.shape, x.dtype) for x in results), ((8 * worlds + 72 + count * stack,), np.uint8)]
     return NativeCall(

@@ -44,10 +44,11 @@ class ScalarProgram:
         return program.returning(program._inline(traced, range(program.inputs)))
 
     def returning(self, outputs: list[int]) -> Self:
-        """Sets the outputs, and finds the live values."""
+        """Finishes the program with these outputs. It stays cached, so its dead operations and its index are freed."""
         self.outputs = outputs
         self.needed = self._needed()
         self.order = [number for number in self.needed if number in self.operations]
+        self.operations, self._known = {number: self.operations[number] for number in self.order}, {}
         return self
 
     def _number(self, key: Any, table: dict[int, Any], entry: Any, dtype: Any) -> int:

@@ -25,6 +25,7 @@ from jaxsleep._runtime.codegen.ir import Op, OpBlock, Var, remove_dead_code
 from jaxsleep._runtime.codegen.operations import RULES
 from jaxsleep._runtime.codegen.reader import JaxprReader, variable
 from jaxsleep._runtime.codegen.scope import Scope
+from jaxsleep._runtime.codegen.sizes import SizeTable, tabulate
 
 WORLDS = "worlds"  # the named size along which a call is split into groups
 
@@ -55,7 +56,7 @@ class CompiledCode(NamedTuple):
     objects: list[bytes]
     read: list[int]  # indices of the arguments that are read but not overwritten
     written: list[int]  # indices of the results that are written; any other is its argument, unchanged
-    stack: list[str]  # symbolic sizes in bytes; the largest is the scratch that one thread needs
+    stack: SizeTable  # symbolic sizes in bytes; the largest is the scratch that one thread needs
 
 
 class NativeProgram(NamedTuple):
@@ -112,7 +113,7 @@ def _compile(function: Callable[..., Sequence[Any]], signature: Signature) -> Co
         emit(Scope(f, block, given, [table.buffers[0] for table in targets]), block).write_results(
             block.results, targets
         )
-        return CompiledCode(compiler.finish(f.finish()), read, written, sorted(map(str, f.peaks | {f.used})))
+        return CompiledCode(compiler.finish(f.finish()), read, written, tabulate(f.peaks | {f.used}))
 
 
 class ProgramOutline(NamedTuple):

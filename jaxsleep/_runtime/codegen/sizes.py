@@ -8,6 +8,7 @@ from typing import Any
 
 Dim = Any  # an int or a Size
 Shape = tuple[Dim, ...]
+SizeTable = tuple[list[str], list[list[int]]]  # the texts of monomials, and a row of coefficients for each size
 
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow}
 _FUNCTIONS: dict[str, Any] = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min}
@@ -103,6 +104,21 @@ def _evaluate(node: Any, named: Callable[[str], Dim]) -> Dim:
 def evaluate(text: str, values: Mapping[str, int]) -> int:
     """Evaluates the text of a symbolic size, given the values of its names."""
     return _evaluate(_syntax(text), values.__getitem__)
+
+
+def tabulate(sizes: Iterable[Dim]) -> SizeTable:
+    """Writes each monomial once. A gradient has a thousand stack sizes, whose texts would take seconds to parse."""
+    polynomials = [dict(_terms(size)) for size in sizes]
+    monomials = sorted(set().union(*polynomials))
+    rows = sorted([terms.get(factors, 0) for factors in monomials] for terms in polynomials)
+    return ["*".join(factors) or "1" for factors in monomials], rows
+
+
+def largest(table: SizeTable, values: Mapping[str, int]) -> int:
+    """Evaluates the largest of the tabulated sizes, given the values of their names."""
+    texts, rows = table
+    monomials = [evaluate(text, values) for text in texts]
+    return max(sum(map(operator.mul, row, monomials)) for row in rows)
 
 
 @functools.cache
