@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -25,3 +26,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not (item.get_closest_marker("xdist_group") or item.get_closest_marker("slow")):
             item.add_marker(pytest.mark.xdist_group("standard"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs(request):
+    """The slow tests seldom share programs across files, and together theirs would fill more than 20 GB."""
+    yield
+    if request.config.option.markexpr != "not slow":
+        jax.clear_caches()
+        gc.collect()

@@ -105,6 +105,16 @@ def test_a_pile_with_many_colours_clashes_only_in_sums_over_islands():
 
 
 @pytest.mark.slow
+def test_bodies_land_on_terrain_as_in_native_code():
+    scene = js.Scene()
+    scene.add_body(js.HeightField(0.05 * np.random.default_rng(0).random((7, 7)), 0.25))
+    scene.add_body(js.Box((0.1, 0.1, 0.1)), (0.2, 0, 0.17))
+    scene.add_body(js.Sphere(0.1), (-0.2, 0.1, 0.17), velocity=(0.5, 0, 0))
+    _, state = beside_native(counted(js.step), js.replicate(scene.build(), 2), 60, tolerance=0.01)
+    assert np.asarray(state.bodies.position[:, 1:, 2]) == approx(0.125, abs=0.03)
+
+
+@pytest.mark.slow
 def test_a_trotting_quadruped_moves_as_in_native_code():
     state, drive = js.replicate(quadruped().build(), 3), jax.jit(jax.vmap(trot))
     counts, state = beside_native(counted(js.step), state, 60, drive)
