@@ -1,4 +1,4 @@
-"""Trains policies over three seeds, and prints one JSON line of medians. Times include compiling.
+"""Trains policies over three seeds, and prints one JSON line of their figures and medians. Times include compiling.
 
 python learning.py hopper     # PPO; then its policy in Gymnasium's own Hopper
 python learning.py ant        # PPO for ten minutes; then gradients, with a fifth of its samples
@@ -56,4 +56,5 @@ if __name__ == "__main__":
     for seed in range(3):
         runs.append(measure(seed))
         print(f"seed {seed}:", runs[-1], flush=True)
-    print(json.dumps({name: float(np.median([run[name] for run in runs])) for name in runs[0]}))
+    each = {f"{name}, seed {seed}": float(x) for seed, run in enumerate(runs) for name, x in run.items()}
+    print(json.dumps({name: float(np.median([run[name] for run in runs])) for name in runs[0]} | each))

@@ -15,6 +15,7 @@ import jax
 import jaxsleep as js
 import peers
 import workloads
+from jaxsleep._runtime.codegen import toolchain
 from measure import Runner, copied, repeat
 from scenes import build
 from workloads import Workload
@@ -107,7 +108,12 @@ def race(batch: list[Workload], share: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scene", choices=SCENES)
-    make, shares = SCENES[parser.parse_args().scene]
+    parser.add_argument("--avx2", action="store_true", help="compile for an x86 processor that has no AVX-512")
+    options = parser.parse_args()
+    if options.avx2:
+        older = toolchain.processor()._replace(name="haswell", features="+avx2")
+        toolchain.processor = lambda: older
+    make, shares = SCENES[options.scene]
     print(json.dumps({k: ms for share, every in shares.items() for k, ms in race(make(every), share).items()}))
 
 

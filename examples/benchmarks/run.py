@@ -8,6 +8,7 @@ import argparse
 import functools
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
+from jaxsleep._runtime.codegen import toolchain
 from plot import plot_costs
 from starts import HUMANOID
 
@@ -35,7 +37,7 @@ def run(script: str, *arguments: object, **variables: str) -> dict[str, float]:
 
 
 def against_native(scene: str, limits: dict[str, float]) -> Iterator[Row]:
-    ms = run("race.py", scene)
+    ms = run("race.py", *scene.split())
     for (share, limit), how in itertools.product(limits.items(), LOOPS):
         native = min(ms[f"{share} Rapier"], ms[f"{share} MuJoCo"])
         yield f"{scene}, {share} awake, {how} / native", ms[f"{share} {how}"] / native, limit
@@ -50,6 +52,11 @@ def against_all_awake(scene: str, limits: dict[str, float]) -> Iterator[Row]:
 def towers() -> Iterator[Row]:
     yield from against_native("towers", {"100%": 0.4, "10%": 0.5, "2%": 1})
     yield from against_all_awake("towers", {"10%": 0.2, "2%": 0.08, "0%": 0.02})
+
+
+def avx2() -> Iterator[Row]:
+    if "+avx512f" in toolchain.processor().features:
+        yield from against_native("towers --avx2", {"100%": math.inf, "10%": math.inf, "2%": math.inf})
 
 
 def warehouse() -> Iterator[Row]:
@@ -185,6 +192,7 @@ SECTIONS = (
     towers,
     warehouse,
     small,
+    avx2,
     starts,
     overheads,
     scaling,
