@@ -110,7 +110,9 @@ def scaling() -> Iterator[Row]:
 
 
 def gradient() -> Iterator[Row]:
-    box, theirs, ours, memory = (run("gradients.py", name) for name in ("sliding", "sliding_mjx", "towers", "memory"))
+    with tempfile.TemporaryDirectory() as cache:
+        box = run("gradients.py", "sliding", JAXSLEEP_CACHE_DIR=cache)
+    theirs, ours, memory = (run("gradients.py", name) for name in ("sliding_mjx", "towers", "memory"))
     yield "sliding box, worst error", box["worst error"], 0.02
     yield "sliding box / MJX's jacfwd", box["ms"] / theirs["ms"], 0.25
     yield "towers in 64 worlds / forward run", ours["gradient"] / ours["forward"], 6
@@ -188,6 +190,11 @@ def cloth() -> Iterator[Row]:
     yield "asleep / awake", ms["asleep"] / ms["awake"], 0.05
 
 
+def replays() -> Iterator[Row]:
+    for what, figure in run("replays.py").items():
+        yield what, figure, math.inf
+
+
 SECTIONS = (
     towers,
     warehouse,
@@ -203,6 +210,7 @@ SECTIONS = (
     census,
     cloth,
     waits,
+    replays,
     environments,
     learning,
 )
