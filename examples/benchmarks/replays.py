@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import jaxsleep as js
 import workloads
 from scenes import build
-from terrain import TERRAINS, falling, hills
+from terrain import TERRAINS, falling, hills, milliseconds
 
 STEPS, EVERY = 480, 4
 
@@ -30,15 +29,19 @@ def replays() -> Iterator[tuple[str, js.State, Any]]:
     yield "shaken", state, frames.replace(position=frames.position + jolts * frames.awake[:1, :, None])
 
 
+def measured(name: str, state: js.State, frames: Any, path: Path) -> dict[str, float]:
+    def save() -> None:
+        js.show(state, frames).save(path)
+
+    save()  # The first call imports and compiles.
+    return {f"{name}, s": milliseconds(save) / 1e3, f"{name}, MB": path.stat().st_size / 1e6}
+
+
 def main() -> None:
     figures = {}
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "replay.html")
-        for name, state, frames in replays():
-            for _ in range(2):  # The first call imports and compiles.
-                start = time.perf_counter()
-                js.show(state, frames).save(path)
-            figures |= {f"{name}, s": time.perf_counter() - start, f"{name}, MB": path.stat().st_size / 1e6}
+        for replay in replays():
+            figures |= measured(*replay, Path(folder, "replay.html"))
     print(json.dumps(figures))
 
 
