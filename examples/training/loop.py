@@ -39,7 +39,7 @@ class Point(NamedTuple):
 
     samples: int
     seconds: float  # compiling included
-    mean_return: float  # of the latest episodes, with the noise of training
+    mean_return: float  # of the latest episodes, with the noise and the length that they have in training
     policy: Policy
 
 
@@ -47,10 +47,12 @@ def train(
     env: envs.Env, trainer: Any, samples: float | None = None, seconds: float | None = None, seed: int = 0
 ) -> list[Point]:
     """Trains for so many samples or seconds, whichever comes first. The last point has the final policy."""
-    began, batch, keys = time.perf_counter(), envs.wrap_for_training(env), jax.random.split(jax.random.key(seed), 3)
+    began, keys = time.perf_counter(), jax.random.split(jax.random.key(seed), 3)
+    length = min(env.episode_length, trainer.episode_length or env.episode_length)
+    batch = envs.wrap_for_training(env, length)
     learner, state = trainer.begin(env, keys[0]), jax.jit(batch.reset)(jax.random.split(keys[1], trainer.worlds))
     # Episodes that all began together would all be at the same stage in each update.
-    state.info["steps"] = jnp.floor(jnp.linspace(0, env.episode_length, trainer.worlds, endpoint=False))
+    state.info["steps"] = jnp.floor(jnp.linspace(0, length, trainer.worlds, endpoint=False))
 
     @functools.partial(jax.jit, donate_argnums=1)
     def update(learner: Learner, state: envs.EnvState, number: int, left: float) -> tuple[Any, ...]:

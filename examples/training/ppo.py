@@ -17,8 +17,9 @@ from training.networks import Layers, Moments, Policy, apply_layers, lambda_retu
 class PPO:
     """Holds the settings. `begin` and `update` are what `train` calls."""
 
-    worlds: int = 256
-    horizon: int = 32
+    worlds: int = 128
+    horizon: int = 64  # with half of this, some seeds of Hopper never learn more than one lunge
+    episode_length: int | None = None  # a limit in training, where it is below the task's
     epochs: int = 4
     minibatches: int = 16
     rate: float = 1e-3

@@ -31,38 +31,45 @@ def _clipped(limit: Array, gradient: Array) -> tuple[Array, None]:
 _clip_gradient.defvjp(lambda x, limit: (x, limit), _clipped)
 
 
-class _Samples(NamedTuple):
-    """Holds the latest observations with the returns that followed them, the newest first."""
+class _Replay(NamedTuple):
+    """Is a ring buffer of the latest short rollouts, each of one world. Its arrays are (rollout, time, ...)."""
 
-    obs: Array
-    target: Array
-    count: Array
+    steps: dict[str, Array]
+    added: Array
 
     @classmethod
-    def blank(cls, room: int, size: int) -> "_Samples":
-        return cls(jnp.zeros((room, size)), jnp.zeros(room), jnp.int32(0))
+    def blank(cls, room: int, horizon: int, size: int) -> "_Replay":
+        steps = {name: jnp.zeros((room, horizon, size)) for name in ("obs", "final_obs")}
+        return cls(steps | {name: jnp.zeros((room, horizon)) for name in ("reward", "done", "failed")}, jnp.int32(0))
 
-    def joined_by(self, obs: Array, target: Array) -> "_Samples":
-        room = len(self.target)
-        both = (jnp.concatenate([new, old])[:room] for new, old in ((obs, self.obs), (target, self.target)))
-        return _Samples(*both, jnp.minimum(self.count + len(target), room))
+    def joined_by(self, steps: dict[str, Array]) -> "_Replay":
+        rows = (self.added + jnp.arange(steps["done"].shape[1])) % len(self.steps["done"])
+        joined = {name: old.at[rows].set(steps[name].swapaxes(0, 1)) for name, old in self.steps.items()}
+        return _Replay(joined, self.added + len(rows))
+
+    def sample(self, key: Array, count: int) -> dict[str, Array]:
+        """Returns (time, rollout, ...) arrays, as an update records them."""
+        rows = jax.random.randint(key, (count,), 0, jnp.minimum(self.added, len(self.steps["done"])))
+        return {name: x[rows].swapaxes(0, 1) for name, x in self.steps.items()}
 
 
 @dataclasses.dataclass(frozen=True)
 class SHAC:
     """Holds the settings. `begin` and `update` are what `train` calls."""
 
-    worlds: int = 128
+    worlds: int = 64
     horizon: int = 4  # over more actions, the gradients through a robot's footfalls are mostly noise
+    episode_length: int | None = 250  # a robot on its back teaches nothing, and Ant's episode does not end there
+    log_std: float = -2.5  # at the start; the gradients explore, and more noise only topples the robot
     rate: float = 2e-3
     critic_rate: float = 1e-3
-    critic_steps: int = 16
-    critic_batch: int = 256
-    recalled: int = 8  # updates whose samples the critic is fitted to; on the latest alone it follows their noise
-    lag: float = 0.7  # the share of the old critic that the actor's critic keeps
+    critic_steps: int = 12
+    critic_batch: int = 64  # rollouts
+    recalled: int = 64  # updates whose rollouts the critic is fitted to; on the latest alone it follows their noise
+    lag: float = 0.2  # the share of the old critic that the actor's critic keeps
     discount: float = 0.99
     mix: float = 0.95
-    outlier: float = 2  # a world's gradient in an action counts up to so many times the median
+    outlier: float = 6  # a world's gradient in an action counts up to so many times the median
     width: int = 64
     critic_width: int = 128
 
@@ -72,11 +79,12 @@ class SHAC:
 
     def begin(self, env: envs.Env, key: Array) -> Learner:
         keys, sizes = jax.random.split(key), (env.observation_size, self.width, self.width)
-        actor = make_layers(keys[0], (*sizes, env.action_size), 0.01), jnp.full(env.action_size, -1.5, "float32")
+        log_std = jnp.full(env.action_size, self.log_std, "float32")
+        actor = make_layers(keys[0], (*sizes, env.action_size), 0.01), log_std
         critic = make_layers(keys[1], (sizes[0], self.critic_width, self.critic_width, 1), 0.01)
         weights = {"actor": actor[0], "log_std": actor[1], "critic": critic, "slow_critic": critic}
-        samples = _Samples.blank(self.recalled * self.worlds * self.horizon, sizes[0])
-        memories = self.optimiser.init(actor), self.optimiser.init(critic), samples
+        replay = _Replay.blank(self.recalled * self.worlds, self.horizon, sizes[0])
+        memories = self.optimiser.init(actor), self.optimiser.init(critic), replay
         return Learner(weights, memories, Moments.blank(sizes[0]))
 
     def _value(self, critic: Layers, obs: Array) -> Array:
@@ -90,6 +98,10 @@ class SHAC:
         """Returns the learner, the state and the steps that it took. `left` is the share of the run still to come."""
         (weights, memories, moments), keys = learner, jax.random.split(key)
 
+        def returns(steps: dict[str, Array], mix: float) -> Array:
+            later = self._value(weights["slow_critic"], moments.normalise(steps["final_obs"])) * (1 - steps["failed"])
+            return lambda_returns(steps["reward"], later, steps["done"], self.discount, mix)
+
         def loss(actor: tuple[Layers, Array]) -> tuple[Array, Any]:
             policy = Policy(actor[0], moments, jnp.asarray(env.action_range))
 
@@ -101,28 +113,25 @@ class SHAC:
 
             noise = jax.random.normal(keys[0], (self.horizon, self.worlds, env.action_size))
             end, steps = jax.lax.scan(act, state, noise)
-            later = self._value(weights["slow_critic"], moments.normalise(steps["final_obs"])) * (1 - steps["failed"])
-            returns = lambda_returns(steps["reward"], later, steps["done"], self.discount, 1)
             begins = jnp.concatenate([jnp.ones((1, self.worlds)), steps["done"][:-1]])
-            return -(returns * begins).mean(), (end, steps, later)
+            return -(returns(steps, 1) * begins).mean(), (end, steps)
 
         actor = weights["actor"], weights["log_std"]
-        gradient, (state, steps, later) = jax.grad(loss, has_aux=True)(actor)
+        gradient, (state, steps) = jax.grad(loss, has_aux=True)(actor)
         actor, actor_memory = self._descend(actor, memories[0], gradient, self.rate * left)
+        replay = memories[2].joined_by(steps)
 
-        target = lambda_returns(steps["reward"], later, steps["done"], self.discount, self.mix)
-        samples = memories[2].joined_by(jax.lax.collapse(steps["obs"], 0, 2), target.ravel())
+        def error(critic: Layers, batch: dict[str, Array]) -> Array:
+            values = self._value(critic, moments.normalise(batch["obs"]))
+            return (((values - returns(batch, self.mix)) * (1 - self.discount)) ** 2).mean()
 
-        def fit(carry: tuple[Layers, Any], rows: Array) -> tuple[tuple[Layers, Any], None]:
-            def error(critic: Layers) -> Array:
-                values = self._value(critic, moments.normalise(samples.obs[rows]))
-                return (((values - samples.target[rows]) * (1 - self.discount)) ** 2).mean()
+        def fit(carry: tuple[Layers, Any], key: Array) -> tuple[tuple[Layers, Any], None]:
+            gradient = jax.grad(error)(carry[0], replay.sample(key, self.critic_batch))
+            return self._descend(*carry, gradient, self.critic_rate * left), None
 
-            return self._descend(*carry, jax.grad(error)(carry[0]), self.critic_rate * left), None
-
-        rows = jax.random.randint(keys[1], (self.critic_steps, self.critic_batch), 0, samples.count)
-        (critic, critic_memory), _ = jax.lax.scan(fit, (weights["critic"], memories[1]), rows)
+        start = weights["critic"], memories[1]
+        (critic, critic_memory), _ = jax.lax.scan(fit, start, jax.random.split(keys[1], self.critic_steps))
         slow = optax.incremental_update(weights["slow_critic"], critic, self.lag)
         weights = {"actor": actor[0], "log_std": actor[1], "critic": critic, "slow_critic": slow}
-        memories = actor_memory, critic_memory, samples
+        memories = actor_memory, critic_memory, replay
         return Learner(weights, memories, moments.updated(steps["obs"])), state, steps
