@@ -60,9 +60,9 @@ class SHAC:
     worlds: int = 64
     horizon: int = 4  # over more actions, the gradients through a robot's footfalls are mostly noise
     episode_length: int | None = 250  # a robot on its back teaches nothing, and Ant's episode does not end there
-    log_std: float = -2.5  # at the start; the gradients explore, and more noise only topples the robot
+    noise: float = 0.08  # fixed, since the gradients would shrink it until the gait breaks down and is not found again
     rate: float = 2e-3
-    critic_rate: float = 1e-3
+    critic_rate: float = 3e-4
     critic_steps: int = 12
     critic_batch: int = 64  # rollouts
     recalled: int = 64  # updates whose rollouts the critic is fitted to; on the latest alone it follows their noise
@@ -79,10 +79,9 @@ class SHAC:
 
     def begin(self, env: envs.Env, key: Array) -> Learner:
         keys, sizes = jax.random.split(key), (env.observation_size, self.width, self.width)
-        log_std = jnp.full(env.action_size, self.log_std, "float32")
-        actor = make_layers(keys[0], (*sizes, env.action_size), 0.01), log_std
+        actor = make_layers(keys[0], (*sizes, env.action_size), 0.01)
         critic = make_layers(keys[1], (sizes[0], self.critic_width, self.critic_width, 1), 0.01)
-        weights = {"actor": actor[0], "log_std": actor[1], "critic": critic, "slow_critic": critic}
+        weights = {"actor": actor, "critic": critic, "slow_critic": critic}
         replay = _Replay.blank(self.recalled * self.worlds, self.horizon, sizes[0])
         memories = self.optimiser.init(actor), self.optimiser.init(critic), replay
         return Learner(weights, memories, Moments.blank(sizes[0]))
@@ -102,12 +101,12 @@ class SHAC:
             later = self._value(weights["slow_critic"], moments.normalise(steps["final_obs"])) * (1 - steps["failed"])
             return lambda_returns(steps["reward"], later, steps["done"], self.discount, mix)
 
-        def loss(actor: tuple[Layers, Array]) -> tuple[Array, Any]:
-            policy = Policy(actor[0], moments, jnp.asarray(env.action_range))
+        def loss(actor: Layers) -> tuple[Array, Any]:
+            policy = Policy(actor, moments, jnp.asarray(env.action_range))
 
             def act(state: envs.EnvState, noise: Array) -> tuple[envs.EnvState, dict[str, Array]]:
                 obs = moments.normalise(jax.lax.stop_gradient(state.obs))  # it learns faster without this feedback
-                sample = apply_layers(policy.layers, obs) + jnp.exp(actor[1]) * noise
+                sample = apply_layers(policy.layers, obs) + self.noise * noise
                 after = env.step(state, policy.squash(_clip_gradient(sample, jnp.float32(self.outlier))))
                 return after, Learner.record(state, after)
 
@@ -116,9 +115,8 @@ class SHAC:
             begins = jnp.concatenate([jnp.ones((1, self.worlds)), steps["done"][:-1]])
             return -(returns(steps, 1) * begins).mean(), (end, steps)
 
-        actor = weights["actor"], weights["log_std"]
-        gradient, (state, steps) = jax.grad(loss, has_aux=True)(actor)
-        actor, actor_memory = self._descend(actor, memories[0], gradient, self.rate * left)
+        gradient, (state, steps) = jax.grad(loss, has_aux=True)(weights["actor"])
+        actor, actor_memory = self._descend(weights["actor"], memories[0], gradient, self.rate * left)
         replay = memories[2].joined_by(steps)
 
         def error(critic: Layers, batch: dict[str, Array]) -> Array:
@@ -132,6 +130,6 @@ class SHAC:
         start = weights["critic"], memories[1]
         (critic, critic_memory), _ = jax.lax.scan(fit, start, jax.random.split(keys[1], self.critic_steps))
         slow = optax.incremental_update(weights["slow_critic"], critic, self.lag)
-        weights = {"actor": actor[0], "log_std": actor[1], "critic": critic, "slow_critic": slow}
+        weights = {"actor": actor, "critic": critic, "slow_critic": slow}
         memories = actor_memory, critic_memory, replay
         return Learner(weights, memories, moments.updated(steps["obs"])), state, steps
