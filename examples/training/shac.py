@@ -60,7 +60,7 @@ class SHAC:
     worlds: int = 64
     horizon: int = 4  # over more actions, the gradients through a robot's footfalls are mostly noise
     episode_length: int | None = 250  # a robot on its back teaches nothing, and Ant's episode does not end there
-    noise: float = 0.08  # fixed, since the gradients would shrink it until the gait breaks down and is not found again
+    noise: float = 0.08  # fixed, since the gradients would shrink it and leave little exploration
     rate: float = 2e-3
     critic_rate: float = 3e-4
     critic_steps: int = 12
